@@ -1,0 +1,48 @@
+"""Head Circuits: find which attention heads talk to each other, and verify it by ablation.
+
+The public API is `__all__`, the commands and the file formats. Everything else may change.
+Names are imported on first use, since torch takes seconds to import.
+"""
+
+import importlib
+from typing import Any
+
+from circuits.core.version import __version__
+
+_HOMES = {
+    "core.errors": ["InputError"],
+    "core.verdicts": ["Cutoffs"],
+    "api.models": ["load"],
+    "api.tasks": ["make_task"],
+    "api.scores": ["score"],
+    "api.graphs": ["build_graph", "save_graph", "load_graph"],
+    "api.ablation": ["verify", "sweep", "verify_graph", "trust"],
+    "api.explain": [
+        "head_roles",
+        "attention",
+        "decompose",
+        "attribute_logits",
+        "ablate_heads",
+        "weight_circuit",
+        "edge_channels",
+        "rank_paths",
+        "find_erasers",
+    ],
+    "api.discovery": ["discover", "evaluate_circuit", "patch_activations"],
+    "api.exchange": ["export_graph", "compare_graphs"],
+    "api.training": ["train", "timeline"],
+    "api.figures": ["chart"],
+}
+_MODULES = {name: module for module, names in _HOMES.items() for name in names}
+
+__all__ = ["__version__", *_MODULES]
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'circuits' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"circuits.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(__all__)

@@ -1,0 +1,1 @@
+"""Testing edges by intervention: one at a time, or all at once."""

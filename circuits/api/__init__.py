@@ -1,0 +1,1 @@
+"""The public verbs. They turn names into objects, check input and call the layers below."""

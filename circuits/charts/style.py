@@ -1,0 +1,65 @@
+"""Colours and axes that all charts share.
+
+The colours are Okabe and Ito's, which colour-blind readers can tell apart, and read on both a
+light and a dark page.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import altair as alt
+
+BLUE, ORANGE, GREEN, VERMILION = "#0072B2", "#E69F00", "#009E73", "#D55E00"
+SKY, PURPLE, YELLOW, GREY = "#56B4E9", "#CC79A7", "#F0E442", "#8C8C8C"
+PALETTE = [BLUE, ORANGE, GREEN, VERMILION, SKY, PURPLE, GREY, YELLOW]
+KIND_COLOURS = {"Q": BLUE, "K": ORANGE, "V": GREEN, "in": GREY}
+
+PICK = "pick"
+"""The one selection that pages listen to. It reports the clicked mark's `id` column."""
+
+Chart = Any
+"""Any of Altair's chart classes, which share no public base."""
+
+
+def pick() -> alt.Parameter:
+    """Add to one layer with `add_params`, and encode `description="id"` so tests can click it."""
+    return alt.selection_point(name=PICK, fields=["id"], toggle=False)
+
+
+def diverging(reach: float, centre: float = 0.0) -> alt.Scale:
+    """White at `centre`, blue below it and red above, saturating `reach` away."""
+    reach = float(reach) or 1e-9
+    return alt.Scale(
+        domain=[centre - reach, centre, centre + reach],
+        range=["#2166AC", "#FFFFFF", "#B2182B"],
+        interpolate="lab",
+        clamp=True,
+    )
+
+
+def sequential(top: float = 1.0) -> alt.Scale:
+    """White at 0, for attention and other sizes."""
+    return alt.Scale(
+        domain=[0, float(top) or 1e-9], range=["#FFFFFF", "#08306B"], interpolate="lab", clamp=True
+    )
+
+
+def kind_scale(kinds: Sequence[str] = ("Q", "K", "V")) -> alt.Scale:
+    return alt.Scale(domain=list(kinds), range=[KIND_COLOURS[kind] for kind in kinds])
+
+
+def token_label(piece: str) -> str:
+    """A token with its white space made visible."""
+    return piece.replace(" ", "·").replace("\n", "\\n").replace("\t", "\\t").replace("\r", "\\r")
+
+
+def token_axis(
+    pieces: Sequence[str], name: str = "tokens", **axis: Any
+) -> tuple[alt.Axis, alt.Parameter]:
+    """An axis that labels positions with tokens, so repeated tokens do not merge.
+
+    Encode the position, and add the parameter to the chart.
+    """
+    labels = alt.param(name=name, value=[token_label(piece) for piece in pieces])
+    settings = {"labelLimit": 90, "labelOverlap": True} | axis
+    return alt.Axis(labelExpr=f"{name}[datum.value]", **settings), labels

@@ -1,0 +1,103 @@
+"""What the commands share: their flags, progress bar and output."""
+
+import argparse
+import json
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from circuits.core.errors import InputError
+from circuits.core.files import write_file
+from circuits.core.progress import Progress
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from circuits.models.model import Model
+
+Commands = argparse._SubParsersAction
+Run = Callable[[argparse.Namespace], None]
+
+
+def add_command(
+    commands: Commands, name: str, run: Run, output: str, model: bool = True
+) -> argparse.ArgumentParser:
+    """A command with the flags that all take. `run`'s docstring is its help."""
+
+    def checked(args: argparse.Namespace) -> None:
+        if args.output is not None and not args.output.expanduser().parent.is_dir():
+            raise InputError(f"Cannot write {args.output}: its folder does not exist. Create it.")
+        run(args)
+
+    parser = commands.add_parser(
+        name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
+    )
+    parser.set_defaults(run=checked)
+    if model:
+        parser.add_argument("model", metavar="MODEL", help="a hub name, a folder, or toy")
+        parser.add_argument(
+            "--dtype",
+            choices=("float32", "bfloat16"),
+            default="float32",
+            help="bfloat16 holds the weights in half the memory",
+        )
+        parser.add_argument("--no-bos", dest="bos", action="store_false", help="add no start token")
+    parser.add_argument("--device", help="cpu, cuda, cuda:N or mps (default: CUDA if present)")
+    parser.add_argument("--seed", type=int, default=0, help="for random prompts (default: 0)")
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help=output)
+    return parser
+
+
+@contextmanager
+def progress_bar() -> Iterator[Progress]:
+    """Draws on standard error: a bar in a terminal, else one line for each step."""
+    from tqdm import tqdm
+
+    shape = "{desc}{percentage:3.0f}%|{bar}| {elapsed}"
+    with tqdm(total=1.0, bar_format=shape, leave=False, disable=None) as bar:
+        seen: set[str] = set()
+
+        def report(label: str, done: float) -> None:
+            if not bar.disable:
+                bar.set_description(label, refresh=False)
+                bar.update(min(done, 1.0) - bar.n)
+            elif label not in seen:
+                seen.add(label)
+                print(f"{label}…", file=sys.stderr)
+
+        yield report
+
+
+def load_model(args: argparse.Namespace, progress: Progress) -> "Model":
+    from circuits.api.models import load
+    from circuits.core.devices import describe_device
+
+    model = load(args.model, device=args.device, dtype=args.dtype, progress=progress)
+    progress(f"Running on {describe_device(model.device)}", 0.0)
+    return model
+
+
+def write_table(args: argparse.Namespace, table: "pd.DataFrame", summary: str) -> None:
+    """The whole table as CSV to `-o`; without `-o`, the summary to standard output."""
+    from circuits.charts.tables import csv_bytes
+
+    if args.output is None:
+        print(summary)
+    else:
+        write_file(args.output, csv_bytes(table))
+
+
+def write_json(args: argparse.Namespace, record: dict[str, Any], summary: str) -> None:
+    if args.output is None:
+        print(summary)
+    else:
+        write_file(args.output, json.dumps(record, indent=1, allow_nan=False).encode() + b"\n")
+
+
+def preview(table: "pd.DataFrame", rows: int = 10) -> str:
+    """A table's first rows, for a summary."""
+    if table.empty:
+        return "(none)"
+    return table.head(rows).to_string(index=False, float_format="{:.4f}".format, na_rep="")

@@ -1,0 +1,1 @@
+"""The shared vocabulary: heads, edges, verdicts, errors, devices, progress and the disk cache."""

@@ -1,0 +1,96 @@
+"""Which device does the work, in what precision, and within how much memory."""
+
+import math
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TypeVar
+
+import torch
+
+from circuits.core.errors import InputError
+
+T = TypeVar("T")
+GB = 10**9
+
+
+def choose_device(name: str | torch.device | None = None) -> torch.device:
+    """The named device, else CUDA when there is one, else the CPU. MPS is never chosen unasked."""
+    if name is None or name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    try:
+        device = torch.device(name)
+    except (RuntimeError, TypeError):
+        raise InputError(f"Unknown device {name!r}. Use cpu, cuda, cuda:N or mps.") from None
+    present = {
+        "cpu": True,
+        "cuda": (device.index or 0) < torch.cuda.device_count(),
+        "mps": torch.backends.mps.is_available(),
+    }
+    if not present.get(device.type, False):
+        raise InputError(
+            f"The device {str(device)!r} is not available on this machine with this build of "
+            "torch. Use the device cpu, or leave the device out."
+        )
+    return device
+
+
+def describe_device(device: torch.device) -> str:
+    if device.type == "cuda":
+        return f"{device} ({torch.cuda.get_device_name(device)})"
+    return str(device)
+
+
+def wide(tensor: torch.Tensor) -> torch.Tensor:
+    """A float64 copy, for small ill-conditioned steps. MPS has no float64: those use the CPU."""
+    return (tensor.cpu() if tensor.device.type == "mps" else tensor).double()
+
+
+def memory_budget(device: torch.device, cpu_default: float) -> int:
+    """Bytes of working memory for one job: `CIRCUITS_MEMORY_GB`, else half of a GPU's free."""
+    if "CIRCUITS_MEMORY_GB" not in os.environ and device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0] // 2
+    return gigabytes_setting("CIRCUITS_MEMORY_GB", cpu_default / GB)
+
+
+def gigabytes_setting(variable: str, default: float) -> int:
+    text = os.environ.get(variable) or str(default)
+    try:
+        if 0 <= float(text) < math.inf:
+            return int(float(text) * GB)
+    except ValueError:
+        pass
+    raise InputError(f"{variable} is {text!r}. Set it to a number of gigabytes, such as 2.")
+
+
+def shrinking(work: Callable[[int], T], budget: int) -> T:
+    """Runs `work(budget)`, halving the budget each time the device runs out of memory."""
+    for _ in range(8):
+        try:
+            return work(budget)
+        except torch.OutOfMemoryError:
+            budget //= 2
+        torch.cuda.empty_cache()
+    raise InputError(
+        "The device ran out of memory even on the smallest chunks. Use shorter prompts, "
+        "the dtype bfloat16, or the device cpu."
+    )
+
+
+@contextmanager
+def analysis_mode() -> Iterator[None]:
+    """True float32 and no gradients, whatever the caller has set. Also works as a decorator."""
+    tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
+    if tf32:
+        torch.set_float32_matmul_precision("highest")
+    try:
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+            torch.autocast("cpu", enabled=False),
+            torch.autocast("cuda", enabled=False),
+        ):
+            yield
+    finally:
+        if tf32:
+            torch.set_float32_matmul_precision("high")

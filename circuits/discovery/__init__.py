@@ -1,0 +1,1 @@
+"""Running, finding and judging whole circuits."""

@@ -1,0 +1,1 @@
+"""What a head or an edge does: roles, decomposed attention, attribution, weight circuits."""

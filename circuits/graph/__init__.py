@@ -1,0 +1,1 @@
+"""Graphs of heads: selection, queries, layout and files."""

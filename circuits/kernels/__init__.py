@@ -1,0 +1,1 @@
+"""Tensors in, tensors out. Needs only torch, so it can be tested and timed on its own."""

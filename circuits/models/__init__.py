@@ -1,0 +1,1 @@
+"""From a name, a folder or an object in memory to weights that the kernels can run."""

@@ -1,0 +1,64 @@
+"""What a model's folder holds: its config and its weight files."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from circuits.core.errors import InputError, first_line
+
+WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
+MERGE_ADVICE = (
+    "Merge it first, with peft: PeftModel.from_pretrained(base, adapter).merge_and_unload(), "
+    "then use or save the merged model."
+)
+
+
+@dataclass(frozen=True)
+class Location:
+    """A model on this machine, under the name that results record."""
+
+    name: str
+    folder: Path
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"Cannot read {path}: {first_line(error)}. Save it again.") from None
+    if not isinstance(content, dict):
+        raise InputError(f"{path} does not hold a JSON object. Save it again.")
+    return content
+
+
+def read_config(location: Location) -> dict[str, Any]:
+    if (location.folder / "adapter_config.json").exists():
+        raise InputError(f"{location.name} holds an adapter (LoRA), not a model. {MERGE_ADVICE}")
+    if not (location.folder / "config.json").is_file():
+        raise InputError(
+            f"{location.name} is not a model: it has no config.json. Give a folder written by "
+            "save_pretrained, one checkpoint of a training run, or a hub name such as gpt2."
+        )
+    return read_json(location.folder / "config.json")
+
+
+def weight_files(location: Location) -> list[Path]:
+    """The one file of weights, or all of its shards."""
+    for name in WEIGHT_FILES:
+        whole, index = location.folder / name, location.folder / f"{name}.index.json"
+        if whole.is_file():
+            return [whole]
+        if index.is_file():
+            names = sorted(set(read_json(index).get("weight_map", {}).values()))
+            missing = [shard for shard in names if not (location.folder / shard).is_file()]
+            if missing or not names:
+                raise InputError(
+                    f"{location.name} is missing weights: {', '.join(missing) or 'all shards'}. "
+                    "Save or download the model again."
+                )
+            return [location.folder / shard for shard in names]
+    raise InputError(
+        f"{location.name} is missing its weights: there is no {' or '.join(WEIGHT_FILES)}. "
+        "Save or download the model again."
+    )

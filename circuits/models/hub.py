@@ -1,0 +1,151 @@
+"""Finds a named model: a folder as it is, or a hub repository, downloaded once.
+
+`name@revision` names a branch, such as one of Pythia's training steps. A model that is already
+downloaded is used without asking the hub.
+"""
+
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub as hf
+
+from circuits.core.errors import InputError, first_line
+from circuits.core.progress import Progress, portion, silent
+from circuits.models.architecture import check_supported
+from circuits.models.folders import Location, read_config, weight_files
+from circuits.models.presets import full_name
+from circuits.models.vocabulary import TOKENIZER_FILES
+
+TIMEOUT = 15
+_REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
+_CONFIGS = ("config.json", "adapter_config.json")
+_TEXT_FILES = ("*token*.json", "tokenizer.model", "vocab.json", "merges.txt", "*.jinja")
+_WEIGHTS = (("model*.safetensors", "model.safetensors.index.json"), ("pytorch_model*",))
+
+
+def locate(name: str, progress: Progress = silent) -> Location:
+    found = find_local(name)
+    if found is not None and (Path(name).expanduser().is_dir() or _has_tokenizer(found)):
+        return found
+    if not _REPOSITORY.fullmatch(name):
+        raise InputError(
+            f"There is no folder {name!r}, and it is not a hub name. Check the path, or give a "
+            "name such as gpt2 or EleutherAI/pythia-70m."
+        )
+    try:
+        return _download(name, progress)
+    except InputError:
+        if found is None:
+            raise
+        return found  # its weights are here, and only its tokenizer is out of reach
+
+
+def find_local(name: str) -> Location | None:
+    """The model, if using it needs no download."""
+    path = Path(name).expanduser()
+    if name and len(name) < 256 and path.is_dir():
+        return Location(str(path.resolve()), path)
+    if not _REPOSITORY.fullmatch(name):
+        return None
+    typed, revision = split_revision(name)
+    for repository in (full_name(typed), typed):
+        try:
+            config = hf.try_to_load_from_cache(repository, "config.json", revision=revision)
+            if isinstance(config, str):
+                location = Location(_recorded_name(name), Path(config).parent)
+                weight_files(location)
+                return location
+        except ValueError:  # an invalid name, or a download that did not finish
+            continue
+    return None
+
+
+def split_revision(name: str) -> tuple[str, str | None]:
+    repository, _, revision = name.partition("@")
+    return repository, revision or None
+
+
+@contextmanager
+def hub_errors(name: str) -> Iterator[None]:
+    """Turns a failed request into a message with its cause and remedy."""
+    try:
+        yield
+    except InputError:
+        raise
+    except hf.errors.GatedRepoError:
+        raise InputError(
+            f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
+        ) from None
+    except hf.errors.RevisionNotFoundError:
+        raise InputError(f"{name}: the hub has no such revision. Check what follows @.") from None
+    except (hf.errors.HfHubHTTPError, hf.errors.HFValidationError) as error:
+        status = getattr(getattr(error, "response", None), "status_code", 404)
+        if status not in (401, 403, 404):
+            raise InputError(f"The hub failed with status {status}. Try again later.") from None
+        raise InputError(
+            f"{name} was not found: it is neither a folder nor a model that the hub lets you "
+            "read. Check the spelling; for a private model, run `hf auth login`."
+        ) from None
+    except Exception as error:  # the hub's HTTP client has its own errors, outside OSError
+        raise InputError(
+            f"{name} could not be downloaded ({first_line(error)}). Check the network and the "
+            "disk, or use a local folder or the model toy, which need no network."
+        ) from error
+
+
+def download_file(name: str, filename: str, progress: Progress = silent) -> Path:
+    from tqdm import tqdm
+
+    class Reporter(tqdm):
+        def __init__(self, *_: Any, total: int | None = None, initial: int = 0, **__: Any) -> None:
+            super().__init__(total=total, initial=initial, disable=True)
+
+        def update(self, n: float | None = 1) -> None:
+            self.n += n or 0
+            progress(f"Downloading {filename}", min(1.0, self.n / (self.total or 1)))
+
+    repository, revision = split_revision(_recorded_name(name))
+    with hub_errors(name):
+        return Path(
+            hf.hf_hub_download(repository, filename, revision=revision, tqdm_class=Reporter)
+        )
+
+
+def list_files(name: str) -> list[str]:
+    repository, revision = split_revision(_recorded_name(name))
+    with hub_errors(name):
+        info = hf.model_info(repository, revision=revision, timeout=TIMEOUT)
+    return [file.rfilename for file in info.siblings or []]
+
+
+def _recorded_name(name: str) -> str:
+    repository, at, revision = name.partition("@")
+    return full_name(repository) + at + revision
+
+
+def _has_tokenizer(location: Location) -> bool:
+    return any((location.folder / name).is_file() for name in TOKENIZER_FILES)
+
+
+def _download(name: str, progress: Progress) -> Location:
+    files = [file for file in list_files(name) if "/" not in file]
+
+    def matching(patterns: tuple[str, ...]) -> list[str]:
+        return [file for file in files if any(fnmatch(file, pattern) for pattern in patterns)]
+
+    configs = [download_file(name, file) for file in matching(_CONFIGS)]
+    if not configs:
+        raise InputError(f"{name} has no config.json, so it is not a transformers model.")
+    location = Location(_recorded_name(name), configs[0].parent)
+    check_supported(location.name, read_config(location))
+    for file in matching(_TEXT_FILES):
+        download_file(name, file)
+    weights = matching(_WEIGHTS[0]) or matching(_WEIGHTS[1])
+    for index, file in enumerate(weights):
+        share = portion(progress, index / len(weights), (index + 1) / len(weights))
+        download_file(name, file, share)
+    return location

@@ -1,0 +1,84 @@
+"""A loaded model, and the smaller protocol that scores need from it."""
+
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Protocol
+
+import torch
+from jaxtyping import Int
+from torch import Tensor
+
+from circuits.core.errors import InputError
+from circuits.kernels.network import Network, Trace
+from circuits.kernels.weights import Attention, Embedding
+from circuits.models.architecture import Architecture
+from circuits.models.vocabulary import Vocabulary
+
+PROBE_LENGTH = 24
+MAX_TOKENS = 8192
+
+
+class Weights(Protocol):
+    """Weights read one layer at a time: from a `Model`, or from a `Checkpoint`'s files."""
+
+    name: str
+    arch: Architecture
+    device: torch.device
+
+    @property
+    def fingerprint(self) -> str: ...
+
+    @property
+    def vocabulary(self) -> Vocabulary: ...
+
+    def attention(self, layer: int) -> Attention: ...
+
+    def embedding(self) -> Embedding: ...
+
+
+@dataclass(eq=False, repr=False)
+class Model:
+    """A decoder ready for analysis. It holds no state from a run, so threads can share it."""
+
+    name: str
+    arch: Architecture
+    device: torch.device
+    fingerprint: str
+    vocabulary: Vocabulary
+    network: Network
+    certify: Callable[[int], None]  # compares `network` with the model itself, at this length
+    own_text: tuple[str, ...] = ()  # stands in for our prose, where a model cannot read English
+    _certified: int = 0
+    _lock: threading.Lock = field(default_factory=threading.Lock)
+
+    def __repr__(self) -> str:
+        shape = f"{self.arch.n_layers} layers of {self.arch.n_heads} heads"
+        return f"<Model {self.name}: {shape}, on {self.device}>"
+
+    @property
+    def context(self) -> int:
+        return min(self.arch.n_ctx, MAX_TOKENS)
+
+    def attention(self, layer: int) -> Attention:
+        return self.network.blocks[layer].attention
+
+    def embedding(self) -> Embedding:
+        return self.network.embedding
+
+    def admit(self, length: int) -> None:
+        """Call before running `network` on prompts this long: checks that it may be trusted."""
+        if length > self.context:
+            raise InputError(
+                f"The text is {length:,} tokens long, and {self.name} takes at most "
+                f"{self.context:,}. Shorten it."
+            )
+        limits = [0, self.arch.rope_context, *self.arch.windows]
+        with self._lock:  # certifying hooks the model, and hooks are not thread-safe
+            if any(limit is not None and self._certified <= limit < length for limit in limits):
+                self.certify(length)
+                self._certified = length
+
+    def trace(self, tokens: Int[Tensor, "batch pos"], stop: int | None = None) -> Trace:
+        self.admit(tokens.shape[-1])
+        return self.network.trace(tokens.to(self.device), stop)

@@ -1,0 +1,137 @@
+"""Assembles the kernels' weights from named tensors, whether a model's or a checkpoint's."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+import torch
+import xxhash
+from torch import Tensor
+
+from circuits.core.errors import InputError
+from circuits.kernels.network import Network
+from circuits.kernels.weights import (
+    MLP,
+    Attention,
+    Block,
+    Embedding,
+    Linear,
+    Norm,
+    Rotary,
+    Unembedding,
+    named_values,
+    widen,
+)
+from circuits.models.architecture import Architecture
+
+
+@dataclass(frozen=True)
+class Parts:
+    """Modules go by TransformerLens's names, such as `blocks.0.attn.q`.
+
+    `tensor(module, "weight" or "bias")` gives matrices as (out, in), and None for what is absent.
+    """
+
+    arch: Architecture
+    has: Callable[[str], bool]
+    tensor: Callable[[str, str], Tensor | None]
+    rotary: Rotary | None
+
+    def network(self) -> Network:
+        blocks = tuple(self.block(layer) for layer in range(self.arch.n_layers))
+        return Network(self.embedding(), blocks, self.unembedding())
+
+    def each(self) -> Iterator[Embedding | Block | Unembedding]:
+        """The whole model, holding one part at a time."""
+        yield self.embedding()
+        yield from map(self.block, range(self.arch.n_layers))
+        yield self.unembedding()
+
+    def embedding(self) -> Embedding:
+        positions = self._positions() if self.arch.positions == "learned" else None
+        return Embedding(self._linear("embed").weight, positions, self.arch.embed_scale)
+
+    def unembedding(self) -> Unembedding:
+        return Unembedding(self._norm("ln_final"), self._linear("unembed"), self.arch.final_cap)
+
+    def block(self, layer: int) -> Block:
+        return Block(self.attention(layer), self._mlp(f"blocks.{layer}"))
+
+    def attention(self, layer: int) -> Attention:
+        arch, block = self.arch, f"blocks.{layer}"
+        q, k, v, o = (self._linear(f"{block}.attn.{letter}") for letter in "qkvo")
+        return Attention(
+            self._norm(f"{block}.ln1"),
+            q,
+            k,
+            v,
+            o,
+            n_heads=arch.n_heads,
+            scale=arch.scales[layer],
+            q_norm=self._norm(f"{block}.attn.q_norm"),
+            k_norm=self._norm(f"{block}.attn.k_norm"),
+            post_norm=self._norm(f"{block}.ln1_post"),
+            rotary=self.rotary,
+            positions=self._positions() if arch.positions == "shortformer" else None,
+            cap=arch.cap,
+            window=arch.windows[layer],
+        )
+
+    def _mlp(self, block: str) -> MLP | None:
+        if not self.has(f"{block}.mlp.out"):
+            return None
+        gate, hidden = f"{block}.mlp.gate", f"{block}.mlp.ln"
+        return MLP(
+            self._norm(f"{block}.ln2"),
+            up=self._linear(f"{block}.mlp.in"),
+            down=self._linear(f"{block}.mlp.out"),
+            activation=self.arch.activation,
+            gate=self._linear(gate) if self.has(gate) else None,
+            hidden_norm=self._norm(hidden),
+            post_norm=self._norm(f"{block}.ln2_post"),
+            parallel=self.arch.parallel,
+        )
+
+    def _positions(self) -> Tensor:
+        return widen(self._linear("pos_embed").weight[self.arch.position_offset :])
+
+    def _linear(self, module: str) -> Linear:
+        weight = self.tensor(module, "weight")
+        if weight is None:
+            raise LookupError(f"it has no {module}")
+        return Linear(weight, self._bias(module))
+
+    def _norm(self, module: str) -> Norm:
+        if not self.has(module):
+            return Norm()
+        gain = self.tensor(module, "weight")
+        gain = None if gain is None else widen(gain) + self.arch.gain_offset
+        return Norm(self.arch.norm, gain, self._bias(module), self.arch.eps)
+
+    def _bias(self, module: str) -> Tensor | None:
+        # TransformerLens fills in zeros where a checkpoint has no bias: treat both alike.
+        bias = self.tensor(module, "bias")
+        return widen(bias) if bias is not None and bias.any() else None
+
+
+def fingerprint(name: str, parts: Parts) -> str:
+    """A hash of every weight's float32 value: the same from a loaded model and from its files."""
+    digest = xxhash.xxh3_128()
+    for index, part in enumerate(parts.each()):
+        for label, value in named_values(part):
+            if not isinstance(value, Tensor) or "rotary" in label:
+                continue
+            # GPT-2 stores matrices transposed, and both sources keep that for all but q, k, v.
+            split = label.endswith(("q.weight", "k.weight", "v.weight"))
+            transposed = value.ndim == 2 and value.stride(0) == 1 and not split
+            digest.update(f"{index} {label} {tuple(value.shape)} {transposed}".encode())
+            for rows in (value.T if transposed else value).split(1024):
+                rows = rows.to("cpu", torch.float32).contiguous()
+                if not rows.sum().isfinite():
+                    inside = 0 < index <= parts.arch.n_layers
+                    where = f"layer {index - 1}" if inside else type(part).__name__.lower()
+                    raise InputError(
+                        f"{name} has NaN or infinite weights ({where}, {label}). The checkpoint "
+                        "is damaged or its training diverged: download it again, or use another."
+                    )
+                digest.update(rows.numpy().data)
+    return digest.hexdigest()

@@ -1,0 +1,1 @@
+"""Composition scores: the measures, their baselines and what lies inside an edge."""

@@ -1,0 +1,1 @@
+"""Prompts, their corruptions, and the metric that an ablation is judged on."""

@@ -1,0 +1,35 @@
+"""Random tokens, repeated: only a model that looks back at the first block can predict the second."""
+
+import random
+
+from circuits.core.errors import InputError
+from circuits.models.model import Model
+from circuits.tasks.task import Task
+
+PROMPTS = 8
+BLOCK = 25
+
+
+def induction(model: Model, seed: int = 0, bos: bool = True, n_prompts: int | None = None) -> Task:
+    """The corruption redraws the first block. No token is drawn twice for one prompt."""
+    start, ordinary = model.vocabulary.start(bos), model.vocabulary.ordinary
+    n = min(BLOCK, (model.context - len(start)) // 2)
+    if n < 2 or len(ordinary) < 2:
+        raise InputError(f"{model.name} has too short a context or vocabulary to repeat tokens.")
+    rng = random.Random(seed)
+    clean, corrupt = [], []
+    for _ in range(n_prompts or PROMPTS):
+        enough = len(ordinary) >= 2 * n  # a tiny vocabulary has to repeat itself
+        drawn = rng.sample(ordinary, 2 * n) if enough else rng.choices(ordinary, k=2 * n)
+        block, other = drawn[:n], drawn[n:]
+        clean.append((*start, *block, *block))
+        corrupt.append((*start, *other, *block))
+    return Task(
+        "induction",
+        tuple(clean),
+        tuple(corrupt),
+        first_scored=len(start) + n,
+        period=n,
+        start_token=bool(start),
+        seed=seed,
+    )

@@ -1,0 +1,1 @@
+"""The toy trainer, and timelines over checkpoints."""

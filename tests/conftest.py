@@ -1,0 +1,58 @@
+import os
+from functools import cache
+
+import pytest
+import torch
+
+import circuits
+from tests.support.small_models import FAMILIES, save_small_model
+
+
+@pytest.fixture(scope="session", autouse=True)
+def private_cache(tmp_path_factory):
+    """Tests never read or write the user's own cache."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CIRCUITS_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def small_folder(tmp_path_factory):
+    """`small_folder("llama")`: that family's small model, saved with a byte tokenizer."""
+    return cache(lambda family: save_small_model(tmp_path_factory.mktemp(family), family))
+
+
+@pytest.fixture(scope="session")
+def small(small_folder):
+    """`small("llama")`: the same, loaded. `small_model("llama")` is its Hugging Face twin."""
+    return cache(lambda family: circuits.load(small_folder(family), device="cpu"))
+
+
+@pytest.fixture(params=FAMILIES)
+def family(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def real():
+    """`real("gpt2")`: a pretrained model. Mark its tests `real`."""
+    return cache(lambda name: circuits.load(name, device="cpu"))
+
+
+@pytest.fixture(scope="session")
+def gpt2(real):
+    return real("gpt2")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA device")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item):
+    """In CI only the GPU's tests may be skipped."""
+    report = yield
+    if report.skipped and os.environ.get("CI") and not item.get_closest_marker("gpu"):
+        report.outcome = "failed"
+    return report
