@@ -1,0 +1,95 @@
+"""Greater-than (Hanna, Liu and Variengien 2023, "How does GPT-2 compute greater-than?").
+
+A span starts in the year XXYY, and the prompt stops after the end year's XX. The metric is the
+probability of the two-digit tokens above YY minus that of the rest. The corruption sets YY to 01.
+"""
+
+import random
+
+from circuits.core.errors import InputError
+from circuits.models.model import Model
+from circuits.models.vocabulary import Vocabulary
+from circuits.tasks.task import Ids, Task
+from circuits.tasks.words import (
+    aligned_words,
+    check_reads_english,
+    distinct_draws,
+    single_tokens,
+    tokens_within_text,
+)
+
+TEMPLATES = (
+    "The {event} lasted from the year {start} to the year {century}",
+    "The {event} continued from the year {start} to the year {century}",
+    "That {event} lasted from the year {start} until the year {century}",
+    "This {event} ran from the year {start} to the year {century}",
+)
+EVENTS = """alliance blockade campaign conflict construction dispute drought dynasty expedition
+    famine feud journey marriage migration occupation partnership plague rebellion reign
+    rivalry siege treaty truce voyage war""".split()  # noqa: SIM905
+CENTURIES = range(11, 18)
+
+
+def greater_than(model: Model, seed: int, bos: bool, n_prompts: int) -> Task:
+    check_reads_english(model, "greater-than")
+    vocabulary = model.vocabulary
+    digits = two_digit_tokens(model)
+    slots = TEMPLATES, aligned_words(vocabulary, EVENTS), _years(model, digits)
+    rows = []
+    for template, event, year in distinct_draws(random.Random(seed), slots, n_prompts):
+        century, last_two = divmod(year, 100)
+        clean, corrupt = (
+            tuple(vocabulary.encode(template.format(event=event, start=at, century=century), bos))
+            for at in (year, century * 100 + 1)
+        )
+        rows.append((clean, corrupt, *later_and_earlier(digits, last_two)))
+    cleans, corrupts, answers, wrong = zip(*rows, strict=True)
+    return Task(
+        "greater-than",
+        cleans,
+        corrupts,
+        answers,
+        wrong,
+        "probability-difference",
+        start_token=bool(vocabulary.start(bos)),
+        seed=seed,
+    )
+
+
+def two_digit_tokens(model: Model) -> Ids:
+    """The ids of `00` to `99`, without a leading space."""
+    tokens = single_tokens(model.vocabulary, (f"{number:02}" for number in range(100)))
+    if len(tokens) < 100:
+        raise _refusal(model, "splits years into digits")
+    return tuple(tokens.values())
+
+
+def later_and_earlier(digits: Ids, last_two: int) -> tuple[Ids, Ids]:
+    """The right and the wrong answers after a start year that ends in `last_two`."""
+    return digits[last_two + 1 :], digits[: last_two + 1]
+
+
+def _years(model: Model, digits: Ids) -> list[int]:
+    """The start years that, like their corruption, are a century's token and a two-digit token."""
+    years = [
+        100 * century + last_two
+        for century in CENTURIES
+        if _splits_in_two(model.vocabulary, digits, century, 1)
+        for last_two in range(2, 99)
+        if _splits_in_two(model.vocabulary, digits, century, last_two)
+    ]
+    if not years:
+        raise _refusal(model, "does not split years after the century")
+    return years
+
+
+def _splits_in_two(vocabulary: Vocabulary, digits: Ids, century: int, last_two: int) -> bool:
+    expected = [*tokens_within_text(vocabulary, f" {century}"), digits[last_two]]
+    return tokens_within_text(vocabulary, f" {century}{last_two:02}") == expected
+
+
+def _refusal(model: Model, reason: str) -> InputError:
+    return InputError(
+        "The greater-than task needs a year's last two digits to be one token, and "
+        f"{model.name}'s tokenizer {reason}. Use another task, or a model such as gpt2."
+    )

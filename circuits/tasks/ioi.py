@@ -1,0 +1,60 @@
+"""Indirect object identification (Wang et al. 2022, "Interpretability in the Wild").
+
+Two people are named, one of them gives something, and the model should name the other. The
+corruption makes a third person the giver, as Hanna, Pezzelle and Belinkov (2024) do, so that
+neither name is the repeated one. The templates have their names at the same word positions.
+"""
+
+import itertools
+import random
+
+from circuits.core.errors import InputError
+from circuits.models.model import Model
+from circuits.tasks.task import Task
+from circuits.tasks.words import aligned_words, check_reads_english, distinct_draws, single_tokens
+
+TEMPLATES = (
+    "When {first} and {second} got to the {place}, {giver} gave a {thing} to",
+    "After {first} and {second} arrived at the {place}, {giver} handed a {thing} to",
+    "While {first} and {second} waited at the {place}, {giver} passed a {thing} to",
+    "Once {first} and {second} were inside the {place}, {giver} offered a {thing} to",
+    "As {first} and {second} walked past the {place}, {giver} gave a {thing} to",
+    "Before {first} and {second} left for the {place}, {giver} handed a {thing} to",
+)
+NAMES = """Adam Alice Amy Andrew Anna Ben Brian Carl Chris Daniel David Emily Emma Eric Frank George
+    Helen Henry Jack James Jane Jason John Kate Kevin Laura Lisa Lucy Martin Mary Michael Paul
+    Peter Rachel Robert Ryan Sam Sarah Simon Susan Thomas Tom""".split()  # noqa: SIM905
+PLACES = ("station", "library", "market", "museum", "office", "hotel", "school", "airport")
+THINGS = ("ticket", "book", "letter", "key", "drink", "ring", "coin", "map", "ball", "gift")
+
+
+def ioi(model: Model, seed: int, bos: bool, n_prompts: int) -> Task:
+    """The metric is the other name's logit minus the giver's. Half the givers are named first."""
+    check_reads_english(model, "ioi")
+    vocabulary = model.vocabulary
+    spaced = single_tokens(vocabulary, (f" {name}" for name in NAMES))
+    names = {name.strip(): token for name, token in spaced.items()}
+    if len(names) < 3:
+        raise InputError(
+            f"The ioi task needs names that are one token each, and {model.name}'s tokenizer "
+            "splits them. Use the induction task, or prompts of your own."
+        )
+    rng = random.Random(seed)
+    places, things = aligned_words(vocabulary, PLACES), aligned_words(vocabulary, THINGS)
+    slots = TEMPLATES, list(itertools.permutations(names, 2)), places, things
+    rows = []
+    for number, (template, pair, place, thing) in enumerate(distinct_draws(rng, slots, n_prompts)):
+        # Thue-Morse order: both halves, and both the odd and the even prompts, are balanced.
+        giver, other = pair[::-1] if number.bit_count() % 2 else pair
+        third = rng.choice([name for name in names if name not in pair])
+        words = {"first": pair[0], "second": pair[1], "place": place, "thing": thing}
+        clean, corrupt = (
+            tuple(vocabulary.encode(template.format(giver=name, **words), bos))
+            for name in (giver, third)
+        )
+        rows.append((clean, corrupt, (names[other],), (names[giver],)))
+    cleans, corrupts, answers, wrong = zip(*rows, strict=True)
+    start = bool(vocabulary.start(bos))
+    return Task(
+        "ioi", cleans, corrupts, answers, wrong, "logit-difference", start_token=start, seed=seed
+    )

@@ -1,0 +1,65 @@
+"""What the tasks made from templates share: words that are one token, and distinct draws."""
+
+import math
+import random
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from circuits.core.errors import InputError
+from circuits.models.model import Model
+from circuits.models.vocabulary import Vocabulary
+
+_LEAD = "The year"  # words are encoded after this, since some tokenizers mark a text's start
+
+
+def tokens_within_text(vocabulary: Vocabulary, text: str) -> list[int]:
+    """The ids of `text` in the middle of a sentence. Empty if the tokenizer cannot read it."""
+    try:
+        lead, whole = vocabulary.encode(_LEAD, False), vocabulary.encode(_LEAD + text, False)
+    except InputError:
+        return []
+    return whole[len(lead) :] if whole[: len(lead)] == lead else []
+
+
+def single_tokens(vocabulary: Vocabulary, texts: Iterable[str]) -> dict[str, int]:
+    """Those of `texts` that are one token, with its id."""
+    encoded = {text: tokens_within_text(vocabulary, text) for text in texts}
+    return {text: ids[0] for text, ids in encoded.items() if len(ids) == 1}
+
+
+def aligned_words(vocabulary: Vocabulary, words: Sequence[str]) -> list[str]:
+    """The words that are one token after a space, so that prompts line up; failing that, all."""
+    single = single_tokens(vocabulary, (f" {word}" for word in words))
+    return [word.strip() for word in single] if 2 * len(single) >= len(words) else list(words)
+
+
+def check_reads_english(model: Model, task: str) -> None:
+    if model.vocabulary.tokenizer is None:
+        reason = "has no tokenizer"
+    elif model.own_text or not tokens_within_text(model.vocabulary, " ended"):
+        reason = "has no English words in its vocabulary"
+    else:
+        return
+    raise InputError(
+        f"The {task} task is made of English sentences, and {model.name} {reason}. "
+        "Use the induction task, or prompts of your own."
+    )
+
+
+def distinct_draws(
+    rng: random.Random, slots: Sequence[Sequence[Any]], count: int
+) -> list[list[Any]]:
+    """`count` different ways to choose one value for each slot."""
+    ways = math.prod(map(len, slots))
+    if count > ways:
+        raise InputError(
+            f"This tokenizer allows only {ways:,} different prompts for the task. Ask for fewer."
+        )
+    draws = []
+    for number in rng.sample(range(ways), count):
+        draw = []
+        for slot in slots:
+            number, index = divmod(number, len(slot))
+            draw.append(slot[index])
+        draws.append(draw)
+    return draws
