@@ -1,0 +1,61 @@
+"""Each (query part, key part) term's lift and spread, without ever holding the terms.
+
+All the terms of GPT-2's last layer on 128 tokens would take 1.4 GB. Sums run in float64, since a
+spread is a small difference of large squares: Pythia's terms reach 100,000.
+"""
+
+import torch
+from jaxtyping import Bool, Float
+from torch import Tensor
+
+from circuits.core.devices import wide
+
+Split = Float[Tensor, "part pos d_head"]
+Pairs = Float[Tensor, "query_part key_part"]
+Seen = Bool[Tensor, "query key"]
+
+_BLOCK = 8  # queries that share one Gram matrix of keys; √d_head balances the two costs
+
+
+def lifts(q: Split, k: Split, pattern: Float[Tensor, "query key"], seen: Seen) -> Pairs:
+    """The row-centred term averaged under the pattern, then over the queries after position 0."""
+    attended, even = wide(pattern), wide(seen)
+    weights = attended / attended.sum(-1, keepdim=True) - even / even.sum(-1, keepdim=True)
+    return wide(q).flatten(1) @ (weights @ wide(k)).flatten(1).T / (len(seen) - 1)
+
+
+def spreads(q: Split, k: Split, seen: Seen) -> tuple[Pairs, Pairs]:
+    """The standard deviation over visible cells: of the term, and of the row-centred term."""
+    q, k = wide(q), wide(k)
+    seen = seen.to(q.device)
+    counts = seen.sum(-1)
+    key_sums = seen.to(k.dtype) @ k
+    total, between_rows = q.new_zeros(2, len(q), len(k))
+    for query, count in enumerate(counts):
+        row_sum = q[:, query] @ key_sums[:, query].T
+        total += row_sum
+        between_rows += row_sum.square() / count
+    squares, cells = _sum_of_squares(q, k, seen), counts.sum()
+    variances = torch.stack([squares - total.square() / cells, squares - between_rows]) / cells
+    plain, centred = variances.clamp(min=0).sqrt()
+    return plain, centred
+
+
+def _sum_of_squares(q: Split, k: Split, seen: Seen) -> Pairs:
+    """Σ (q·k)² over visible cells, in time linear in the length.
+
+    Over the keys that a whole block of queries sees, it is the inner product of the queries' and
+    the keys' Gram matrices. Only the few keys at the mask's edges are multiplied out.
+    """
+    squares = q.new_zeros(len(q), len(k))
+    gram = k.new_zeros(len(k), k.shape[-1], k.shape[-1])
+    held = torch.zeros_like(seen[0])
+    for block, rows in zip(q.split(_BLOCK, 1), seen.split(_BLOCK), strict=True):
+        shared = rows.all(0)
+        entering, leaving = k[:, shared & ~held], k[:, held & ~shared]
+        gram.baddbmm_(entering.mT, entering).baddbmm_(leaving.mT, leaving, alpha=-1)
+        held = shared
+        squares.addmm_((block.mT @ block).flatten(1), gram.flatten(1).T)
+        for query, row in zip(block.unbind(1), rows, strict=True):
+            squares += torch.einsum("am,bjm->jab", query, k[:, row & ~shared]).square().sum(0)
+    return squares

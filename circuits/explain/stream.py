@@ -1,0 +1,147 @@
+"""The residual stream as a sum of parts, and a head's q, k and v split the same way.
+
+The parts are `embed`, `pos`, each head, each MLP (with its own biases) and `bias`, which gathers
+every other bias. With each norm's scale held at its true value, what reads the stream is linear.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from circuits.core.heads import Head
+from circuits.core.nodes import EMBED, mlp_name
+from circuits.core.progress import Progress, silent, track
+from circuits.kernels.network import Network
+from circuits.kernels.replay import Resid, attend, combine, project
+from circuits.kernels.weights import Attention, Norm, widen
+
+POS = "pos"
+BIAS = "bias"
+
+Parts = dict[str, Float[Tensor, "pos width"]]
+Read = Callable[[Float[Tensor, "pos d_model"]], Float[Tensor, "pos width"]]
+
+
+def split_stream(
+    network: Network,
+    tokens: Int[Tensor, "1 pos"],
+    stop: int | None,
+    read: Read,
+    progress: Progress = silent,
+) -> tuple[Parts, Resid]:
+    """The linear map `read` of each part of layer `stop`'s input, and that input itself.
+
+    Each part is read as it is made, so no part is kept at the stream's full width.
+    """
+    embedding = network.embedding
+    parts = {EMBED: read(embedding.of_tokens(tokens[0]))}
+    if embedding.positions is not None:
+        parts[POS] = read(widen(embedding.positions[: tokens.shape[-1]]))
+    resid = embedding(tokens)
+    for layer, block in enumerate(track(network.blocks[:stop], progress, "Splitting the stream")):
+        attention = block.attention
+        z = attend(attention, resid).z
+        added, scale = combine(attention, z)
+        for head, weights in enumerate(attention.output_weights()):
+            parts[str(Head(layer, head))] = read((z[0, head] / scale[0, 0]) @ weights)
+        if attention.o.bias is not None:
+            add_part(parts, BIAS, read(attention.post_norm.amplify(attention.o.bias) / scale[0, 0]))
+        if block.mlp is not None:
+            output = block.mlp(resid if block.mlp.parallel else resid + added)
+            parts[mlp_name(layer)] = read(output[0])
+            resid = resid + added + output
+        else:
+            resid = resid + added
+    return parts, resid
+
+
+def add_part(parts: Parts, name: str, value: Tensor) -> None:
+    parts[name] = parts.get(name, torch.zeros_like(parts[EMBED])) + value
+
+
+def in_order(parts: Parts) -> list[str]:
+    """The embeddings and the bias, then heads and MLPs as the model computes them."""
+    first = [name for name in (EMBED, POS, BIAS) if name in parts]
+    return first + [name for name in parts if name not in first]
+
+
+@dataclass(frozen=True)
+class HeadInput:
+    """One of a head's inputs as an affine map of the normed stream, before any q/k norm's scale."""
+
+    attention: Attention
+    kind: str
+    columns: slice  # the head's own, or its group's, in the layer's projection
+    weight: Float[Tensor, "d_head d_model"]
+    bias: Float[Tensor, "d_head"] | None
+
+    @classmethod
+    def of(cls, attention: Attention, head: int, kind: str) -> "HeadInput":
+        linear, inner, width = (
+            attention.projection(kind),
+            attention.inner_norm(kind),
+            attention.d_head,
+        )
+        group = head * len(linear.weight) // (width * attention.n_heads)
+        columns = slice(group * width, (group + 1) * width)
+
+        def through_inner(x: Tensor) -> Tensor:
+            return inner.amplify(inner.centre(_grouped(inner, x))).flatten(-2)[..., columns]
+
+        bias = None if linear.bias is None else through_inner(widen(linear.bias))
+        return cls(attention, kind, columns, through_inner(widen(linear.weight).T).T, bias)
+
+    def finish(self, read: Parts, resid: Resid) -> Parts:
+        """The parts of the head's q, k or v, from the stream's parts read by the folded `weight`."""
+        attention, length = self.attention, resid.shape[-2]
+        scale = attention.norm.scale(resid[0])
+        parts = {name: part / scale for name, part in read.items()}
+        if attention.norm.bias is not None:
+            add_part(parts, BIAS, self.weight @ attention.norm.bias)
+        if self.bias is not None:
+            add_part(parts, BIAS, self.bias)
+        if attention.positions is not None and self.kind != "V":
+            add_part(parts, POS, widen(attention.positions[:length]) @ self.weight.T)
+        self._apply_inner_norm(parts, resid)
+        if attention.rotary is None or self.kind == "V":
+            return parts
+        positions = torch.arange(length, device=resid.device)
+        return {name: attention.rotary(part, positions) for name, part in parts.items()}
+
+    def _apply_inner_norm(self, parts: Parts, resid: Resid) -> None:
+        inner = self.attention.inner_norm(self.kind)
+        if inner.gain is None:
+            return
+        whole = _grouped(inner, project(self.attention, self.kind, self.attention.norm(resid))[0])
+        scale = inner.scale(whole).expand_as(whole).flatten(-2)[:, self.columns]
+        for part in parts.values():
+            part /= scale
+        if inner.bias is not None:
+            add_part(parts, BIAS, inner.bias.expand_as(whole).flatten(-2)[:, self.columns])
+
+
+def split_inputs(
+    network: Network,
+    tokens: Int[Tensor, "1 pos"],
+    head: Head,
+    kinds: str,
+    progress: Progress = silent,
+) -> tuple[list[Parts], Resid]:
+    """The parts of the head's input of each kind (`"QK"` gives two), and its layer's input."""
+    attention = network.blocks[head.layer].attention
+    inputs = [HeadInput.of(attention, head.head, kind) for kind in kinds]
+    rows = attention.norm.fold(torch.cat([each.weight for each in inputs]))
+    read, resid = split_stream(network, tokens, head.layer, lambda x: x @ rows.T, progress)
+    by_kind = {name: part.split(attention.d_head, -1) for name, part in read.items()}
+    return [
+        each.finish({name: part[index] for name, part in by_kind.items()}, resid)
+        for index, each in enumerate(inputs)
+    ], resid
+
+
+def _grouped(inner: Norm, x: Float[Tensor, "... width"]) -> Float[Tensor, "... group normed"]:
+    """A projection cut into the pieces that its q/k norm acts on."""
+    return x.unflatten(-1, (-1, x.shape[-1] if inner.gain is None else len(inner.gain)))
