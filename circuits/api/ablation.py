@@ -1,0 +1,94 @@
+"""`verify` one edge, `sweep` them all, and see how far to `trust` the scores."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+
+from circuits.ablation.controls import other_writers
+from circuits.ablation.edge import SCOPES, Scope, Verification, settings_record, verify_edge
+from circuits.ablation.every_edge import Sweep, estimate_all, run_in_full
+from circuits.api.models import ModelLike, load
+from circuits.api.scores import check_has_edges, identity
+from circuits.api.tasks import TaskLike, make_task
+from circuits.core.cache import cached
+from circuits.core.devices import analysis_mode
+from circuits.core.errors import check_choice, check_count
+from circuits.core.heads import Edge
+from circuits.core.progress import Progress, portion, silent
+from circuits.core.verdicts import Cutoffs
+from circuits.tasks.replacement import choose_ablation
+
+EdgeLike = str | Edge | tuple[str, str, str]
+
+
+@analysis_mode()
+def verify(
+    model: ModelLike,
+    edge: EdgeLike,
+    task: TaskLike = "induction",
+    *,
+    ablation: str | None = None,
+    scope: Scope = "edge",
+    controls: bool = False,
+    cutoffs: Cutoffs | None = None,
+    seed: int = 0,
+    bos: bool = True,
+    progress: Progress = silent,
+) -> Verification:
+    """Ablates one edge, and judges it by what changes in its reader and in the task's metric.
+
+    `scope="head"` ablates the writer for everything downstream. `controls` repeats the ablation
+    for each of the reader's writers, into the result's `controls` table.
+    """
+    check_choice("scope", scope, SCOPES)
+    edge = Edge.parse(edge)
+    model = load(model, progress=progress)
+    edge, task = model.arch.edge(edge), make_task(model, task, seed=seed, bos=bos)
+    how, split = choose_ablation(task, ablation), 0.3 if controls else 1.0
+    result = verify_edge(
+        model, edge, task, how, scope=scope, cutoffs=cutoffs, progress=portion(progress, 0, split)
+    )
+    if not controls:
+        return result
+    table = other_writers(model, edge, task, how, scope, portion(progress, split, 1))
+    return replace(result, controls=table)
+
+
+@analysis_mode()
+def sweep(
+    model: ModelLike,
+    task: TaskLike = "induction",
+    *,
+    ablation: str | None = None,
+    exact: int = 20,
+    also: Sequence[EdgeLike] = (),
+    cutoffs: Cutoffs | None = None,
+    seed: int = 0,
+    bos: bool = True,
+    cache: bool = True,
+    progress: Progress = silent,
+) -> Sweep:
+    """Every edge's exact local effect and estimated task effect.
+
+    The `exact` edges with the largest estimates, and those named in `also`, are then run in full.
+    """
+    check_count("The number of exact runs", exact, 0)
+    model = load(model, progress=progress)
+    check_has_edges(model)
+    named = [model.arch.edge(edge) for edge in also]
+    task = make_task(model, task, seed=seed, bos=bos)
+    how, split = choose_ablation(task, ablation), 10 / (10 + 0.5 * (exact + len(named)))
+    key = ["sweep", identity(model), task.digest, how]
+    entry = cached(key, lambda: estimate_all(model, task, how, portion(progress, 0, split)), cache)
+    settings = settings_record(task, how, "edge", cutoffs or Cutoffs())
+    shape = model.name, model.fingerprint, model.arch.n_layers, model.arch.n_heads
+    result = Sweep(*shape, settings, **entry)
+    largest = result.largest(exact)
+    rest = sorted(set(named) - set(largest))
+    middle = split + (1 - split) * len(largest) / max(1, len(largest) + len(rest))
+    # Two entries, so that the largest edges are run once, whichever others come with them.
+    for edges, start, stop in ((largest, split, middle), (rest, middle, 1.0)):
+        if edges:
+            work = partial(run_in_full, model, task, how, edges, portion(progress, start, stop))
+            result = result.with_exact(edges, cached([key, edges], work, cache))
+    return result

@@ -1,0 +1,154 @@
+"""Scores between all writers' and all readers' factors. `AB` itself is never formed.
+
+With unit factors `F` and `G` the Frobenius score is `‖F Gᵀ‖` (Elhage et al. 2021). That costs
+`2dm²` an edge. Its square is also `⟨FᵀF, GᵀG⟩`, which costs `d²` an edge once those symmetric
+matrices are built, tile by tile. The cheaper form is used.
+"""
+
+from collections.abc import Callable, Sequence
+from itertools import combinations_with_replacement
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from circuits.kernels.factors import orthonormal, singular_values
+
+Writers = Float[Tensor, "writer d_head d_model"]
+Readers = Float[Tensor, "reader d_head d_model"]
+Table = Float[Tensor, "writer reader"]
+Couplings = Float[Tensor, "writer d_head reader d_head"]
+
+_DEAD = 1e-3  # the tiled form leaves a dead edge at about 2.5e-5, so these are redone
+
+
+class Span(NamedTuple):
+    """The readers from `start` to `stop` read the first `writers` writers."""
+
+    start: int
+    stop: int
+    writers: int
+
+
+class Job(NamedTuple):
+    """Cells of the result outside the spans are unspecified."""
+
+    writers: Writers
+    readers: Readers
+    spans: Sequence[Span]
+    scratch: int  # bytes of working memory
+    report: Callable[[float], None] = lambda done: None
+
+
+def frobenius(job: Job) -> Table:
+    _, m, d = job.writers.shape
+    edges = sum((span.stop - span.start) * span.writers for span in job.spans)
+    tiled_cost = d * d * (edges + m * (len(job.writers) + len(job.readers)))
+    if 2 * d * m * m * edges <= tiled_cost:
+        return direct(job, coupling_norms)
+    scores = _tiled_squares(job).clamp_(min=0).sqrt_()
+    if not scores.is_meta:
+        _redo_dead_edges(job, scores)
+    return scores
+
+
+def tight(job: Job) -> Table:
+    """Over the most that heads with these spectra could score."""
+    ceiling = singular_values(job.writers).square() @ singular_values(job.readers).square().T
+    return _ratio(frobenius(job), ceiling.sqrt())
+
+
+def spectral(job: Job) -> Table:
+    def largest(couplings: Couplings) -> Table:
+        return singular_values(couplings.transpose(1, 2))[..., -1]
+
+    norms = singular_values(job.writers)[:, -1:] * singular_values(job.readers)[:, -1]
+    return _ratio(direct(job, largest), norms)
+
+
+def overlap(job: Job) -> Table:
+    """Takes `flatten_spectrum`'s factors, whose Σσ⁴ is one over their rank."""
+
+    def ranks(factors: Writers) -> Float[Tensor, "head"]:
+        fourth_powers = (factors @ factors.mT).square().sum((-2, -1))
+        return _ratio(torch.ones_like(fourth_powers), fourth_powers).round()
+
+    return frobenius(job).square() * ranks(job.writers)[:, None].maximum(ranks(job.readers))
+
+
+def flatten_spectrum(factors: Writers) -> None:
+    factors.copy_(orthonormal(factors))
+
+
+def coupling_norms(couplings: Couplings) -> Table:
+    return couplings.square_().sum((1, 3)).sqrt()
+
+
+def direct(job: Job, reduce: Callable[[Couplings], Table]) -> Table:
+    """Forms each edge's m×m matrix `F Gᵀ`, a block at a time, and reduces it to a number."""
+    m = job.writers.shape[1]
+    scores = job.writers.new_zeros(len(job.writers), len(job.readers))
+    for index, (start, stop, count) in enumerate(job.spans):
+        job.report(index / len(job.spans))
+        readers = job.readers[start:stop].flatten(0, 1)
+        room = job.scratch // 8 if scores.is_cuda else min(job.scratch // 8, 2**24)
+        step = max(1, room // (4 * m * len(readers)))
+        for first in range(0, count, step):
+            block = slice(first, min(first + step, count))
+            couplings = job.writers[block].flatten(0, 1) @ readers.T
+            scores[block, start:stop] = reduce(couplings.view(-1, m, stop - start, m))
+    return scores
+
+
+def _tiled_squares(job: Job) -> Table:
+    writers, readers = job.writers, job.readers
+    d = writers.shape[-1]
+    # On a CPU the tiles should stay in cache; on a GPU they should fill the card.
+    width = 256 if writers.is_cuda else 64
+    while width > 8 and 4 * width**2 * (len(writers) + len(readers)) > job.scratch:
+        width //= 2
+    squares = writers.new_zeros(len(readers), len(writers))
+    buffers = [factors.new_empty(len(factors) * width**2) for factors in (writers, readers)]
+    spans = _merge(job.spans)
+    tiles = list(combinations_with_replacement(range(0, d, width), 2))
+    for index, (row, column) in enumerate(tiles):
+        job.report(index / len(tiles))
+        written, read = (
+            _tile(factors[..., row : row + width], factors[..., column : column + width], buffer)
+            for factors, buffer in zip((writers, readers), buffers, strict=True)
+        )
+        mirrored = 1 if row == column else 2
+        for start, stop, count in spans:
+            squares[start:stop, :count].addmm_(read[start:stop], written[:count].T, alpha=mirrored)
+    return squares.T
+
+
+def _tile(rows: Writers, columns: Writers, buffer: Tensor) -> Float[Tensor, "head cell"]:
+    shape = len(rows), rows.shape[-1], columns.shape[-1]
+    out = buffer[: shape[0] * shape[1] * shape[2]].view(shape)
+    return torch.bmm(rows.mT, columns, out=out).flatten(1)
+
+
+def _merge(spans: Sequence[Span], least: int = 72) -> list[Span]:
+    """A narrow matrix product is slow: better to do a few needless pairs in a wider one."""
+    merged: list[Span] = []
+    for span in spans:
+        if merged and merged[-1].stop - merged[-1].start < least:
+            span = span._replace(start=merged.pop().start)
+        merged.append(span)
+    return merged
+
+
+def _redo_dead_edges(job: Job, scores: Table) -> None:
+    for start, stop, count in job.spans:
+        block = scores[:count, start:stop]
+        # Exactly 0 also comes from a zero head, but a rounded-down score needs the redo too.
+        for writer in (block < _DEAD).any(1).nonzero().flatten().tolist():
+            dead = (block[writer] < _DEAD).nonzero().flatten()
+            couplings = job.readers[start + dead] @ job.writers[writer].T
+            block[writer, dead] = torch.linalg.matrix_norm(couplings)
+
+
+def _ratio(top: Tensor, bottom: Tensor) -> Tensor:
+    return torch.where(bottom > 0, top / bottom, 0.0)

@@ -1,0 +1,91 @@
+"""`calibrated`: the share of what a reader reads, on real text, that comes from one writer.
+
+It is `√(tr(C_o B M Bᵀ) / tr(C B M Bᵀ))`. `C` is the covariance of the reader's normed input and
+`C_o` that of the writer's part of it. `M` weighs what `B` leads to: the input's covariance for Q,
+its second moment for K, and the unembedding's covariance for V.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import torch
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from circuits.core.cache import Entry
+from circuits.core.devices import GB, memory_budget, shrinking, wide
+from circuits.core.heads import KINDS
+from circuits.core.progress import Progress, portion, track
+from circuits.kernels import pairs
+from circuits.kernels.factors import psd_root
+from circuits.kernels.folding import FoldedHeads, fold
+from circuits.kernels.moments import Moments
+from circuits.models.model import Model
+from circuits.scores.from_weights import row_covariance
+
+Sample = tuple[Int[Tensor, "batch pos"], Bool[Tensor, "batch pos"]]
+"""Tokens, and which of them count. Position 0 should not: its activations are huge."""
+
+
+@dataclass
+class _Usage:
+    """At one reader layer: its normed input, and what each earlier head wrote, on that scale."""
+
+    inputs: Moments = field(default_factory=Moments)
+    written: Moments = field(default_factory=Moments)
+
+
+def score_calibrated(
+    model: Model, samples: Sequence[Sample], distance: int, progress: Progress
+) -> Entry:
+    usage = [_Usage() for _ in range(model.arch.n_layers)]
+    for sample in track(samples, portion(progress, 0, 0.5), "Reading the calibration text"):
+        _observe(model, sample, usage)
+    late = portion(progress, 0.5, 1)
+    budget = memory_budget(model.device, GB)
+    values = shrinking(lambda scratch: _shares(model, usage, distance, scratch, late), budget)
+    return {"values": values.cpu(), "z": None, "null": torch.empty(0)}
+
+
+def _observe(model: Model, sample: Sample, usage: list[_Usage]) -> None:
+    tokens, counted = sample
+    trace = model.trace(tokens, stop=model.arch.n_layers - 1)
+    written = torch.cat([heads.transpose(0, 1)[:, counted] for heads in trace.written])
+    for layer in range(1, model.arch.n_layers):
+        norm, resid = model.attention(layer).norm, trace.resid[layer][counted]
+        scale = norm.scale(resid)
+        usage[layer].inputs.add(norm.centre(resid) / scale)
+        usage[layer].written.add(written[: layer * model.arch.n_heads] / scale)
+
+
+def _shares(
+    model: Model, usage: list[_Usage], distance: int, scratch: int, progress: Progress
+) -> Float[Tensor, "writer reader kind"]:
+    n, layers, end = model.arch.n_heads, range(model.arch.n_layers), model.network.unembedding
+    logits = row_covariance(
+        lambda ids: end.norm.fold(end.linear.weight[ids]), model.vocabulary.size
+    )
+    outputs = torch.cat([model.attention(layer).output_weights() for layer in layers[:-1]])
+    values = outputs.new_full((len(layers) * n, len(layers) * n, 3), torch.nan)
+    for layer in track(layers[1:], progress, "Scoring every pair of heads"):
+        readers = _readers(fold(model.attention(layer), distance), usage[layer].inputs, logits)
+        roots = psd_root(usage[layer].written.covariance()).to(outputs)
+        writers = roots.mT @ outputs[: layer * n]
+        job = pairs.Job(writers, readers, [pairs.Span(0, 3 * n, layer * n)], scratch)
+        values[: layer * n, layer * n : (layer + 1) * n] = (
+            pairs.direct(job, pairs.coupling_norms).unflatten(1, (3, n)).mT
+        )
+    return values
+
+
+def _readers(
+    heads: FoldedHeads, inputs: Moments, logits: Float[Tensor, "d_model d_model"]
+) -> pairs.Readers:
+    """Factors of `B M Bᵀ`, scaled so that the whole input reads as 1."""
+    covariance, factors = inputs.covariance(), []
+    for kind, metric in zip(KINDS, (covariance, inputs.second(), logits), strict=True):
+        near, far = map(wide, heads.reading(kind))
+        factor = psd_root(far @ metric @ far.mT).mT @ near
+        total = (factor @ covariance * factor).sum((-2, -1), keepdim=True)
+        factors.append(torch.where(total > 0, factor * total.rsqrt(), 0.0))
+    return torch.cat(factors).to(heads.q)
