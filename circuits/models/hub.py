@@ -4,10 +4,12 @@
 downloaded is used without asking the hub.
 """
 
+import os
 import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatch
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -29,7 +31,7 @@ _WEIGHTS = (("model*.safetensors", "model.safetensors.index.json"), ("pytorch_mo
 
 def locate(name: str, progress: Progress = silent) -> Location:
     found = find_local(name)
-    if found is not None and (Path(name).expanduser().is_dir() or _has_tokenizer(found)):
+    if found is not None and (is_folder(name) or has_tokenizer(found.folder)):
         return found
     if not _REPOSITORY.fullmatch(name):
         raise InputError(
@@ -46,8 +48,8 @@ def locate(name: str, progress: Progress = silent) -> Location:
 
 def find_local(name: str) -> Location | None:
     """The model, if using it needs no download."""
-    path = Path(name).expanduser()
-    if name and len(name) < 256 and path.is_dir():
+    if is_folder(name):
+        path = Path(name).expanduser()
         return Location(str(path.resolve()), path)
     if not _REPOSITORY.fullmatch(name):
         return None
@@ -62,6 +64,35 @@ def find_local(name: str) -> Location | None:
         except ValueError:  # an invalid name, or a download that did not finish
             continue
     return None
+
+
+def is_folder(name: str) -> bool:
+    return os.path.isdir(os.path.expanduser(name))  # noqa: PTH111, PTH112 (these never raise)
+
+
+def has_tokenizer(folder: Path) -> bool:
+    return any((folder / name).is_file() for name in TOKENIZER_FILES)
+
+
+def locate_tokenizer(name: str) -> Path:
+    """The folder of a hub repository's tokenizer, fetched without the repository's weights."""
+    with hub_errors(name):
+        cached = hf.try_to_load_from_cache(full_name(name), TOKENIZER_FILES[0])
+    if isinstance(cached, str):
+        return Path(cached).parent
+    files = _matching(list_files(name), _TEXT_FILES)
+    if not files:
+        raise InputError(f"{name} holds no tokenizer.")
+    # The file that marks it as downloaded comes last.
+    files.sort(key=lambda file: file == TOKENIZER_FILES[0])
+    return [download_file(name, file) for file in files][0].parent
+
+
+def list_branches(name: str) -> dict[str, str]:
+    """Each branch's and tag's commit, by its name."""
+    with hub_errors(name):
+        refs = hf.list_repo_refs(full_name(name))
+    return {ref.name: ref.target_commit for ref in [*refs.tags, *refs.branches]}
 
 
 def split_revision(name: str) -> tuple[str, str | None]:
@@ -127,16 +158,12 @@ def _recorded_name(name: str) -> str:
     return full_name(repository) + at + revision
 
 
-def _has_tokenizer(location: Location) -> bool:
-    return any((location.folder / name).is_file() for name in TOKENIZER_FILES)
+def _matching(files: list[str], patterns: tuple[str, ...]) -> list[str]:
+    return [file for file in files if "/" not in file and any(fnmatch(file, p) for p in patterns)]
 
 
 def _download(name: str, progress: Progress) -> Location:
-    files = [file for file in list_files(name) if "/" not in file]
-
-    def matching(patterns: tuple[str, ...]) -> list[str]:
-        return [file for file in files if any(fnmatch(file, pattern) for pattern in patterns)]
-
+    matching = partial(_matching, list_files(name))
     configs = [download_file(name, file) for file in matching(_CONFIGS)]
     if not configs:
         raise InputError(f"{name} has no config.json, so it is not a transformers model.")

@@ -12,11 +12,14 @@ from torch import nn
 
 from circuits.core.devices import GB
 from circuits.core.errors import InputError, UnsupportedModelError, check_choice, first_line
+from circuits.models import native
 from circuits.models.architecture import check_supported
 from circuits.models.checkpoint import read_headers
 from circuits.models.folders import MERGE_ADVICE, Location, read_config, weight_files
 from circuits.models.hub import find_local
 from circuits.models.model import Model
+from circuits.models.state_dicts import load_state_dict
+from circuits.models.teaching import StateDictFile
 from circuits.models.vocabulary import Vocabulary
 
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
@@ -29,7 +32,13 @@ def choose_dtype(name: str | torch.dtype) -> torch.dtype:
 
 
 def load_folder(location: Location, device: torch.device, dtype: torch.dtype) -> Model:
-    check_supported(location.name, read_config(location))
+    if isinstance(location, StateDictFile):
+        return load_state_dict(location, device, dtype)
+    config = read_config(location)
+    if config.get("format") == native.FORMAT:
+        with _quiet_transformers():
+            return native.load_native(location, device, dtype)
+    check_supported(location.name, config)
     _check_fits(location, device, dtype)
     # These take seconds to import, so what can be refused without them is refused first.
     from circuits.models.bridge import from_bridge, wrap
@@ -138,7 +147,8 @@ def _read_module(location: Location, dtype: torch.dtype) -> Any:
     if missing:
         raise InputError(
             f"{location.name} is missing weights, or holds them in another shape than its config "
-            f"says: {', '.join(missing[:3])}{', …' * (len(missing) > 3)}. Save or download it again."
+            f"says: {', '.join(missing[:3])}{', …' * (len(missing) > 3)}. "
+            "Save or download it again."
         )
     return module
 

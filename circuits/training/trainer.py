@@ -1,0 +1,106 @@
+"""Trains a run to its end, from the start or from its latest checkpoint."""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+from filelock import FileLock, Timeout
+
+from circuits.core.errors import InputError
+from circuits.core.progress import Progress, silent
+from circuits.training import runs
+from circuits.training.behaviour import watch_heads
+from circuits.training.language import repeated_blocks
+from circuits.training.learner import Learner
+from circuits.training.recipe import Recipe
+from circuits.training.runs import Run
+
+Watcher = Callable[[Run], None]
+"""Called with the run so far, each time its history grows."""
+
+_READINGS = 60  # evenly spaced, besides one at each checkpoint
+_PROBES = 16
+_LOCK = ".lock"
+
+
+def train_run(
+    folder: Path,
+    recipe: Recipe,
+    device: torch.device,
+    progress: Progress = silent,
+    watch: Watcher | None = None,
+) -> Run:
+    with _claimed(folder, recipe) as run:
+        learner = Learner(recipe, device)
+        if run.history:
+            learner.restore(runs.read_state(folder), run.step)
+        saved = set(recipe.checkpoint_steps)
+        read = saved | set(range(0, recipe.steps, max(1, recipe.steps // _READINGS)))
+        for step in range(run.step + 1 if run.history else 0, recipe.steps + 1):
+            if step:
+                learner.advance()
+            if step in read:
+                run = dataclasses.replace(run, history=(*run.history, _reading(learner)))
+                if step in saved:
+                    _save(run, learner)
+                if watch is not None:
+                    watch(run)
+            if step % 10 == 0:  # often enough for a page to stop a large model promptly
+                progress("Training", step / recipe.steps)
+    progress("Training", 1.0)
+    return run
+
+
+@torch.no_grad()
+def _reading(learner: Learner) -> runs.Reading:
+    tokens, period = repeated_blocks(_PROBES)
+    best = watch_heads(learner.network, tokens.to(learner.device), period).amax((1, 2))
+    return (learner.step, float(learner.loss()), *best.tolist())
+
+
+def _save(run: Run, learner: Learner) -> None:
+    # The state goes second, so a run never resumes past a checkpoint that it did not write.
+    runs.write_checkpoint(run, learner.weights)
+    if run.step:
+        runs.write_state(run, learner.state())
+
+
+@contextmanager
+def _claimed(folder: Path, recipe: Recipe) -> Iterator[Run]:
+    """The folder's run, held against other trainers. It must be this recipe's, or new."""
+    with ExitStack() as stack:
+        try:
+            _check_ours(folder, recipe)  # before a lock file is left in someone else's folder
+            folder.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(folder / _LOCK, timeout=0))
+        except Timeout:
+            raise InputError(
+                f"{folder} is being trained elsewhere. Wait for that, or choose another folder."
+            ) from None
+        except OSError as error:
+            raise InputError(
+                f"Cannot write {folder}: {error.strerror}. Choose another folder."
+            ) from None
+        _check_ours(folder, recipe)
+        if not runs.is_run(folder):
+            runs.write_manifest(folder, recipe)
+        yield runs.open_run(folder)
+
+
+def _check_ours(folder: Path, recipe: Recipe) -> None:
+    if runs.is_run(folder):
+        theirs = dataclasses.asdict(runs.open_run(folder).recipe)
+        changed = [
+            f"{name} {value}, not {getattr(recipe, name)}"
+            for name, value in theirs.items()
+            if value != getattr(recipe, name)
+        ]
+        if changed:
+            raise InputError(
+                f"{folder} holds another run, with {'; '.join(changed)}. Give its settings to "
+                "resume it, or choose another folder."
+            )
+    elif folder.exists() and any(not path.name.startswith(".") for path in folder.iterdir()):
+        raise InputError(f"{folder} already holds other files. Choose a new or empty folder.")
