@@ -45,3 +45,18 @@ TASKS = {
     "text": BuiltIn("Paragraphs of prose: predict each next token.", "prose.text", 8, most=8),
 }
 DEFAULT_TASK = "induction"
+
+YEARS = "greater-than"
+METRICS = {
+    "logit-difference": "The right answer's logit minus the wrong one's.",
+    "probability-difference": "The right answers' summed probability minus the wrong ones'.",
+    "log-probability": "The right answer's log-probability.",
+    "next-token": "The mean log-probability of each next token of the prompt.",
+    YEARS: "The answers are start years: the probability of later years minus the others'.",
+}
+
+
+def built_in_name(task: object) -> str | None:
+    """The built-in task that a string names, as `IOI` and `greater_than` do."""
+    name = task.strip().lower().replace("_", "-") if isinstance(task, str) else None
+    return name if name in TASKS else None

@@ -1,0 +1,48 @@
+"""Whether a space belongs between a prompt and its answer, when the user typed them apart.
+
+Most tokenizers make the space part of the next word, so `Paris` and ` Paris` are different tokens
+and only one of them can follow "The capital of France is".
+"""
+
+import re
+import unicodedata
+
+from circuits.tasks.rows import OPEN_SPAN
+
+SPACES = " \t"
+
+_CLINGS = tuple(".,;:!?)]}%'’”…\n")  # an answer that starts so follows its word directly
+_OPENS = re.compile(r"""([\n(\[{“‘_$#@\\]|(^|[\s(\[=])["'`]|\S[-=+*/<])\Z""")
+_COUNTS = re.compile(r"\d[,;]? +\d+\Z")
+_IN_NUMBER = re.compile(r"\d[.:]?\Z|\d,\d+,\Z")
+
+
+def spaced(prompt: str, answer: str) -> str:
+    """The answer as it would be written straight after `prompt.rstrip(SPACES)`."""
+    word, ending = answer.strip(SPACES), prompt.rstrip(SPACES)[-200:]
+    if not word:
+        return answer
+    return f" {word}" if _needs_space(ending, word, answer[0] == " ", prompt[-1:] == " ") else word
+
+
+def _needs_space(ending: str, word: str, on_answer: bool, on_prompt: bool) -> bool:
+    """`on_answer` and `on_prompt` say where the user typed a space."""
+    if word[0].isdigit() and OPEN_SPAN.search(ending):
+        return False
+    if on_answer:
+        return True
+    if word[0].isdigit() and ending[-1:].isdigit():
+        return bool(_COUNTS.search(ending))  # "1 2 3" goes on with " 4", and "in 19" with "45"
+    if word.startswith(_CLINGS):
+        return False
+    if on_prompt:
+        return True
+    if word[0].isdigit() and _IN_NUMBER.search(ending):
+        return False
+    return not (_OPENS.search(ending) or _is_unspaced_script(ending[-1:] or " "))
+
+
+def _is_unspaced_script(character: str) -> bool:
+    """Chinese, Japanese and Thai put no space between words. Korean does."""
+    name = unicodedata.name(character, "")
+    return name.startswith(("CJK", "HIRAGANA", "KATAKANA", "THAI", "IDEOGRAPHIC", "FULLWIDTH"))

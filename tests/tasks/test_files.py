@@ -1,0 +1,216 @@
+"""The reader, without a model: every ordinary way to save a table gives the same rows."""
+
+import csv
+import io
+import json
+
+import pytest
+
+from circuits import InputError
+from circuits.tasks import files, records
+from circuits.tasks.files import parse_table
+from circuits.tasks.rows import read_rows
+
+HEADER = ["clean", "corrupt", "answer", "wrong"]
+ROWS = [
+    ['When Zoë left, "Al" said; to', 'When Zoë left, "Jo" said; to', "NA", "None"],
+    ["From 1706 to 17", "From 1701 to 17", "07", "05"],
+]
+EXPECTED = [(clean, corrupt, (answer,), (wrong,)) for clean, corrupt, answer, wrong in ROWS]
+
+
+def table(rows=(HEADER, *ROWS), **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n"} | dialect).writerows(rows)
+    return text.getvalue()
+
+
+def read(text, name="task.csv", named=None, **options):
+    data = text if isinstance(text, bytes) else text.encode()
+    return read_rows(parse_table(name, data, named or {}), named or {}, **options)
+
+
+def cells(*arguments, **options):
+    return [row[1:] for row in read(*arguments, **options).rows]
+
+
+CLEAN = table()
+OBJECTS = [dict(zip(HEADER, row, strict=True)) for row in ROWS]
+LINES = "".join(json.dumps(item) + "\n" for item in OBJECTS)
+TABLES = {
+    "plain": CLEAN,
+    "semicolons": table(delimiter=";"),
+    "tabs": table(delimiter="\t"),
+    "bars": table(delimiter="|"),
+    "all quoted": table(quoting=csv.QUOTE_ALL),
+    "space after each separator": table(quoting=csv.QUOTE_ALL).replace('","', '", "'),
+    "byte-order mark": "\ufeff" + CLEAN,
+    "windows": table(lineterminator="\r\n"),
+    "old mac": table(lineterminator="\r"),
+    "no last line end": CLEAN.rstrip(),
+    "header case and spaces": table([["Clean ", "CORRUPTED", "Answer", "Wrong Answer"], *ROWS]),
+    "title": "My prompts, version 2\n\n" + CLEAN,
+    "title that is a column's name": "Prompts\n" + CLEAN,
+    "excel's separator line": "sep=;\n" + table(delimiter=";"),
+    "empty rows": table([HEADER, [], ROWS[0], ["", "", "", ""], ["  "], ROWS[1], []]),
+    "separator at line ends": table([[*row, ""] for row in (HEADER, *ROWS)]),
+    "index column first": table([["", *HEADER], [0, *ROWS[0]], [1, *ROWS[1]]]),
+    "reversed, index last": table([[*HEADER[::-1], ""], *[[*row[::-1], 9] for row in ROWS]]),
+    "two files joined": table([HEADER, ROWS[0], HEADER, ROWS[1]]),
+    "code fence": f"```csv\n{CLEAN}```\n",
+    "split accents": CLEAN.replace("ë", "e\u0308"),
+    "no-break spaces": CLEAN.replace("From ", "From\u00a0"),
+}
+JSONS = {
+    "lines": LINES,
+    "windows, with a byte-order mark": "\ufeff" + LINES.replace("\n", "\r\n\r\n"),
+    "array": json.dumps(OBJECTS, indent=2),
+    "commas between lines": LINES.replace("\n", ",\n"),
+    "key case": LINES.replace('"clean"', '"Clean"', 1),
+    "comment": "// my task\n" + LINES,
+}
+
+
+@pytest.mark.parametrize("name", ["task.csv", "TASK.CSV", "task.txt", "task"])
+@pytest.mark.parametrize("variant", TABLES)
+def test_a_table_reads_the_same_however_it_was_saved(variant, name):
+    assert cells(TABLES[variant], name) == EXPECTED
+
+
+@pytest.mark.parametrize("variant", JSONS)
+def test_json_reads_the_same_however_it_was_saved(variant):
+    assert cells(JSONS[variant], "task.jsonl") == EXPECTED
+
+
+def test_json_lines_are_known_by_their_content_too():
+    assert cells(LINES, "task.txt") == EXPECTED
+
+
+def test_a_text_file_is_one_prompt_a_line_whatever_it_holds():
+    prompts = ['"Hello," she said', "a,b;c\td", "The answer, text and all", "x\u2028y", "[1, 2]"]
+    rows = read("\r\n\r\n".join(prompts), "task.txt").rows
+    assert [row.clean for row in rows] == prompts
+    assert rows[-1].where == "line 9"
+
+
+def test_a_single_column_keeps_its_commas_quoted_or_not():
+    rows = read('clean\nWell, well; then\n"Yes, ""quoted"""\n').rows
+    assert [row.clean for row in rows] == ["Well, well; then", 'Yes, "quoted"']
+
+
+def test_an_answers_own_leading_space_survives_unquoted():
+    assert cells("clean,answer\n1+1=, 2\n") == [("1+1=", None, (" 2",), None)]
+
+
+def test_what_was_passed_over_is_noted():
+    notes = " ".join(read("Title\nprompt,corupt\nThe sky,The sea\n").notes)
+    assert "above the header on line 2" in notes
+    assert "prompt as clean" in notes
+    assert "not used: corupt" in notes
+
+
+def test_the_user_can_name_columns_and_switch_one_off():
+    text = "Satz;clean;Ziel;wrong\nDer Himmel;yes;blau;rot\n"
+    named = {"clean": "satz", "answer": "Ziel", "wrong": None}
+    assert cells(text, named=named) == [("Der Himmel", None, ("blau",), None)]
+
+
+@pytest.mark.parametrize("spelling", ["5335", "5335.0", "5.335E+03", " 5335 ", "[5335]"])
+def test_ids_read_as_spreadsheets_write_them(spelling):
+    assert cells(f"clean,correct_idx\nThe sky,{spelling}\n") == [("The sky", None, (5335,), None)]
+
+
+@pytest.mark.parametrize(
+    ("header", "row"),
+    [
+        (",clean,corrupted,corrupted_hard,correct_idx,incorrect_idx", "0,a,b,c,11,22"),
+        ("clean,corrupted,clean_answer_idx,corrupted_answer_idx,label", "a,b,11,22,1"),
+        ("clean,corrupted,country_idx,corrupted_country_idx", "a,b,11,22"),
+    ],
+)
+def test_other_tools_id_columns_open_as_they_are(header, row):
+    assert cells(f"{header}\n{row}\n") == [("a", "b", (11,), (22,))]
+
+
+def test_mibs_nested_rows_open_as_they_are():
+    row = {
+        "prompt": "a",
+        "choices": ["Al", "Jo"],
+        "metadata": {"indirect_object": "Al", "subject": "Jo"},
+        "s2_io_flip_counterfactual": {"prompt": "b", "choices": ["Al", "Jo"]},
+    }
+    assert cells(json.dumps(row), "ioi.jsonl") == [("a", "b", ("Al",), ("Jo",))]
+
+
+@pytest.mark.parametrize("column", ["correct_idx", "label"])
+def test_numbers_are_years_only_where_every_prompt_bears_it_out(column):
+    text = f"clean,{column}\nFrom 1707 to 17,7\nFrom the year 1243 to the year 12,43\n"
+    assert read(text).years
+    assert not read(text.replace(",43", ",44")).years
+    assert read(text.replace(",43", ",44"), metric="greater-than").years
+
+
+def test_a_number_is_text_after_text_and_an_id_after_ids():
+    text = '{"clean": "2 + 2 =", "answer": 4}\n{"clean": [5, 6], "answer": 4}'
+    assert [row.answer for row in read(text, "t.jsonl").rows] == [("4",), (4,)]
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le", "mac_roman"])
+def test_another_encoding_is_named_as_the_cause(encoding):
+    for text in (CLEAN, "é\n" + LINES):
+        with pytest.raises(InputError, match="UTF-8 encoding"):
+            read(text.encode(encoding))
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "message"),
+    [
+        ("t.csv", "", "no prompts"),
+        ("t.csv", "clean,answer\n", "no prompts"),
+        ("t.csv", "a,b\n1,2\n", "no column named clean; it has: a, b"),
+        ("t.csv", "corrupt,answer\n1,2\n", "no column named clean"),
+        ("t.csv", "clean,wrong\na,b\n", "wrong answers but no right"),
+        ("t.csv", "clean,Clean\na,b\n", "two columns called clean"),
+        ("t.csv", 'clean,answer\n"a\nb",c\n,d\n', "line 4: clean is empty"),
+        ("t.csv", "Title\nclean,answer\na,b\nc\n", "line 4: answer is empty"),
+        ("t.csv", "clean,answer\na,b\nWell, then,c\n", "line 3: .*more cells.*double quotes"),
+        ("t.csv", "clean,answer,\nWell, then,c,\n", "line 2: .*more cells"),
+        ("t.csv", 'clean,answer\n"a,b\nc,d\n', "line 2: its double quotes do not pair"),
+        ("t.csv", 'clean\n"Hello," she said\n', "line 2: its double quotes"),
+        ("t.csv", "a,b,c\nd,e,f\nclean,corrupt,answer\ng,h,i\n", "rows above its header"),
+        ("t.csv", "clean;correct_idx\na;5.000\n", "line 2: correct_idx is '5.000'"),
+        ("t.csv", "clean,correct_idx\na,nan\n", "not a whole number"),
+        ("t.jsonl", '{"clean": "a"}\n{"clean": "b",}', "line 2, column .*not valid JSON"),
+        ("t.jsonl", '{"clean": "a", "answer": "b"}\n{"clean": "c"}', "line 2: answer is empty"),
+        ("t.jsonl", '{"clean": [1, 2.5]}', "line 1: clean .* not a prompt"),
+        ("t.jsonl", '{"clean": "a", "answer": true}', "line 1: answer .* not an answer"),
+        ("t.jsonl", '{"clean": "a", "Clean": "b"}', "two fields are called clean"),
+        ("t.json", '[{"clean": "a"}, {"clean": 5}]', "item 2: clean"),
+    ],
+)
+def test_a_fault_is_named_with_its_place(name, text, message):
+    with pytest.raises(InputError, match=message):
+        read(text, name)
+
+
+def test_a_named_column_that_is_missing_lists_the_columns():
+    with pytest.raises(InputError, match="no column 'goal' to use as answer.*clean, corrupt"):
+        read(CLEAN, named={"answer": "goal"})
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "message"),
+    [
+        ("t.txt", lambda: "a b\n" * (records.MAX_ROWS + 1), "over 100,000 rows"),
+        ("t.txt", lambda: "\n" * (files.MAX_LINES + 1), "over 2,000,000 lines"),
+        ("t.txt", lambda: bytes(records.MAX_BYTES + 1), "limit of 100 MB"),
+        ("t.csv", lambda: "clean\n" + "a" * 200_000, "cell is over"),
+        ("t.jsonl", lambda: json.dumps({f"c{i}": 1 for i in range(1001)}), "over 1,000 columns"),
+        ("t.jsonl", lambda: '{"a":' * 21 + "1" + "}" * 21, "nested over 20"),
+        ("t.jsonl", lambda: "[" * 200_000, "nested over 20"),
+        ("t.jsonl", lambda: '{"clean": ' + "9" * 5000 + "}", "number is too long"),
+    ],
+)
+def test_input_past_a_limit_is_refused(name, make, message):
+    with pytest.raises(InputError, match=message):
+        read(make(), name)

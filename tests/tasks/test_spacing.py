@@ -1,0 +1,37 @@
+import pytest
+
+from circuits.tasks.spacing import spaced
+
+
+@pytest.mark.parametrize(
+    ("prompt", "answer", "together"),
+    [
+        ("France's capital is", "Paris", "France's capital is Paris"),
+        ("France's capital is ", "Paris", "France's capital is Paris"),
+        ("France's capital is ", " Paris ", "France's capital is Paris"),
+        ("From 1706 to 17", "07", "From 1706 to 1707"),
+        ("From 1706 to 17 ", " 07", "From 1706 to 1707"),
+        ("It ended in 19", "45", "It ended in 1945"),
+        ("The code is", "07", "The code is 07"),
+        ("1 2 3", "4", "1 2 3 4"),
+        ("10, 11, 12", "13", "10, 11, 12 13"),
+        ("1,2,3,", "4", "1,2,3,4"),
+        ("Pi is 3.", "14", "Pi is 3.14"),
+        ("1+1=", "2", "1+1=2"),
+        ("1 + 1 =", "2", "1 + 1 = 2"),
+        ("1+1= ", "2", "1+1= 2"),
+        ("1+1=", " 2", "1+1= 2"),
+        ("Hello ", ",", "Hello,"),
+        ("That is John", "'s", "That is John's"),
+        ('He said "', "Hello", 'He said "Hello'),
+        ('"Stop,"', "said", '"Stop," said'),
+        ("print(", "x", "print(x"),
+        ("A well-", "known", "A well-known"),
+        ("Answer:\n", "Yes", "Answer:\nYes"),
+        ("Answer:", "Yes", "Answer: Yes"),
+        ("The end.", "\n", "The end.\n"),
+        ("法国的首都是", "巴", "法国的首都是巴"),
+    ],
+)
+def test_an_answer_joins_its_prompt_as_a_writer_would_join_them(prompt, answer, together):
+    assert prompt.rstrip(" ") + spaced(prompt, answer) == together
