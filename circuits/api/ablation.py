@@ -3,12 +3,15 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
+from typing import Any
 
 from circuits.ablation.controls import other_writers
 from circuits.ablation.edge import SCOPES, Scope, Verification, settings_record, verify_edge
 from circuits.ablation.every_edge import Sweep, estimate_all, run_in_full
+from circuits.ablation.trust import Trust
+from circuits.ablation.verified import head_edges, with_effects
 from circuits.api.models import ModelLike, load
-from circuits.api.scores import check_has_edges, identity
+from circuits.api.scores import check_has_edges, identity, score
 from circuits.api.tasks import TaskLike, make_task
 from circuits.core.cache import cached
 from circuits.core.devices import analysis_mode
@@ -16,6 +19,10 @@ from circuits.core.errors import check_choice, check_count
 from circuits.core.heads import Edge
 from circuits.core.progress import Progress, portion, silent
 from circuits.core.verdicts import Cutoffs
+from circuits.graph.build import Graph, check_same_model
+from circuits.graph.drawing import MAX_DRAWN
+from circuits.graph.queries import strongest
+from circuits.scores.measures import MEASURES
 from circuits.tasks.replacement import choose_ablation
 
 EdgeLike = str | Edge | tuple[str, str, str]
@@ -92,3 +99,64 @@ def sweep(
             work = partial(run_in_full, model, task, how, edges, portion(progress, start, stop))
             result = result.with_exact(edges, cached([key, edges], work, cache))
     return result
+
+
+def verify_graph(
+    model: ModelLike,
+    graph: Graph,
+    task: TaskLike = "induction",
+    *,
+    ablation: str | None = None,
+    exact: int = 20,
+    cutoffs: Cutoffs | None = None,
+    seed: int = 0,
+    bos: bool = True,
+    progress: Progress = silent,
+) -> Graph:
+    """A copy of the graph with a verification on every edge between heads.
+
+    Its 150 strongest edges are run in full, and any others get estimates. So are the sweep's `exact`
+    largest: those that are confirmed and were not in the graph are added, marked `missed`.
+    """
+    model = load(model, progress=progress)
+    check_same_model(graph, model.name, model.fingerprint)
+    for edge in head_edges(graph):
+        model.arch.edge(edge)
+    drawn = head_edges(strongest(graph, MAX_DRAWN))
+    options: dict[str, Any] = {"ablation": ablation, "cutoffs": cutoffs, "seed": seed, "bos": bos}
+    effects = sweep(model, task, exact=exact, also=drawn, progress=progress, **options)
+    measure, scores = graph.graph.get("measure"), None
+    if measure in MEASURES and not MEASURES[measure].needs_text:
+        scores = score(model, measure, distance=graph.graph.get("distance", 0))
+    return with_effects(graph, effects, scores)
+
+
+def trust(
+    model: ModelLike,
+    task: TaskLike = "induction",
+    *,
+    measures: Sequence[str] | None = None,
+    ablation: str | None = None,
+    text: Any = None,
+    cutoffs: Cutoffs | None = None,
+    seed: int = 0,
+    bos: bool = True,
+    progress: Progress = silent,
+) -> Trust:
+    """Compares each measure's scores with every edge's exact local effect on a task.
+
+    By default that is all measures, less those that need text if the model cannot read any.
+    """
+    for measure in measures or ():
+        check_choice("measure", measure, MEASURES)
+    model = load(model, progress=progress)
+    reads = model.vocabulary.tokenizer is not None or text is not None
+    names = measures or [name for name, known in MEASURES.items() if reads or not known.needs_text]
+    options: dict[str, Any] = {"ablation": ablation, "cutoffs": cutoffs, "seed": seed, "bos": bos}
+    effects = sweep(model, task, exact=0, progress=portion(progress, 0, 0.4), **options)
+    scores = {}
+    for index, name in enumerate(names):
+        share = portion(portion(progress, 0.4, 1), index / len(names), (index + 1) / len(names))
+        own_text = text if MEASURES[name].needs_text else None
+        scores[name] = score(model, name, text=own_text, bos=bos, progress=share)
+    return Trust(effects, scores)

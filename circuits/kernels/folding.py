@@ -25,7 +25,7 @@ class FoldedHeads:
     o: Rows
 
     def reading(self, kind: str) -> tuple[Rows, Rows]:
-        """(near, far), where the reader's map is `B = near.mT @ far` and `near` meets the writer."""
+        """(near, far): the reader's map is `B = near.mT @ far`, and `near` meets the writer."""
         return {"Q": (self.q, self.k), "K": (self.k, self.q), "V": (self.v, self.o)}[kind]
 
 

@@ -1,0 +1,94 @@
+"""How well each measure's scores foretell what ablation finds: the sweep's `output_change`."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from circuits.ablation.every_edge import Sweep
+from circuits.charts import style
+from circuits.charts.ablation import scatter
+from circuits.core.heads import KINDS
+from circuits.scores.result import Scores
+from circuits.scores.table import edge_at, edge_mask
+
+TOP = 100
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Trust:
+    """An edge *survives* if its ablation changes the reader's output by the `local` cut-off."""
+
+    sweep: Sweep
+    scores: dict[str, Scores]  # by measure
+
+    def __repr__(self) -> str:
+        return f"<Trust in {', '.join(self.scores)} on {self.sweep.settings['task']}>"
+
+    @property
+    def cutoff(self) -> float:
+        return self.sweep.settings["cutoffs"]["output_change"]
+
+    def frame(self) -> pd.DataFrame:
+        """The rank correlation, and the share of the top 100 that are among the 100 largest."""
+        rows = [
+            (measure, kind, *_agreement(*self._columns(measure, [index])))
+            for measure in self.scores
+            for index, kind in enumerate(KINDS)
+        ]
+        return pd.DataFrame(rows, columns=["measure", "kind", "spearman", "precision_at_100"])
+
+    def survival(self, measure: str, threshold: float) -> pd.DataFrame:
+        """By kind: the edges at or above a threshold on the excess, and the share that survive."""
+        rows = []
+        for index, kind in enumerate(KINDS):
+            excess, change = self._columns(measure, [index])
+            survives = change[excess >= threshold] >= self.cutoff
+            rows.append((kind, len(survives), survives.mean() if len(survives) else np.nan))
+        return pd.DataFrame(rows, columns=["kind", "edges", "survive"])
+
+    def suggested_threshold(self, measure: str) -> float | None:
+        """The one that best tells survivors from the rest, by F1. None if no edge survives."""
+        excess, change = self._columns(measure, [0, 1, 2])
+        order = np.argsort(-excess, kind="stable")
+        found = (change[order] >= self.cutoff).cumsum()
+        if not found[-1]:
+            return None
+        return float(excess[order[(found / (np.arange(len(found)) + 1 + found[-1])).argmax()]])
+
+    def points(self, measure: str, count: int = 1800) -> pd.DataFrame:
+        """Few enough edges to draw: the highest on either axis, and a fixed sample of the rest."""
+        excess, change = self._columns(measure, [0, 1, 2])
+        sample = np.random.default_rng(0).permutation(len(excess))[: count * 2 // 3]
+        tops = [np.argsort(-values)[: count // 6] for values in (excess, change)]
+        rows = np.unique(np.concatenate([sample, *tops]))
+        cells = np.argwhere(self._mask())[rows]
+        edges = [edge_at(cell, self.sweep.n_heads) for cell in cells.tolist()]
+        return pd.DataFrame(
+            {
+                "id": [str(edge) for edge in edges],
+                "kind": [edge.kind for edge in edges],
+                "excess": excess[rows],
+                "output_change": change[rows],
+                "effect": self.sweep.effect.numpy()[tuple(cells.T)].astype(float),
+                "exact": self.sweep.exact.numpy()[tuple(cells.T)],
+            }
+        )
+
+    def chart(self, measure: str | None = None, threshold: float | None = None) -> style.Chart:
+        measure = measure or next(iter(self.scores))
+        return scatter(self.points(measure), measure, self.cutoff, threshold)
+
+    def _mask(self) -> np.ndarray:
+        return edge_mask(self.sweep.n_layers, self.sweep.n_heads).numpy()
+
+    def _columns(self, measure: str, kinds: list[int]) -> tuple[np.ndarray, np.ndarray]:
+        mask = self._mask()[..., kinds]
+        excess, change = self.scores[measure].excess, self.sweep.output_change.double()
+        return excess.numpy()[..., kinds][mask], change.numpy()[..., kinds][mask]
+
+
+def _agreement(excess: np.ndarray, change: np.ndarray) -> tuple[float, float]:
+    spearman = pd.DataFrame({"a": excess, "b": change}).corr("spearman").iloc[0, 1]
+    highest, largest = (np.argsort(-values, kind="stable")[:TOP] for values in (excess, change))
+    return float(spearman), float(np.isin(highest, largest).mean())

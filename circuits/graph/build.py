@@ -1,0 +1,85 @@
+"""Graphs of heads, as `networkx.MultiDiGraph`s keyed by kind.
+
+- A **node** is `L4H11`, `MLP3`, `embed` or `logits`. It has `layer` and `head` where they apply,
+  and may have a role as `label`, and the user's own `name` and `note`.
+- An **edge**'s key is Q, K or V, or `in` into an MLP or the logits. It may have `score`, `excess`
+  and `z`, or `effect` and `exact`; and `verifications`, a list of records, the newest last.
+- The **graph** has `format` and `version`, and what it takes to repeat it.
+"""
+
+import copy
+from collections.abc import Iterable, Mapping
+from typing import Any, Protocol
+
+import networkx as nx
+
+from circuits.core.errors import InputError
+from circuits.core.nodes import node_fields, node_order
+from circuits.core.version import __version__
+from circuits.graph.selection import Selection
+from circuits.scores.table import Cell, PerEdge, edge_at
+
+FORMAT, VERSION = "head-circuits", 1
+Graph = nx.MultiDiGraph
+Key = tuple[str, str, str]
+Record = dict[str, Any]
+
+_SAME_EXPERIMENT = ("task", "task_digest", "ablation", "scope")
+
+
+class EdgeValues(Protocol):
+    """A number for every edge: `Scores`, or a `Sweep`."""
+
+    @property
+    def n_heads(self) -> int: ...
+
+    @property
+    def strength(self) -> PerEdge: ...
+
+    def record(self) -> Record: ...
+
+    def edge_records(self, cells: list[Cell]) -> list[Record]: ...
+
+
+def new_graph(record: Mapping[str, Any], edges: Iterable[tuple[Key, Record]] = ()) -> Graph:
+    """A graph of these edges and their nodes, with `record` saying where they came from."""
+    graph = Graph()
+    graph.graph.update({"format": FORMAT, "version": VERSION, "product_version": __version__})
+    graph.graph.update(copy.deepcopy(dict(record)))
+    add_edges(graph, edges)
+    return graph
+
+
+def add_edges(graph: Graph, edges: Iterable[tuple[Key, Record]]) -> None:
+    edges = list(edges)
+    names = {name for key, _ in edges for name in key[:2]}
+    graph.add_nodes_from((name, node_fields(name)) for name in sorted(names, key=node_order))
+    graph.add_edges_from((*key, data) for key, data in edges)
+
+
+def selected_graph(values: EdgeValues, selection: Selection, seed: int) -> Graph:
+    cells = selection.keep(values.strength, values.n_heads).nonzero().tolist()
+    cells = [tuple(cell) for cell in cells]
+    keys = [edge_at(cell, values.n_heads).key for cell in cells]
+    record = {"seed": seed} | values.record() | {"selection": selection.record()}
+    return new_graph(record, zip(keys, values.edge_records(cells), strict=True))
+
+
+def add_verification(data: Record, record: Record) -> None:
+    """Onto an edge's data. It replaces a repeat of itself; an estimate never replaces an exact run."""
+    kept = []
+    for old in data.get("verifications", []):
+        if any(old.get(name) != record.get(name) for name in _SAME_EXPERIMENT):
+            kept.append(old)
+        elif old.get("exact", True) and not record.get("exact", True):
+            return
+    data["verifications"] = [*kept, copy.deepcopy(record)]
+
+
+def check_same_model(graph: Graph, name: str, fingerprint: str) -> None:
+    """Goes by the weights' fingerprint. A graph from another tool has none, and passes."""
+    if graph.graph.get("fingerprint") not in (None, fingerprint):
+        raise InputError(
+            f"This graph was made from other weights ({graph.graph.get('model')}) than those of "
+            f"{name}. Use the model that it was made from, or build a new graph."
+        )

@@ -1,0 +1,98 @@
+"""Questions asked of a graph, and the smaller graphs that get drawn in its place."""
+
+import heapq
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Literal
+
+import pandas as pd
+
+from circuits.core.nodes import is_head, node_order
+from circuits.graph.build import Graph, Key, Record
+
+Folding = Literal["role", "layer"]
+
+
+def strength(data: Record) -> float:
+    """An edge's weight in a drawing: its excess, else the size of its effect or its score."""
+    if data.get("excess") is not None:
+        return float(data["excess"])
+    sizes = (data[name] for name in ("effect", "score") if data.get(name) is not None)
+    return abs(float(next(sizes, 0.0)))
+
+
+def latest_verification(data: Record) -> Record | None:
+    """The one that gives an edge its verdict: of the edge alone, and exact if there is one."""
+    records = [r for r in data.get("verifications", []) if r.get("scope", "edge") == "edge"]
+    exact = [record for record in records if record.get("exact", True)]
+    return (exact or records or [None])[-1]
+
+
+def edge_name(key: Key) -> str:
+    return ":".join(key)
+
+
+def edge_table(graph: Graph) -> pd.DataFrame:
+    """A row for each edge, the strongest first, with its latest verdict."""
+    rows = []
+    for *key, data in graph.edges(keys=True, data=True):
+        latest = latest_verification(data) or {}
+        row = dict(zip(("writer", "reader", "kind"), key, strict=True), strength=strength(data))
+        row |= {
+            name: data[name] for name in ("score", "excess", "z", "effect", "note") if name in data
+        }
+        shown = ("verdict", "effect", "output_change", "exact", "task", "ablation")
+        rows.append(row | {name: latest[name] for name in shown if name in latest})
+    table = pd.DataFrame(rows, columns=None if rows else ["writer", "reader", "kind", "strength"])
+    return table.sort_values("strength", ascending=False, kind="stable", ignore_index=True)
+
+
+def subgraph(graph: Graph, keys: Iterable[Key]) -> Graph:
+    part = Graph()
+    part.graph.update(graph.graph)
+    part.add_edges_from((*key, graph.edges[key]) for key in keys)
+    part.add_nodes_from((name, graph.nodes[name]) for name in list(part))
+    return part
+
+
+def strongest(graph: Graph, count: int) -> Graph:
+    edges = graph.edges(keys=True, data=True)
+    kept = heapq.nlargest(count, edges, key=lambda edge: strength(edge[3]))
+    return subgraph(graph, (edge[:3] for edge in kept))
+
+
+def around(graph: Graph, node: str) -> Graph:
+    """What feeds a node, and what it feeds."""
+    return subgraph(graph, [*graph.in_edges(node, keys=True), *graph.out_edges(node, keys=True)])
+
+
+def folded(graph: Graph, by: Folding) -> Graph:
+    """For drawing only: heads merged by layer or by label, with their edges' strengths summed.
+
+    A merged node has `members`, and a `depth` that is its earliest member's.
+    """
+
+    def group(name: str) -> str:
+        if not is_head(name):
+            return name
+        if by == "layer":
+            return f"Layer {node_order(name)[0]:.0f}"
+        label = graph.nodes[name].get("label")
+        return f"{label} heads" if label else name
+
+    small = Graph()
+    small.graph.update(graph.graph)
+    members = defaultdict(list)
+    for name in sorted(graph, key=node_order):
+        members[group(name)].append(name)
+    for merged, names in members.items():
+        data = graph.nodes[merged] if merged in graph else {"members": names}
+        small.add_node(merged, **data | {"depth": node_order(names[0])[0]})
+    for writer, reader, kind, data in graph.edges(keys=True, data=True):
+        key = group(writer), group(reader), kind
+        if key[0] != key[1]:
+            before = small.get_edge_data(*key, default={"score": 0.0, "count": 0})
+            small.add_edge(
+                *key, score=before["score"] + abs(strength(data)), count=before["count"] + 1
+            )
+    return small
