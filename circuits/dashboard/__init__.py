@@ -1,0 +1,1 @@
+"""What the pages share. The first page imports only modules that do not import torch."""

@@ -1,0 +1,119 @@
+"""A real dashboard server on loopback, and a Chromium tab that uses it as a person would."""
+
+import socket
+import subprocess
+import sys
+import time
+from contextlib import contextmanager
+from pathlib import Path
+from urllib.parse import urlencode
+
+ROOT = Path(__file__).parents[2]
+PATIENCE_MS = 120_000
+CHROMIUM_FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+DEEP_LINK_404S = ("_stcore/health", "_stcore/host-config")
+
+
+@contextmanager
+def serve(log, command=(sys.executable, "-m", "streamlit", "run", "app.py"), folder=ROOT):
+    """Yields the server's address. What it prints goes to the file `log`."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    flags = ["--server.port", str(port), "--server.headless", "true"]
+    with Path(log).open("w") as output:
+        server = subprocess.Popen([*command, *flags], cwd=folder, stdout=output, stderr=output)
+    try:
+        for _ in range(600):
+            with socket.socket() as client:
+                if client.connect_ex(("127.0.0.1", port)) == 0:
+                    break
+            assert server.poll() is None, Path(log).read_text()
+            time.sleep(0.1)
+        yield f"http://127.0.0.1:{port}"
+    finally:
+        server.kill()
+        server.wait()
+
+
+class Tab:
+    def __init__(self, browser, url, height=1000, theme="light"):
+        self.url, self.console = url, []
+        self.page = browser.new_page(viewport={"width": 1280, "height": height}, color_scheme=theme)
+        self.page.set_default_timeout(PATIENCE_MS)
+        self.page.on("console", self._heard)
+        self.page.on("pageerror", lambda error: self.console.append(str(error)))
+
+    def _heard(self, message):
+        if message.type == "error" and not message.location.get("url", "").endswith(DEEP_LINK_404S):
+            self.console.append(f"{message.text} {message.location.get('url')}")
+
+    def open(self, name="", **choices):
+        """`tab.open("verify", model=folder, edge="L0H0:L1H0:K")`"""
+        self.page.goto(f"{self.url}/{name}?{urlencode(choices)}")
+        self.page.locator("h1").wait_for()
+        return self.settle()
+
+    def settle(self):
+        """Waits until the script has finished, and has not started again."""
+        for _ in range(2):
+            self.page.wait_for_timeout(250)
+            self.page.locator('[data-test-script-state="notRunning"]').wait_for()
+        assert not self.page.locator('[data-testid="stException"]').all_inner_texts()
+        return self
+
+    def press(self, label):
+        self.page.get_by_role("button", name=label).first.click()
+        return self.settle()
+
+    def follow(self, label):
+        self.page.get_by_role("link", name=label).first.click()
+        return self.settle()
+
+    def fill(self, label, text):
+        """Types into a text box, a number box or a select box, and presses Enter."""
+        box = self.page.locator(f'input[aria-label*="{label}"]:visible').first
+        box.click()
+        box.fill(text)
+        self.page.wait_for_timeout(200)
+        box.press("Enter")
+        return self.settle()
+
+    def mark(self, name):
+        return self.page.locator(f'path[aria-label="{name}"]').first
+
+    def click_mark(self, name):
+        """A real mouse click on the chart, where this mark is the topmost."""
+        mark = self.mark(name)
+        mark.wait_for(state="attached")
+        mark.evaluate("mark => mark.scrollIntoView({block: 'center'})")
+        self.page.mouse.click(*mark.evaluate(_CLICKABLE_POINT))
+        return self.settle()
+
+    def download(self, label):
+        with self.page.expect_download() as started:
+            self.page.get_by_role("button", name=label).first.click()
+        return Path(started.value.path()).read_bytes()
+
+    def text(self):
+        return self.page.locator('[data-testid="stMain"]').inner_text()
+
+    def errors(self):
+        return self.page.locator('[data-testid="stAlertContentError"]').all_inner_texts()
+
+    def screenshot(self, path):
+        """Shows as much of the page as the tab is high."""
+        self.page.screenshot(path=path)
+
+
+_CLICKABLE_POINT = """mark => {
+    const box = mark.getBoundingClientRect();
+    const points = [[box.x + box.width / 2, box.y + box.height / 2]];
+    for (let share = 0.5; share < 1.5; share += 0.02) {
+        const along = mark.getPointAtLength(mark.getTotalLength() * (share % 1));
+        const point = along.matrixTransform(mark.getScreenCTM());
+        points.push([Math.round(point.x), Math.round(point.y)]);
+    }
+    const filled = (mark.getAttribute("fill") ?? "none") !== "none";
+    return (!filled && points.find(p => document.elementFromPoint(...p) === mark)) || points[0];
+}"""
