@@ -1,4 +1,4 @@
-"""Next-token loss at every position."""
+"""Next-token loss at every position, and the in-context score of Olsson et al. (2022)."""
 
 import torch
 import torch.nn.functional as F
@@ -8,6 +8,7 @@ from torch import Tensor
 from circuits.kernels.weights import Unembedding
 
 _LOGIT_ROWS = 256  # positions unembedded at once
+_EARLY, _LATE = 50, 500
 
 
 def token_losses(
@@ -24,3 +25,12 @@ def token_losses(
     )
     losses = [F.cross_entropy(unembedding(rows), ids, reduction="none") for rows, ids in chunks]
     return torch.cat(losses).view(targets.shape)
+
+
+def in_context_score(losses: Float[Tensor, "*run pos-1"]) -> Float[Tensor, "*run"]:
+    """The loss at token 500 minus that at token 50; in a shorter text, the last tenth's minus
+    the first's. It is negative when context helps."""
+    if losses.shape[-1] >= _LATE:
+        return losses[..., _LATE - 1] - losses[..., _EARLY - 1]
+    tenth = max(1, losses.shape[-1] // 10)
+    return losses[..., -tenth:].mean(-1) - losses[..., :tenth].mean(-1)

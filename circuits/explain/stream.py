@@ -4,13 +4,14 @@ The parts are `embed`, `pos`, each head, each MLP (with its own biases) and `bia
 every other bias. With each norm's scale held at its true value, what reads the stream is linear.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
+from circuits.core.errors import InputError
 from circuits.core.heads import Head
 from circuits.core.nodes import EMBED, mlp_name
 from circuits.core.progress import Progress, silent, track
@@ -68,6 +69,15 @@ def in_order(parts: Parts) -> list[str]:
     return first + [name for name in parts if name not in first]
 
 
+def part_index(names: Sequence[str], name: str) -> int:
+    if name not in names:
+        raise InputError(
+            f"There is no part {name!r} here. The parts are {', '.join(names[:4])}"
+            + (f" and so on to {names[-1]}." if len(names) > 4 else ".")
+        )
+    return names.index(name)
+
+
 @dataclass(frozen=True)
 class HeadInput:
     """One of a head's inputs as an affine map of the normed stream, before any q/k norm's scale."""
@@ -95,7 +105,7 @@ class HeadInput:
         return cls(attention, kind, columns, through_inner(widen(linear.weight).T).T, bias)
 
     def finish(self, read: Parts, resid: Resid) -> Parts:
-        """The parts of the head's q, k or v, from the stream's parts read by the folded `weight`."""
+        """The parts of its q, k or v, from the stream's parts as the folded `weight` reads them."""
         attention, length = self.attention, resid.shape[-2]
         scale = attention.norm.scale(resid[0])
         parts = {name: part / scale for name, part in read.items()}

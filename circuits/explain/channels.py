@@ -1,0 +1,90 @@
+"""An edge's channels, told in tokens."""
+
+from dataclasses import dataclass
+
+import pandas as pd
+from jaxtyping import Float
+from torch import Tensor
+
+from circuits.charts import style
+from circuits.charts.parts import matrix_heatmap
+from circuits.core.errors import check_count
+from circuits.core.heads import Edge
+from circuits.explain.tokens import Table, Tables
+from circuits.kernels.folding import fold
+from circuits.kernels.weights import map_tensors
+from circuits.models.vocabulary import Vocabulary
+from circuits.scores.channels import EdgeChannels, bandwidth, edge_channels
+
+_LISTED = 6  # tokens at each end of a channel
+
+
+@dataclass(frozen=True, repr=False)
+class Channels:
+    """Channels are numbered from 0, strongest first. `ablations` is there if any were asked for."""
+
+    edge: Edge
+    svd: EdgeChannels
+    responses: Table  # how much each token that the writer attends to excites each channel
+    effects: Table  # what each channel does to each token's logit (V), or to its score (Q, K)
+    vocabulary: Vocabulary
+    ablations: pd.DataFrame | None = None
+
+    def __repr__(self) -> str:
+        return f"<Channels of {self.edge}: score {self.score:.4f}, bandwidth {self.bandwidth:.1f}>"
+
+    @property
+    def score(self) -> float:
+        return float(self.svd.strengths.norm())
+
+    @property
+    def bandwidth(self) -> float:
+        return bandwidth(self.svd.strengths)
+
+    def frame(self) -> pd.DataFrame:
+        """Each channel's strength, and its share of the squared score."""
+        strengths = self.svd.strengths
+        share = (strengths.square() / strengths.square().sum()).nan_to_num()
+        table = pd.DataFrame({"strength": strengths.numpy(), "share": share.numpy()})
+        return table.rename_axis("channel").reset_index()
+
+    def tokens(self, top: int = 5) -> pd.DataFrame:
+        """The tokens at both ends of the top channels: a channel works with either sign.
+
+        When the writer attends to a token in `responds_to`, the reader favours those in
+        `promotes`: as next tokens (V), as keys to attend to (Q), or as queries to be seen by (K).
+        """
+        check_count("top", top)
+        rows = [
+            {
+                "channel": channel,
+                "end": end,
+                "responds_to": self._highest(sign * self.responses[:, channel]),
+                "promotes": self._highest(sign * self.effects[:, channel]),
+            }
+            for channel in range(min(top, len(self.svd.strengths)))
+            for end, sign in (("positive", 1), ("negative", -1))
+        ]
+        return pd.DataFrame(rows)
+
+    def chart(self) -> style.Chart:
+        """The writer's directions against the reader's, each from its strongest."""
+        matrix = pd.DataFrame(self.svd.coupling.numpy())
+        matrix = matrix.rename_axis(index="written_direction", columns="read_direction")
+        return matrix_heatmap(matrix, "coupling").properties(width=420, height=420)
+
+    def _highest(self, values: Float[Tensor, "vocab"]) -> list[str]:
+        return self.vocabulary.pieces(values.topk(min(_LISTED, len(values))).indices.tolist())
+
+
+def open_edge(tables: Tables, edge: Edge, distance: int) -> Channels:
+    model, (writer, reader, kind) = tables.model, edge
+    writing = fold(model.attention(writer.layer))
+    near, far = fold(model.attention(reader.layer), distance).reading(kind)
+    v, o = writing.v[writer.head], writing.o[writer.head]
+    svd = edge_channels(v, o, near[reader.head], far[reader.head])
+    responses = tables.read(writer.layer, svd.inputs.to(v))
+    effects = tables.far_side(reader.layer, kind, svd.outputs.to(v))
+    return Channels(
+        edge, map_tensors(svd, Tensor.cpu), responses.cpu(), effects.cpu(), model.vocabulary
+    )

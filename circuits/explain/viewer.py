@@ -1,0 +1,96 @@
+"""Every head's attention on one text.
+
+Patterns grow with the square of the length (600 MB for GPT-2's full context), so only q and k are
+kept, and a pattern is made when it is asked for.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from circuits.charts import style, token_views
+from circuits.core.errors import check_count
+from circuits.core.heads import Head
+from circuits.core.progress import Progress, track
+from circuits.explain.text import Text
+from circuits.kernels.replay import attend, finish_layer, raw_scores, softmax, visible
+from circuits.kernels.weights import Attention, map_tensors
+from circuits.models.architecture import Architecture
+from circuits.models.model import Model
+
+
+@dataclass(frozen=True)
+class _Layer:
+    settings: Attention  # without its weights, so that a result does not keep a model in memory
+    q: Float[Tensor, "head pos d_head"]
+    k: Float[Tensor, "head pos d_head"]
+
+    def rows(self, heads: slice, queries: slice) -> Float[Tensor, "head query key"]:
+        seen = visible(self.settings, self.k.shape[1], self.k.device)[queries]
+        scores = raw_scores(self.settings, self.q[heads, queries], self.k[heads])
+        return softmax(self.settings, scores, seen).masked_fill_(~seen, torch.nan)
+
+
+@dataclass(frozen=True, repr=False)
+class Patterns:
+    model: str
+    arch: Architecture
+    text: Text
+    _layers: tuple[_Layer, ...]
+
+    def __repr__(self) -> str:
+        return f"<Patterns of {self.model} on {len(self.text)} tokens>"
+
+    def pattern(self, head: str | Head) -> np.ndarray:
+        """The head's (query, key) pattern, NaN where masked."""
+        layer, index = self.arch.head(head)
+        return self._layers[layer].rows(slice(index, index + 1), slice(None))[0].numpy()
+
+    def search(self, query: int, key: int) -> pd.DataFrame:
+        """Every head, ranked by its attention from the token at `query` to that at `key`."""
+        self.text.check_cell(query, key)
+        paid = [
+            layer.rows(slice(None), slice(query, query + 1))[:, 0, key] for layer in self._layers
+        ]
+        heads = [str(head) for head in self.arch.heads]
+        table = pd.DataFrame({"head": heads, "attention": torch.cat(paid).nan_to_num().numpy()})
+        return table.sort_values("attention", ascending=False, kind="stable", ignore_index=True)
+
+    def frame(self) -> pd.DataFrame:
+        """For each head and query, the key that it attends to most."""
+        pieces, tables = np.array(self.text.pieces, dtype=object), []
+        for head in self.arch.heads:
+            pattern = self.pattern(head)
+            key = np.nanargmax(pattern, axis=-1)
+            columns = {"head": str(head), "query": range(len(pieces)), "query_token": pieces}
+            columns |= {"key": key, "key_token": pieces[key], "attention": np.nanmax(pattern, -1)}
+            tables.append(pd.DataFrame(columns))
+        return pd.concat(tables, ignore_index=True)
+
+    def chart(self, head: str | Head = "L0H0", corner: tuple[int, int] = (0, 0)) -> style.Chart:
+        """One head, with tokens on the axes: up to 64 a side, from the (query, key) `corner`."""
+        self.text.check_cell(*corner)
+        return token_views.token_map(
+            self.pattern(head), self.text.pieces, "attention", False, corner
+        )
+
+    def layer_chart(self, layer: int) -> style.Chart:
+        """A small map for each of the layer's heads."""
+        check_count("The layer", layer, 0, self.arch.n_layers - 1)
+        maps = {str(head): self.pattern(head) for head in self.arch.heads if head.layer == layer}
+        return token_views.map_grid(maps, self.text.pieces, "attention", signed=False)
+
+
+def record_patterns(model: Model, text: Text, progress: Progress) -> Patterns:
+    resid = model.network.embedding(text.tensor(model.device))
+    layers = []
+    for block in track(model.network.blocks, progress, "Reading the text"):
+        states = attend(block.attention, resid)
+        settings = map_tensors(block.attention, lambda weights: weights.to("meta"))
+        layers.append(_Layer(settings, states.q[0].cpu(), states.k[0].cpu()))
+        resid, _ = finish_layer(block, resid, states.z)
+    return Patterns(model.name, model.arch, text, tuple(layers))

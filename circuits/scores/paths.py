@@ -1,0 +1,96 @@
+"""Three-head paths: a writer heard by a reader through the OV circuit of a head between them.
+
+A path's score is `‖OV_a OV_b B‖` over the product of the three norms. Two heads that share nothing
+can talk this way, as light passes crossed polarisers when a third stands between them.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from circuits.core.errors import InputError
+from circuits.core.heads import KINDS, Head, all_heads
+from circuits.core.progress import Progress, track
+from circuits.kernels.factors import product
+from circuits.kernels.folding import FoldedHeads, fold
+from circuits.models.model import Weights
+
+
+@dataclass(frozen=True, repr=False)
+class Paths:
+    reader: Head
+    writers: tuple[Head, ...]
+    middles: tuple[Head, ...]
+    scores: Float[Tensor, "writer middle kind"]  # NaN where the middle is not after the writer
+    direct: Float[Tensor, "writer kind"]  # the score of the edge that skips the middle
+
+    def __repr__(self) -> str:
+        return f"<{int(self.scores.isfinite().sum()):,} paths into {self.reader}>"
+
+    def frame(self) -> pd.DataFrame:
+        """Every path, strongest first. `kind` is the reader's input that it enters."""
+        writer, middle, kind = np.nonzero(self.scores.isfinite().numpy())
+        columns = {
+            "writer": np.array([str(head) for head in self.writers], dtype=object)[writer],
+            "middle": np.array([str(head) for head in self.middles], dtype=object)[middle],
+            "reader": str(self.reader),
+            "kind": np.array(KINDS, dtype=object)[kind],
+            "score": self.scores.numpy()[writer, middle, kind],
+            "direct": self.direct.numpy()[writer, kind],
+        }
+        table = pd.DataFrame(columns)
+        return table.sort_values("score", ascending=False, kind="stable", ignore_index=True)
+
+
+def score_paths(
+    weights: Weights, reader: Head, writer: Head | None, distance: int, progress: Progress
+) -> Paths:
+    """From every earlier head, or from `writer` alone."""
+    first = 0 if writer is None else writer.layer
+    if reader.layer - first < 2:
+        raise InputError(
+            f"No head lies between {writer or 'layer 0'} and {reader}, so no three-head path "
+            "joins them. Choose a reader at least two layers after the writer."
+        )
+    reads = _reading(fold(weights.attention(reader.layer), distance), reader.head)
+    heads = all_heads(reader.layer, weights.arch.n_heads)
+    writers = [head for head in heads if head.layer < reader.layer - 1 and writer in (None, head)]
+    middles = [head for head in heads if head.layer > first]
+    factors: list[Tensor] = []  # of the writers so far, by layer
+    columns = []
+    for layer in track(range(first, reader.layer), progress, "Scoring paths"):
+        folded = fold(weights.attention(layer))
+        if factors:
+            column = torch.cat(_through(folded, factors, reads))
+            missing = column.new_full((len(writers) - len(column), *column.shape[1:]), torch.nan)
+            columns.append(torch.cat([column, missing]))
+        if rows := [head.head for head in writers if head.layer == layer]:
+            factors.append(product(folded.v[rows], folded.o[rows]).side_b())
+    direct = torch.cat([_norms(torch.einsum("wad,kbd->wkab", f, reads)) for f in factors])
+    return Paths(reader, tuple(writers), tuple(middles), torch.cat(columns, 1).cpu(), direct.cpu())
+
+
+def _reading(heads: FoldedHeads, head: int) -> Float[Tensor, "kind d_head d_model"]:
+    near, far = (
+        torch.stack([heads.reading(kind)[side][head] for kind in KINDS]) for side in (0, 1)
+    )
+    return product(near, far).side_a()
+
+
+def _through(
+    middles: FoldedHeads, factors: list[Tensor], reads: Float[Tensor, "kind d_head d_model"]
+) -> list[Float[Tensor, "writer middle kind"]]:
+    """The paths through one layer, for each layer of writers. Every product is d_head square."""
+    size = (middles.v @ middles.v.mT * (middles.o @ middles.o.mT)).sum((1, 2)).clamp(min=0).sqrt()
+    onward = torch.einsum("hbd,kcd->hbkc", middles.o, reads)
+    onward *= torch.where(size > 0, 1 / size, 0.0)[:, None, None, None]
+    heard = (torch.einsum("wad,hbd->whab", factor, middles.v) for factor in factors)
+    return [_norms(torch.einsum("whab,hbkc->whkac", each, onward)) for each in heard]
+
+
+def _norms(matrices: Float[Tensor, "*batch rows columns"]) -> Float[Tensor, "*batch"]:
+    return matrices.square().sum((-2, -1)).sqrt()
