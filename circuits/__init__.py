@@ -13,7 +13,7 @@ _HOMES = {
     "core.errors": ["InputError"],
     "core.verdicts": ["Cutoffs"],
     "api.models": ["load"],
-    "api.tasks": ["make_task"],
+    "api.tasks": ["make_task", "check_task"],
     "api.scores": ["score"],
     "api.graphs": ["build_graph", "save_graph", "load_graph"],
     "api.ablation": ["verify", "sweep", "verify_graph", "trust"],

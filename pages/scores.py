@@ -25,7 +25,7 @@ with frame.page(
         f"{MEASURES[scores.measure].sees} White is the baseline, {scores.baseline:.4f}: what "
         f"unrelated heads score. {' '.join(scores.notes)}"
     )
-    layers = charts.layer_table(scores, summary)
+    layers = charts.layer_table(scores.values, scores.n_heads, summary)
     display.show_chart(
         charts.heatmaps(layers, scores.baseline, "layer"),
         "layers",

@@ -6,6 +6,7 @@ import torch
 
 import circuits
 from tests.support.small_models import FAMILIES, save_small_model
+from tests.support.toy import toy, toy_cache  # noqa: F401
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -11,6 +11,9 @@ from torch import Tensor
 
 from circuits.ablation import exact
 from circuits.ablation.runs import CPU_BUDGET, CleanRun, clean_runs, mean_and_error
+from circuits.charts import style
+from circuits.charts.ablation import patterns_chart
+from circuits.charts.heatmaps import MAX_TOKENS_DRAWN, token_cells
 from circuits.core.devices import memory_budget, shrinking
 from circuits.core.heads import Edge
 from circuits.core.progress import Progress, silent
@@ -63,6 +66,21 @@ class Verification:
         """Each quantity with its standard error, the reader's behaviour scores among them."""
         rows = [(name, *mean_and_error(values)) for name, values in self.per_prompt.items()]
         return pd.DataFrame(rows, columns=["quantity", "mean", "stderr"]).astype({"stderr": float})
+
+    def pattern_cells(self, first_query: int = 0, first_key: int = 0) -> pd.DataFrame:
+        """As much of the reader's two patterns as can be drawn."""
+        queries, keys = (
+            range(len(self.tokens))[first : first + MAX_TOKENS_DRAWN]
+            for first in (first_query, first_key)
+        )
+        patterns = {"Before": self.pattern_clean, "After the ablation": self.pattern_ablated}
+        tables = [
+            token_cells(p.numpy(), queries, keys).assign(run=run) for run, p in patterns.items()
+        ]
+        return pd.concat(tables, ignore_index=True)
+
+    def chart(self, cells: pd.DataFrame | None = None) -> style.Chart:
+        return patterns_chart(self.pattern_cells() if cells is None else cells, self.tokens)
 
 
 def settings_record(task: Task, ablation: str, scope: str, cutoffs: Cutoffs) -> dict[str, Any]:

@@ -10,6 +10,8 @@ import torch
 
 from circuits.ablation.exact import edge_metrics
 from circuits.ablation.runs import CPU_BUDGET, clean_runs, mean_and_error
+from circuits.charts import style
+from circuits.charts.scores import heatmaps, layer_table
 from circuits.core.cache import Entry
 from circuits.core.devices import memory_budget, shrinking
 from circuits.core.heads import Edge
@@ -49,6 +51,11 @@ class Sweep:
     def frame(self) -> pd.DataFrame:
         names = ("pattern_change", "output_change", "effect", "exact")
         return edge_frame(self.n_layers, self.n_heads, **{n: getattr(self, n) for n in names})
+
+    def chart(self) -> style.Chart:
+        """The largest effect between each pair of layers."""
+        sizes = layer_table(self.strength, self.n_heads)
+        return heatmaps(sizes, 0.0, "layer", "Largest effect")
 
     def largest(self, count: int) -> list[Edge]:
         sizes = self.effect.abs().nan_to_num(-1).flatten()

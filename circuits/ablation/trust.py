@@ -56,6 +56,18 @@ class Trust:
             return None
         return float(excess[order[(found / (np.arange(len(found)) + 1 + found[-1])).argmax()]])
 
+    def thresholds(self, threshold: float | None = None) -> pd.DataFrame:
+        """By measure: what survives at `threshold`, or else at the suggested one."""
+        rows = []
+        for measure in self.scores:
+            least = self.suggested_threshold(measure) if threshold is None else threshold
+            kinds = self.survival(measure, np.inf if least is None else least).set_index("kind")
+            shares = {f"survive_{kind}": share for kind, share in kinds["survive"].items()}
+            rows.append(
+                {"measure": measure, "threshold": least, "edges": kinds["edges"].sum()} | shares
+            )
+        return pd.DataFrame(rows)
+
     def points(self, measure: str, count: int = 1800) -> pd.DataFrame:
         """Few enough edges to draw: the highest on either axis, and a fixed sample of the rest."""
         excess, change = self._columns(measure, [0, 1, 2])

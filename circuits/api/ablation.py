@@ -111,12 +111,13 @@ def verify_graph(
     cutoffs: Cutoffs | None = None,
     seed: int = 0,
     bos: bool = True,
+    cache: bool = True,
     progress: Progress = silent,
 ) -> Graph:
     """A copy of the graph with a verification on every edge between heads.
 
-    Its 150 strongest edges are run in full, and any others get estimates. So are the sweep's `exact`
-    largest: those that are confirmed and were not in the graph are added, marked `missed`.
+    Its 150 strongest edges are run in full, and any others get estimates. The sweep's `exact`
+    largest are run too: those that are confirmed and not in the graph are added, marked `missed`.
     """
     model = load(model, progress=progress)
     check_same_model(graph, model.name, model.fingerprint)
@@ -124,10 +125,10 @@ def verify_graph(
         model.arch.edge(edge)
     drawn = head_edges(strongest(graph, MAX_DRAWN))
     options: dict[str, Any] = {"ablation": ablation, "cutoffs": cutoffs, "seed": seed, "bos": bos}
-    effects = sweep(model, task, exact=exact, also=drawn, progress=progress, **options)
+    effects = sweep(model, task, exact=exact, also=drawn, cache=cache, progress=progress, **options)
     measure, scores = graph.graph.get("measure"), None
     if measure in MEASURES and not MEASURES[measure].needs_text:
-        scores = score(model, measure, distance=graph.graph.get("distance", 0))
+        scores = score(model, measure, distance=graph.graph.get("distance", 0), cache=cache)
     return with_effects(graph, effects, scores)
 
 

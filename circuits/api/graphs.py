@@ -7,9 +7,8 @@ from circuits.core.errors import InputError
 from circuits.core.files import PathLike, read_file, write_file
 from circuits.core.heads import Head
 from circuits.graph import files
-from circuits.graph.build import EdgeValues, Graph, selected_graph
+from circuits.graph.build import EdgeValues, Graph, graph_of
 from circuits.graph.selection import DEFAULT_EDGES, Selection
-from circuits.kernels.composition import BASELINE_SEED
 
 
 def build_graph(
@@ -23,7 +22,7 @@ def build_graph(
     layers: tuple[int, int] | None = None,
     labels: Mapping[str, str] | None = None,
 ) -> Graph:
-    """Selects edges from `score`'s result by their excess, or from `sweep`'s by their effect's size.
+    """Selects edges from `score`'s result by excess, or from `sweep`'s by the effect's size.
 
     `threshold`, `top_k` (for each reader and kind), `edges` (in all) and `standout` each narrow the
     graph, in that order. Given none of them, it keeps the edges that stand out most. `labels` names
@@ -35,7 +34,7 @@ def build_graph(
     if all(rule is None for rule in (threshold, top_k, edges, standout)):
         of_effects = scores.record()["measure"] == "effect"  # effects have no hairball to avoid
         selection = replace(selection, **{"edges" if of_effects else "standout": DEFAULT_EDGES})  # type: ignore[arg-type]
-    graph = selected_graph(scores, selection, BASELINE_SEED)
+    graph = graph_of(scores, selection.keep(scores.strength, scores.n_heads), selection)
     for head, label in (labels or {}).items():
         if (name := str(Head.parse(head))) in graph:
             graph.nodes[name]["label"] = label

@@ -4,6 +4,13 @@ import altair as alt
 import pandas as pd
 
 from circuits.charts import style
+from circuits.charts.heatmaps import token_heatmap
+
+
+def patterns_chart(cells: pd.DataFrame, tokens: list[str]) -> style.Chart:
+    """A head's pattern in each `run`, side by side."""
+    panel = token_heatmap(cells, tokens, style.sequential(), "Attention", size=350)
+    return panel.facet(alt.Facet("run:N", sort=list(cells["run"].unique()), title=None), columns=2)
 
 
 def controls_chart(table: pd.DataFrame, writer: str, value: str, title: str) -> style.Chart:

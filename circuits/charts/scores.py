@@ -7,14 +7,15 @@ import pandas as pd
 from circuits.charts import style
 from circuits.core.heads import KINDS, Edge, Head
 from circuits.scores.result import Scores
+from circuits.scores.table import PerEdge
 
 PANEL = 240
 
 
-def layer_table(scores: Scores, summary: str = "max") -> pd.DataFrame:
+def layer_table(per_edge: PerEdge, n_heads: int, summary: str = "max") -> pd.DataFrame:
     """For each pair of layers and kind, the `max` or the `mean` score of its heads."""
-    shape = (scores.n_layers, scores.n_heads) * 2
-    blocks = scores.values.view(*shape, 3)
+    shape = (len(per_edge) // n_heads, n_heads) * 2
+    blocks = per_edge.view(*shape, 3)
     values = (blocks.amax((1, 3)) if summary == "max" else blocks.mean((1, 3))).double().numpy()
     writer, reader, kind = np.nonzero(~np.isnan(values))
     return pd.DataFrame(
@@ -40,12 +41,12 @@ def head_table(scores: Scores, writer_layer: int, reader_layer: int) -> pd.DataF
     return pd.DataFrame(rows, columns=["id", "writer", "reader", "kind", "score"])
 
 
-def overview_chart(scores: Scores, summary: str = "max") -> style.Chart:
+def overview_chart(scores: Scores) -> style.Chart:
     """A click picks a pair of layers, as `4:5`."""
-    return heatmaps(layer_table(scores, summary), scores.baseline, "layer")
+    return heatmaps(layer_table(scores.values, scores.n_heads), scores.baseline, "layer")
 
 
-def heatmaps(table: pd.DataFrame, baseline: float, unit: str) -> style.Chart:
+def heatmaps(table: pd.DataFrame, baseline: float, unit: str, title: str = "Score") -> style.Chart:
     """One panel for each kind, on one colour scale."""
     reach = (table["score"] - baseline).abs().quantile(0.995)
     axis = alt.Axis(labelAngle=0, labelOverlap=True)
@@ -55,7 +56,7 @@ def heatmaps(table: pd.DataFrame, baseline: float, unit: str) -> style.Chart:
         .encode(
             x=alt.X("reader:O", title=f"Reader {unit}", axis=axis),
             y=alt.Y("writer:O", title=f"Writer {unit}", axis=axis),
-            color=alt.Color("score:Q", scale=style.diverging(reach, baseline), title="Score"),
+            color=alt.Color("score:Q", scale=style.diverging(reach, baseline), title=title),
             tooltip=["id:N", "kind:N", alt.Tooltip("score:Q", format=".4f")],
             description="id",
         )
@@ -66,7 +67,7 @@ def heatmaps(table: pd.DataFrame, baseline: float, unit: str) -> style.Chart:
 
 
 def histogram_table(scores: Scores, bins: int = 120) -> pd.DataFrame:
-    """Each series' share of its pairs in each bin. The last bin takes the highest thousandth too."""
+    """Each series' share in each bin. The last bin takes the highest thousandth too."""
     real = scores.values.numpy()
     series = {kind: real[..., i][~np.isnan(real[..., i])] for i, kind in enumerate(KINDS)}
     top = max(float(np.quantile(values, 0.999)) for values in series.values())

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from circuits.core.errors import InputError
 from circuits.core.version import __version__
 
-_GROUPS = ("scores", "ablation", "explain", "discovery", "exchange", "training", "tools")
+_GROUPS = ("scores", "ablation", "explain", "tasks", "discovery", "exchange", "training", "tools")
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -22,7 +22,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     for group in _GROUPS:
         if importlib.util.find_spec(f"circuits.cli.{group}"):
             importlib.import_module(f"circuits.cli.{group}").register(commands)
-    args = parser.parse_args(arguments)
+    args, unknown = parser.parse_known_args(arguments)
+    if unknown and "passed_on" not in args:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    args.passed_on = unknown
     try:
         args.run(args)
     except InputError as error:

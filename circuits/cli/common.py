@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from circuits.core.errors import InputError
 from circuits.core.files import write_file
 from circuits.core.progress import Progress
+from circuits.core.verdicts import ABLATIONS, Cutoffs
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -48,6 +49,35 @@ def add_command(
     parser.add_argument("--seed", type=int, default=0, help="for random prompts (default: 0)")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help=output)
     return parser
+
+
+def add_cache_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--no-cache", dest="cache", action="store_false", help="compute afresh")
+
+
+def add_ablation_flags(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("ablation")
+    group.add_argument(
+        "--ablation", choices=ABLATIONS, help="default: resample if the task has pairs, else mean"
+    )
+    meanings = {
+        "effect": "the least size of a confirmed effect",
+        "stderrs": "the least standard errors of a confirmed effect",
+        "output_change": "the least change in the reader's output that is local",
+    }
+    for name, meaning in meanings.items():
+        group.add_argument(
+            f"--min-{name.replace('_', '-')}",
+            type=float,
+            default=getattr(Cutoffs, name),
+            metavar="X",
+            help=f"{meaning} (default: %(default)s)",
+        )
+
+
+def ablation_options(args: argparse.Namespace) -> dict[str, Any]:
+    cutoffs = Cutoffs(args.min_effect, args.min_stderrs, args.min_output_change)
+    return {"ablation": args.ablation, "cutoffs": cutoffs}
 
 
 @contextmanager

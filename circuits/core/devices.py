@@ -15,8 +15,9 @@ GB = 10**9
 
 
 def choose_device(name: str | torch.device | None = None) -> torch.device:
-    """The named device, else CUDA when there is one, else the CPU. MPS is never chosen unasked."""
-    if name is None or name == "auto":
+    """The named device, or `CIRCUITS_DEVICE`; else CUDA if there is one, else the CPU."""
+    name = name or os.environ.get("CIRCUITS_DEVICE") or "auto"
+    if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     try:
         device = torch.device(name)

@@ -136,8 +136,3 @@ def pick_cutoffs() -> Cutoffs:
             for name, label in labels.items()
         }
     return Cutoffs(**values)
-
-
-def cutoffs_code(cutoffs: Cutoffs) -> list[str]:
-    """The argument for `display.call`, if they are not the defaults."""
-    return [] if cutoffs == Cutoffs() else [f"cutoffs=circuits.{cutoffs!r}"]

@@ -14,10 +14,11 @@ from typing import Any, Protocol
 import networkx as nx
 
 from circuits.core.errors import InputError
+from circuits.core.heads import KINDS, all_heads
 from circuits.core.nodes import node_fields, node_order
 from circuits.core.version import __version__
-from circuits.graph.selection import Selection
-from circuits.scores.table import Cell, PerEdge, edge_at
+from circuits.graph.selection import Kept, Selection
+from circuits.scores.table import Cell, PerEdge
 
 FORMAT, VERSION = "head-circuits", 1
 Graph = nx.MultiDiGraph
@@ -57,16 +58,16 @@ def add_edges(graph: Graph, edges: Iterable[tuple[Key, Record]]) -> None:
     graph.add_edges_from((*key, data) for key, data in edges)
 
 
-def selected_graph(values: EdgeValues, selection: Selection, seed: int) -> Graph:
-    cells = selection.keep(values.strength, values.n_heads).nonzero().tolist()
-    cells = [tuple(cell) for cell in cells]
-    keys = [edge_at(cell, values.n_heads).key for cell in cells]
-    record = {"seed": seed} | values.record() | {"selection": selection.record()}
+def graph_of(values: EdgeValues, kept: Kept, selection: Selection) -> Graph:
+    cells = [(writer, reader, kind) for writer, reader, kind in kept.nonzero().tolist()]
+    names = [str(head) for head in all_heads(len(kept) // values.n_heads, values.n_heads)]
+    keys = [(names[writer], names[reader], KINDS[kind]) for writer, reader, kind in cells]
+    record = values.record() | {"selection": selection.record()}
     return new_graph(record, zip(keys, values.edge_records(cells), strict=True))
 
 
 def add_verification(data: Record, record: Record) -> None:
-    """Onto an edge's data. It replaces a repeat of itself; an estimate never replaces an exact run."""
+    """Replaces the same experiment's record, unless that was exact and this is an estimate."""
     kept = []
     for old in data.get("verifications", []):
         if any(old.get(name) != record.get(name) for name in _SAME_EXPERIMENT):

@@ -69,7 +69,7 @@ def _place(
     neighbours: dict[Slot, list[Slot]],
     links: list[tuple[Slot, Slot]],
 ) -> dict[Slot, float]:
-    """Moves each slot towards its neighbours, sweeping to and fro, and keeps the best order seen."""
+    """Moves each slot towards its neighbours, to and fro, and keeps the best order seen."""
     y: dict[Slot, float] = {}
     for slots in columns:
         y |= _spread(slots, [0.0] * len(slots))

@@ -59,12 +59,12 @@ class Selection:
         if self.threshold is not None:
             kept &= strength >= self.threshold
         if self.top_k is not None:
-            kept = _highest(strength, kept, self.top_k)
+            kept = highest(strength, kept, self.top_k)
         if self.edges is not None:
-            kept = _highest(strength.flatten(), kept.flatten(), self.edges).view_as(kept)
+            kept = highest(strength.flatten(), kept.flatten(), self.edges).view_as(kept)
         if self.standout is not None:
             kept &= strength > 0
-            kept = _highest(standout(strength).flatten(), kept.flatten(), self.standout).view_as(
+            kept = highest(standout(strength).flatten(), kept.flatten(), self.standout).view_as(
                 kept
             )
         return kept
@@ -85,7 +85,7 @@ def standout(strength: PerEdge) -> PerEdge:
     return standardised(0).minimum(standardised(1))
 
 
-def _highest(values: Tensor, kept: Tensor, count: int) -> Tensor:
+def highest(values: Tensor, kept: Tensor, count: int) -> Tensor:
     """Of those kept, the `count` highest along the first axis; the earlier wins a tie."""
     if count == 0 or count >= len(values):
         return kept & (count > 0)

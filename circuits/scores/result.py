@@ -9,6 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from circuits.kernels.composition import BASELINE_SEED
 from circuits.scores.table import Cell, PerEdge, edge_frame
 
 
@@ -59,8 +60,9 @@ class Scores:
     def record(self) -> dict[str, Any]:
         """What a graph stores, so that its scores can be repeated."""
         names = ("model", "fingerprint", "n_layers", "n_heads", "measure", "baseline")
+        settings = {"seed": BASELINE_SEED} | self.settings
         notes = {"notes": list(self.notes)} if self.notes else {}
-        return {name: getattr(self, name) for name in names} | self.settings | notes
+        return {name: getattr(self, name) for name in names} | settings | notes
 
     def edge_records(self, cells: list[Cell]) -> list[dict[str, Any]]:
         """What a graph stores on each of these edges."""

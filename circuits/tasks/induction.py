@@ -1,4 +1,4 @@
-"""Random tokens, repeated: only a model that looks back at the first block can predict the second."""
+"""Random tokens, repeated: only by looking back at the first block can the second be told."""
 
 import random
 
