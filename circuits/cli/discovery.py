@@ -1,0 +1,91 @@
+"""`circuits discover`."""
+
+import argparse
+import sys
+from typing import TYPE_CHECKING
+
+from circuits.cli.common import Commands, add_command, load_model, preview, progress_bar
+from circuits.cli.task_flags import add_task_flags, task_from_args
+from circuits.discovery.options import MAX_PROMPTS, STEPS, TARGET, Options, search_prompts
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+    from circuits.discovery.results import Discovery
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(commands, "discover", discover, "graph JSON, with the circuit's figures")
+    add_task_flags(parser)
+    size = parser.add_mutually_exclusive_group()
+    size.add_argument("--edges", type=int, metavar="N", help="return a circuit of at most N edges")
+    size.add_argument(
+        "--target",
+        type=float,
+        default=TARGET,
+        metavar="X",
+        help="return the first circuit to recover this share of the KL (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--steps",
+        type=int,
+        default=STEPS,
+        metavar="N",
+        help="of gate learning; 0 gives a quick answer (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--max-prompts",
+        type=int,
+        default=MAX_PROMPTS,
+        metavar="N",
+        help="of a larger task, use a random N (default: %(default)s)",
+    )
+
+
+def discover(args: argparse.Namespace) -> None:
+    """Find the circuit behind a task, and measure how much of the behaviour it explains."""
+    # The baselines are shown only in the summary.
+    options = Options(
+        args.edges, args.target, args.steps, args.max_prompts, args.output is None, args.seed
+    )
+    from circuits.api import discovery
+    from circuits.api.graphs import save_graph
+
+    with progress_bar() as progress:
+        model = load_model(args, progress)
+        task = task_from_args(args, model, search_prompts(args.task), check=True)
+        result = discovery.discover(
+            model, task, **vars(options), on_shortlist=_show_shortlist, progress=progress
+        )
+    if args.output is None:
+        print(_summary(result))
+    else:
+        save_graph(result.graph, args.output)
+        print(_headline(result), file=sys.stderr)
+
+
+def _show_shortlist(ranking: "pd.DataFrame") -> None:
+    from tqdm import tqdm
+
+    tqdm.write(f"The shortlist's first edges:\n{preview(ranking, 5)}", file=sys.stderr)
+
+
+def _headline(result: "Discovery") -> str:
+    prompts = "searched" if result.held_out is None else "held-out"
+    line = (
+        f"A circuit of {result.graph.number_of_edges():,} edges recovers {result.kl_recovered:.3f} "
+        f"of the KL, with faithfulness {result.faithfulness:.3f}, on {len(result.judged_on)} "
+        f"{prompts} prompts."
+    )
+    return "\n".join([line, *result.notes])
+
+
+def _summary(result: "Discovery") -> str:
+    from circuits.graph.queries import edge_table
+
+    curve = result.frame()
+    by_size = curve.pivot(index="size", columns="method", values="kl_recovered")
+    by_size = by_size[curve["method"].unique()].rename_axis(index="edges", columns=None)
+    edges = edge_table(result.graph)[["writer", "reader", "kind", "score"]]
+    parts = [_headline(result), "KL recovered:", preview(by_size.reset_index(), len(by_size))]
+    return "\n".join([*parts, "Its strongest edges:", preview(edges)])

@@ -1,0 +1,49 @@
+"""The settings of a search and of patching. Importing this does not import torch."""
+
+from dataclasses import dataclass
+from numbers import Real
+
+from circuits.core.errors import InputError, check_count
+from circuits.tasks.registry import TASKS, built_in_name
+
+TARGET = 0.8
+STEPS = 100
+MAX_STEPS = 100_000
+MAX_PROMPTS = 256
+SHORTLIST = 3000
+SIZES = (3, 5, 10, 20, 30, 50, 75, 100, 150, 200, 300, 400, 600, 800, 1000)
+SIZES_IF_SHORT = (2000, 4000, 8000)  # tried until one reaches the target
+
+SITES = {
+    "residual": "The residual stream entering each layer, at each position",
+    "attention": "Each layer's attention output, at each position",
+    "mlp": "Each MLP's output, at each position",
+    "head": "Each head's output, at all positions",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    edges: int | None = None
+    target: float = TARGET
+    steps: int = STEPS
+    max_prompts: int = MAX_PROMPTS
+    baselines: bool = True
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.edges is not None:
+            check_count("The number of edges", self.edges)
+        if not (isinstance(self.target, Real) and 0 < float(self.target) <= 1):
+            raise InputError(
+                f"The target is a share of the KL, above 0 and at most 1, not {self.target!r}."
+            )
+        check_count("The number of steps", self.steps, 0, MAX_STEPS)
+        check_count("The most prompts", self.max_prompts, 2)
+        check_count("The seed", self.seed, 0)
+
+
+def search_prompts(task: object) -> int | None:
+    """A built-in task is made at twice its usual size, since half is held out."""
+    name = built_in_name(task)
+    return None if name is None else 2 * TASKS[name].n_prompts

@@ -1,0 +1,195 @@
+"""Where a behaviour happens: activation patching, and the positions that carry one edge's effect.
+
+Patching is causal tracing (Meng et al. 2022) with a corrupt prompt in place of noise: the model
+runs on the corrupt prompt with one activation restored to its clean value.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from circuits.charts import style
+from circuits.charts.discovery import edge_position_chart, position_chart
+from circuits.charts.heatmaps import head_heatmap
+from circuits.core.errors import InputError
+from circuits.core.heads import Head
+from circuits.core.progress import Progress, portion, track
+from circuits.discovery.bench import NO_DIFFERENCE
+from circuits.discovery.edges import locate
+from circuits.discovery.prompts import (
+    ablated_run,
+    check_fits,
+    task_means,
+    window_batches,
+    window_span,
+)
+from circuits.kernels.gated import Step, stage_change, stage_input
+from circuits.kernels.patching import after_stage, before_layer
+from circuits.kernels.recording import Recording, Stream, record
+from circuits.kernels.wiring import EdgeKey, Stage, Wiring
+from circuits.models.model import Model
+from circuits.tasks.task import Batch, Task
+
+DEFAULT_TOKENS = 48  # unless told, as many prompts are used as have this many window tokens
+_RUN_TOKENS = 512  # run at once
+
+Effects = Float[Tensor, "row column prompt"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Patching:
+    by: str  # a site, or an edge's name
+    table: pd.DataFrame
+    rows: tuple[int, ...]  # the task's prompts that were averaged
+    pieces: tuple[str, ...]  # the tokens of the first of them
+    metric_clean: float
+    metric_ablated: float  # on the corrupt prompts, or with every node at its mean
+
+    def frame(self) -> pd.DataFrame:
+        """`effect` is the change in the metric, and `share` is that over clean minus ablated."""
+        return self.table.copy()
+
+    def chart(self) -> style.Chart:
+        if "layer" not in self.table and "head" not in self.table:
+            return edge_position_chart(self.table, self.pieces)
+        value = "effect" if self.table["share"].isna().any() else "share"
+        scale = style.diverging(self.table[value].abs().max())
+        title = {"share": "Share restored", "effect": "Effect"}[value]
+        if "head" in self.table:
+            return head_heatmap(self.table, value, scale, title)
+        return position_chart(self.table, self.pieces, value, scale, title)
+
+    def __repr__(self) -> str:
+        return f"<Patching by {self.by}, over {len(self.rows)} prompts>"
+
+
+class Pair:
+    """One batch's clean and ablated runs."""
+
+    def __init__(self, model: Model, batch: Batch, means: list[Tensor] | None) -> None:
+        self.network, self.batch, self.wiring = model.network, batch, Wiring(model.network)
+        self.ablated = ablated_run(model, batch, means)
+        self.window = self.ablated.window
+        self.clean = record(model.network, batch.tokens, self.window)
+
+    def metric(self, final: Stream) -> Float[Tensor, "*run prompt"]:
+        resid = final.new_zeros(*final.shape[:-2], *self.window.inside.shape, final.shape[-1])
+        resid[..., self.window.inside, :] = final
+        return self.batch.metric(self.network.unembedding, resid)
+
+    def by_position(
+        self, change: Stream, finish: Callable[[Stream], Stream], base: Recording
+    ) -> Float[Tensor, "pos prompt"]:
+        """The effect of the change at each position alone. It is 0 outside the window."""
+        positions = self.window.positions.unique()
+        effects = change.new_zeros(self.window.inside.shape[::-1])
+        for chunk in positions.split(max(1, _RUN_TOKENS // len(self.window))):
+            alone = change * (self.window.positions == chunk[:, None])[..., None]
+            effects[chunk] = self.metric(finish(alone))
+        effects[positions] -= self.metric(base.final)
+        return effects
+
+    def restore(self, stage: Stage, site: str) -> Float[Tensor, "column prompt"]:
+        network, clean, corrupt = self.network, self.clean, self.ablated
+        finish = partial(after_stage, network, corrupt, stage)
+        if site == "head":
+            changes = clean.output(network, stage) - corrupt.output(network, stage)
+            chunks = changes.split(max(1, _RUN_TOKENS // len(self.window)))
+            restored = torch.cat([self.metric(finish(chunk)) for chunk in chunks])
+            return restored - self.metric(corrupt.final)
+        if site == "residual":
+            change = clean.resid(stage.layer) - corrupt.resid(stage.layer)
+            finish = partial(before_layer, network, corrupt, stage.layer)
+        else:
+            change = (clean.output(network, stage) - corrupt.output(network, stage)).sum(0)
+        return self.by_position(change, finish, corrupt)
+
+    def ablate(self, edge: EdgeKey) -> Float[Tensor, "pos prompt"]:
+        network, clean, wiring = self.network, self.clean, self.wiring
+        reader, writer = locate(wiring, edge)
+        change = self.ablated.resid(0) - clean.resid(0)
+        for source in wiring.stages:
+            if source.writers.start <= writer < source.writers.stop:
+                outputs = self.ablated.output(network, source) - clean.output(network, source)
+                change = outputs[writer - source.writers.start]
+        stage = next(stage for stage in wiring.stages if reader < stage.readers.stop)
+        if stage.part == "logits":
+            return self.by_position(change, lambda alone: clean.final + alone, clean)
+        step = Step.single(stage, reader, change.device)
+
+        def finish(alone: Stream) -> Stream:
+            inputs = (stage_input(clean, stage) + alone).split(1)
+            written = [stage_change(network, clean, step, each).sum(0) for each in inputs]
+            return after_stage(network, clean, stage, torch.stack(written))
+
+        return self.by_position(change, finish, clean)
+
+
+def patch(
+    model: Model, task: Task, rows: list[int], by: str | EdgeKey, progress: Progress
+) -> Patching:
+    """`by` is a site to restore in the corrupt run, or an edge to ablate in the clean run."""
+    used, part = task.take(rows), "mlp" if by == "mlp" else "heads"
+    stages = [stage for stage in Wiring(model.network).stages if stage.part == part]
+    if not stages:
+        raise InputError(f"{model.name} has no MLPs. Patch the residual, attention or each head.")
+    check_fits(model, used, keep_all=False)
+    effects, ends = [], []
+    for pair, share in _pairs(model, task, used, progress):
+        if isinstance(by, str):
+            layers = track(stages, share, "Patching")
+            effects.append(torch.stack([pair.restore(stage, by) for stage in layers]))
+        else:
+            effects.append(pair.ablate(by)[None])
+        ends.append(pair.metric(torch.stack([pair.clean.final, pair.ablated.final])))
+    clean, ablated = torch.cat(ends, -1).double().mean(-1).tolist()
+    pieces = tuple(model.vocabulary.pieces(list(used.clean[0])))
+    table = _table(torch.cat(effects, -1).cpu().double(), by, pieces, clean - ablated)
+    name = by if isinstance(by, str) else ":".join(by)
+    return Patching(name, table, tuple(rows), pieces, clean, ablated)
+
+
+def choose_rows(task: Task, aligned: bool, prompt: int | None, most: int | None) -> list[int]:
+    """The prompts to average, starting with `prompt`.
+
+    Positions can be `aligned` only across prompts of one length that first differ from their pairs
+    at one position. Without `prompt`, the largest such group is used.
+    """
+    shapes = [
+        (len(task.clean[row]), window_span(task, row).start) if aligned else None
+        for row in range(len(task))
+    ]
+    first = shapes.index(Counter(shapes).most_common(1)[0][0]) if prompt is None else prompt
+    others = [row for row, shape in enumerate(shapes) if shape == shapes[first] and row != first]
+    return [first, *others][: most or max(1, DEFAULT_TOKENS // len(window_span(task, first)))]
+
+
+def _pairs(
+    model: Model, task: Task, used: Task, progress: Progress
+) -> Iterator[tuple[Pair, Progress]]:
+    progress("Patching", 0.0)
+    means, batches = task_means(model, task), window_batches(model, used)
+    for index, batch in enumerate(batches):
+        share = portion(progress, index / len(batches), (index + 1) / len(batches))
+        yield Pair(model, batch, means), share
+
+
+def _table(
+    effects: Effects, by: str | EdgeKey, pieces: tuple[str, ...], gap: float
+) -> pd.DataFrame:
+    cells = [(row, column) for row in range(len(effects)) for column in range(effects.shape[1])]
+    if by == "head":
+        table = pd.DataFrame({"head": [str(Head(*cell)) for cell in cells]})
+    else:
+        table = pd.DataFrame(cells, columns=["layer", "position"])
+        table["token"] = [pieces[position] for _, position in cells]
+    by_prompt = pd.DataFrame(effects.flatten(0, 1).numpy())
+    table["effect"], table["stderr"] = by_prompt.mean(axis=1), by_prompt.sem(axis=1)
+    table["share"] = table["effect"] / (gap if abs(gap) > NO_DIFFERENCE else float("nan"))
+    return table if isinstance(by, str) else table.drop(columns="layer")

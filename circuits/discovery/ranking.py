@@ -1,0 +1,66 @@
+"""From a ranking of edges to connected circuits of a chosen size."""
+
+from bisect import bisect_right
+
+import torch
+from jaxtyping import Float, Int
+from torch import Tensor
+
+from circuits.core.heads import KINDS
+from circuits.core.nodes import is_head
+from circuits.kernels.gated import EdgeValues
+from circuits.kernels.wiring import Circuit, Wiring
+
+Ranking = Int[Tensor, "edge"]
+"""Edges, best first, as indices into the flattened (reader, writer) matrix."""
+
+
+def rank(wiring: Wiring, scores: EdgeValues) -> Ranking:
+    """Every edge, highest score first. Ties go to the earlier reader."""
+    edges = wiring.edges.flatten().nonzero()[:, 0]
+    return edges[scores.flatten()[edges].argsort(descending=True, stable=True)]
+
+
+def as_circuit(wiring: Wiring, edges: Ranking) -> Circuit:
+    circuit = wiring.nothing()
+    circuit.view(-1)[edges] = True
+    return circuit
+
+
+def grow(wiring: Wiring, ranking: Ranking, size: int) -> Circuit:
+    """A circuit of at most `size` edges, each on a path from the embedding to the logits.
+
+    It is the connected part of the longest prefix of the ranking that fits, topped up with the
+    best remaining edges between the nodes that it holds.
+    """
+
+    def connected(length: int) -> Circuit:
+        return wiring.connected(as_circuit(wiring, ranking[:length]))
+
+    lengths = range(len(ranking) + 1)
+    circuit = connected(bisect_right(lengths, size, key=lambda n: int(connected(n).sum())) - 1)
+    spare = ranking[(wiring.between(circuit) & ~circuit).view(-1)[ranking]]
+    return circuit | as_circuit(wiring, spare[: size - int(circuit.sum())])
+
+
+def random_ranking(wiring: Wiring, seed: int) -> Ranking:
+    generator = torch.Generator().manual_seed(int(seed) % 2**63)
+    return rank(wiring, torch.rand(wiring.edges.shape, generator=generator))
+
+
+def composition_ranking(wiring: Wiring, excess: Float[Tensor, "writer reader kind"]) -> Ranking:
+    """By composition score, which exists only between heads (`excess` is NaN elsewhere).
+
+    So that circuits are connected, a head's edges from the embedding and to the logits rank with
+    its best edge. MLPs come last.
+    """
+    heads = [name for name in wiring.writers if is_head(name)]
+    columns = torch.tensor([wiring.writer_index[head] for head in heads])
+    rows = torch.tensor([[wiring.reader_index[head, kind] for kind in KINDS] for head in heads])
+    between = excess.float().nan_to_num(nan=-torch.inf, neginf=-torch.inf)
+    best = between.amax((0, 2)).maximum(between.amax((1, 2)))
+    scores = torch.full(wiring.edges.shape, -torch.inf)
+    scores[rows, columns[:, None, None]] = between
+    scores[rows, 0] = best[:, None]
+    scores[-1, columns] = best
+    return rank(wiring, scores)

@@ -1,0 +1,139 @@
+"""Patching against a plain Hugging Face forward pass with hooks."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+
+import circuits
+from circuits.tasks.task import Task
+from tests.support import circuit_oracle
+from tests.support.patched import PatchedRun
+from tests.support.small_models import small_model
+
+
+def at(position, new, old):
+    return torch.where(torch.arange(len(old))[:, None] == position, new, old)
+
+
+def restored(hf, task, row, nodes, position=None):
+    """The change in the metric when these nodes write their clean outputs in the corrupt run."""
+    clean, corrupt = PatchedRun(hf, task.clean[row]).outputs, PatchedRun(hf, task.corrupt[row])
+
+    def write(node, output):
+        if node not in nodes:
+            return output
+        return clean[node] if position is None else at(position, clean[node], corrupt.outputs[node])
+
+    after = PatchedRun(hf, task.corrupt[row], write=write).logits
+    return float(
+        circuit_oracle.metric(task, row, after) - circuit_oracle.metric(task, row, corrupt.logits)
+    )
+
+
+def test_each_site_matches_a_patched_forward_pass(family, small, paired):
+    hf = small_model(family).double()
+    heads = [[f"L{layer}H{head}" for head in range(4)] for layer in range(3)]
+    cases = {
+        "residual": (1, 5, ["embed", *heads[0], "MLP0"]),
+        "attention": (1, 6, heads[1]),
+        "mlp": (0, 5, ["MLP0"]),
+    }
+    for site, (layer, position, nodes) in cases.items():
+        table = circuits.patch_activations(small(family), paired, by=site, prompt=0).frame()
+        effects = table.set_index(["layer", "position"])["effect"]
+        assert effects[layer, position] == pytest.approx(
+            restored(hf, paired, 0, nodes, position), abs=2e-5
+        )
+        assert (effects[:, 2] == 0).all()  # before the pair first differs
+    by_head = circuits.patch_activations(small(family), paired, by="head").frame().set_index("head")
+    expected = [restored(hf, paired, row, ["L1H3"]) for row in range(3)]
+    assert by_head.loc["L1H3", "effect"] == pytest.approx(np.mean(expected), abs=2e-5)
+    assert by_head.loc["L1H3", "stderr"] == pytest.approx(
+        np.std(expected, ddof=1) / 3**0.5, abs=2e-5
+    )
+
+
+def ablated_at(hf, task, edge, position):
+    carried = circuit_oracle.ablated_outputs(hf, task)[0][edge[0]]
+    runs = (
+        PatchedRun(hf, task.clean[0], lambda e, x: at(position, carried, x) if e == edge else x),
+        PatchedRun(hf, task.clean[0]),
+    )
+    after, before = (float(circuit_oracle.metric(task, 0, run.logits)) for run in runs)
+    return after - before
+
+
+def test_an_edges_positions_match_a_patched_forward_pass(family, small, paired):
+    hf, task = small_model(family).double(), paired.take([0])
+    cases = {("L0H1", "L1H3", "K"): 5, ("embed", "MLP1", "in"): 5, ("MLP1", "logits", "in"): 8}
+    for edge, position in cases.items():
+        effects = circuits.patch_activations(small(family), task, edge=edge).frame()["effect"]
+        assert effects[position] == pytest.approx(ablated_at(hf, task, edge, position), abs=2e-5)
+
+
+def test_without_pairs_an_edge_is_mean_ablated_and_patching_is_refused(small, unpaired):
+    edge = ("L0H1", "L2H0", "V")
+    found = circuits.patch_activations(small("llama"), unpaired, edge=edge, prompt=0)
+    expected = [ablated_at(small_model("llama").double(), unpaired, edge, p) for p in (0, 3)]
+    assert found.frame()["effect"][[0, 3]].tolist() == pytest.approx(expected, abs=2e-5)
+    with pytest.raises(circuits.InputError, match="no corrupt prompts"):
+        circuits.patch_activations(small("llama"), unpaired)
+
+
+def test_restoring_the_only_changed_token_restores_everything(small):
+    clean = ((1, 5, 9, 14), (1, 6, 8, 14), (1, 2, 3), (1, 7, 7, 7))
+    corrupt = ((1, 3, 9, 14), (1, 4, 8, 14), (1, 4, 3), (1, 7, 8, 7))
+    task = Task("t", clean, corrupt, ((2,),) * 4, metric="log-probability")
+    found = circuits.patch_activations(small("qwen2"), task)
+    first_layer = found.frame().query("layer == 0")["share"]
+    assert found.rows == (0, 1)  # the others do not line up with these
+    assert first_layer.tolist() == pytest.approx([0, 1, 0, 0], abs=1e-3)
+    assert circuits.patch_activations(small("qwen2"), task, prompt=2).rows == (2,)
+
+
+def test_the_toys_induction_edge_acts_in_the_first_block(toy):
+    roles = circuits.head_roles(toy).frame().set_index("head")
+    edge = f"{roles['previous_token'].idxmax()}:{roles['induction'].idxmax()}:K"
+    task = circuits.make_task(toy, "induction")
+    effects = circuits.patch_activations(toy, task, edge=edge, max_prompts=8).frame()["effect"]
+    first_block = effects[2 : task.period + 1]
+    assert (first_block < 0).all() and first_block.sum() < 0.9 * effects.sum()
+    whole = circuits.verify(toy, edge, task=task).effect
+    assert effects.sum() == pytest.approx(whole, rel=0.5)
+    by_head = circuits.patch_activations(toy, task, by="head").frame().set_index("head")
+    assert roles.loc[by_head["share"].idxmax(), "label"] == "induction"
+
+
+@pytest.mark.parametrize("options", [{}, {"by": "head"}, {"edge": "embed:L1H0:V"}])
+def test_every_view_has_a_chart_even_if_the_metric_never_moves(small, paired, options):
+    for task in (paired, replace(paired, wrong=paired.answers)):
+        found = circuits.patch_activations(small("gpt2"), task, **options)
+        (rows,) = circuits.chart(found).to_dict()["datasets"].values()
+        assert len(rows) == len(found.frame())
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"by": "neuron"}, "Unknown site"),
+        ({"by": "mlp"}, "has no MLPs"),
+        ({"by": "head", "edge": "embed:logits"}, "not both"),
+        ({"edge": "MLP0:logits"}, "has no MLP0"),
+        ({"prompt": 8}, "from 0 to 7"),
+    ],
+)
+def test_a_mistake_is_refused(toy, options, message):
+    with pytest.raises(circuits.InputError, match=message):
+        circuits.patch_activations(toy, **options)
+
+
+@pytest.mark.real
+def test_in_gpt2_ioi_moves_from_the_second_name_to_the_end(gpt2):
+    task = circuits.make_task(gpt2, "ioi", n_prompts=2)
+    table = circuits.patch_activations(gpt2, task).frame()
+    share = table.pivot(index="layer", columns="position", values="share")
+    name = next(i for i, token in enumerate(task.clean[0]) if token != task.corrupt[0][i])
+    assert share.loc[0, name] == pytest.approx(1, abs=1e-3)
+    assert share.loc[4].idxmax() == name and share.loc[10].idxmax() == task.longest - 1
