@@ -15,6 +15,14 @@ _KNOWN = {
         *("corrupt", "corrupted", "corrupt_prompt", "corrupted_prompt", "corrupt_text"),
         *("corrupted_text", "counterfactual", "s2_io_flip_counterfactual_prompt"),
     ),
+    "answer_id": (
+        *("answer_id", "answer_idx", "answers_idx", "correct_idx", "clean_answer_idx"),
+        "country_idx",
+    ),
+    "wrong_id": (
+        *("wrong_id", "wrong_idx", "incorrect_idx", "corrupted_answer_idx"),
+        *("corrupted_country_idx", "corrupted_answers_idx"),
+    ),
     "answer": (
         *("answer", "answers", "correct", "correct_answer", "clean_answer", "right_answer"),
         *("target", "metadata_indirect_object"),
@@ -23,13 +31,8 @@ _KNOWN = {
         *("wrong", "wrong_answer", "wrong_answers", "incorrect", "incorrect_answer"),
         *("corrupt_answer", "corrupted_answer", "metadata_subject"),
     ),
-    "answer_id": ("answer_id", "answer_idx", "correct_idx", "clean_answer_idx", "country_idx"),
-    "wrong_id": (
-        *("wrong_id", "wrong_idx", "incorrect_idx", "corrupted_answer_idx"),
-        "corrupted_country_idx",
-    ),
 }
-ROLES = tuple(_KNOWN)
+ROLES = ("clean", "corrupt", "answer", "wrong", "answer_id", "wrong_id")
 YEAR_COLUMN = "label"  # an answer only where it holds the start years of greater-than prompts
 
 _HOLDS_IDS = re.compile(r"_(idx|id|ids)$")
@@ -52,13 +55,17 @@ def check_named(named: Named) -> None:
 
 
 def recognise(columns: Collection[str], named: Named) -> dict[str, str]:
-    """Each role's column, among canonical names. Text answers are preferred to token ids."""
+    """Each role's column, among canonical names.
+
+    A column called by the role's own name comes first. Other tools' ids come before their texts,
+    which may be several tokens long.
+    """
     chosen = {role: canonical(name) for role, name in named.items() if name}
     roles = {role: name for role, name in chosen.items() if name in columns}
     for role in ("answer", "wrong"):
         if _HOLDS_IDS.search(roles.get(role, "")):
             roles[f"{role}_id"] = roles.pop(role)
-    for role, names in _KNOWN.items():
+    for role, names in [("answer", ("answer",)), ("wrong", ("wrong",)), *_KNOWN.items()]:
         if any(_part(role) == _part(other) for other in (*named, *roles)):
             continue
         free = [name for name in names if name in columns and name not in roles.values()]

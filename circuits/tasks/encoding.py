@@ -45,9 +45,9 @@ class Encoder:
         clean, corrupt = clean + lead, corrupt and corrupt + lead
         self._check_lengths(clean, corrupt)
         answer, wrong = (tuple(dict.fromkeys(ids[-1] for ids in group)) for group in groups)
-        if both := set(answer) & set(wrong):
+        if answer and set(answer) == set(wrong):
             raise InputError(
-                f"{self.vocabulary.piece(min(both))!r} is both a right and a wrong answer. "
+                f"{self.vocabulary.piece(answer[0])!r} is both a right and a wrong answer. "
                 "Change one of them."
             )
         return Encoded(clean, corrupt, answer or None, wrong or None)
@@ -68,7 +68,6 @@ class Encoder:
 
     def _as_read(self, prompt: str) -> str:
         """The prompt's text as the model gets it, but for any trailing space."""
-        prompt = prompt if self.verbatim else prompt.lstrip(SPACES)
         if not self.chat:
             return prompt
         message = {"role": "user", "content": prompt if self.verbatim else prompt.rstrip(SPACES)}

@@ -3,7 +3,7 @@
 Text is a `str` and a token id is an `int`, in prompts and in answers alike.
 """
 
-import json
+import ast
 import re
 import reprlib
 import unicodedata
@@ -16,13 +16,13 @@ from circuits.core.errors import InputError
 from circuits.tasks.columns import YEAR_COLUMN, Named, assign, listing
 from circuits.tasks.records import Record, Table, is_blank, is_integer
 from circuits.tasks.registry import YEARS
+from circuits.tasks.spacing import OPEN_SPAN, SPACES
 
 Prompt = str | tuple[int, ...]
 Answers = tuple[str | int, ...]
 
-OPEN_SPAN = re.compile(r"(?<!\d)(\d\d)(\d\d)\D+\1 *\Z")
-"""A prompt such as "from 1732 to 17", which stops halfway through a second year."""
-
+_MEMBER = r"""(?:\d+|'(?:[^'\\]|\\[\\'"ntxu])*+'|"(?:[^"\\]|\\[\\'"ntxu])*+")"""
+_WRITTEN_LIST = re.compile(rf"\s*\[\s*{_MEMBER}(?:\s*,\s*{_MEMBER}){{0,9999}}+\s*\]\s*", re.ASCII)
 _AMBIGUOUS_THOUSANDS = re.compile(r"\d{1,3}\.\d{3}")
 _INVISIBLE = str.maketrans({"\u00a0": " ", "\u202f": " ", "\u200b": None, "\ufeff": None})
 
@@ -64,8 +64,11 @@ def read_rows(
             "(--column answer=NAME)."
         )
     rows = tuple(_row(table.source, record, roles, verbatim) for record in table.records)
-    listed = any(isinstance(r.cells[name], list) for r in table.records for name in answered)
-    listed = listed or any(len(cell or ()) > 1 for row in rows for cell in (row.answer, row.wrong))
+    if not verbatim and not _all_start_with_a_space(rows):
+        rows = tuple(
+            row._replace(clean=_flush(row.clean), corrupt=_flush(row.corrupt)) for row in rows
+        )
+    listed = any(_is_list(record.cells[name]) for record in table.records for name in answered)
     return Rows(table.source, rows, roles, listed, bool(years), _notes(table, roles))
 
 
@@ -127,6 +130,30 @@ def _row(source: str, record: Record, roles: dict[str, str], verbatim: bool) -> 
     )
 
 
+def _all_start_with_a_space(rows: tuple[Row, ...]) -> bool:
+    """On every prompt, one leading space is deliberate: it keeps the first word one token."""
+    texts = [text for row in rows for text in (row.clean, row.corrupt) if isinstance(text, str)]
+    return all(text == f" {text.strip(SPACES)}" for text in texts)
+
+
+def _flush(prompt: Any) -> Any:
+    return prompt.lstrip(SPACES) if isinstance(prompt, str) else prompt
+
+
+def _is_list(cell: Any) -> bool:
+    return isinstance(cell, list) or (isinstance(cell, str) and bool(_WRITTEN_LIST.fullmatch(cell)))
+
+
+def _members(cell: Any) -> list[Any]:
+    """A cell's answers. In CSV, pandas writes a list as Python does."""
+    if not _is_list(cell):
+        return [cell]
+    try:
+        return cell if isinstance(cell, list) else list(ast.literal_eval(cell.strip()))
+    except (ValueError, SyntaxError):
+        raise InputError("which is not a list. Write it as in ['is', 'was'].") from None
+
+
 def _is_empty(cell: Any) -> bool:
     """A line break is blank, but it may be an answer."""
     return is_blank(cell) and not (isinstance(cell, str) and "\n" in cell)
@@ -142,7 +169,7 @@ def _prompt(cell: Any, verbatim: bool) -> Prompt:
 
 def _answers(cell: Any, verbatim: bool, numbers_are_ids: bool) -> Answers:
     answers: list[str | int] = []
-    for answer in cell if isinstance(cell, list) else [cell]:
+    for answer in _members(cell):
         if isinstance(answer, str) and answer:
             answers.append(_text(answer, verbatim))
         elif not isinstance(answer, str) and (number := _whole_number(answer)) is not None:
@@ -153,13 +180,8 @@ def _answers(cell: Any, verbatim: bool, numbers_are_ids: bool) -> Answers:
 
 
 def _token_ids(cell: Any) -> Answers:
-    if isinstance(cell, str) and re.fullmatch(r"\s*\[[0-9,\s]{1,100000}\]\s*", cell):
-        try:
-            cell = json.loads(cell)
-        except ValueError:
-            raise InputError("which is not a list. Write it as in [12, 345].") from None
-    numbers = [_whole_number(value) for value in (cell if isinstance(cell, list) else [cell])]
-    if not numbers or None in numbers:
+    numbers = [_whole_number(value) for value in _members(cell)]
+    if None in numbers:
         raise InputError(
             "which is not a whole number. Write plain digits, with no thousands separator, or "
             "put the answer as text in a column named answer."

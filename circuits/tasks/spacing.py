@@ -7,9 +7,9 @@ and only one of them can follow "The capital of France is".
 import re
 import unicodedata
 
-from circuits.tasks.rows import OPEN_SPAN
-
 SPACES = " \t"
+OPEN_SPAN = re.compile(r"(?<!\d)(\d\d)(\d\d)\D+\1 *\Z")
+"""A prompt such as "from 1732 to 17", which stops halfway through a second year."""
 
 _CLINGS = tuple(".,;:!?)]}%'’”…\n")  # an answer that starts so follows its word directly
 _OPENS = re.compile(r"""([\n(\[{“‘_$#@\\]|(^|[\s(\[=])["'`]|\S[-=+*/<])\Z""")

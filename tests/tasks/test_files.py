@@ -102,6 +102,18 @@ def test_an_answers_own_leading_space_survives_unquoted():
     assert cells("clean,answer\n1+1=, 2\n") == [("1+1=", None, (" 2",), None)]
 
 
+def test_a_leading_space_is_kept_only_if_every_prompt_has_one():
+    text = "clean,corrupted\n Oslo is, Rome is\n Bern is, Lima is\n"
+    assert cells(text)[0][:2] == (" Oslo is", " Rome is")
+    assert cells(text.replace(" Bern", "Bern"))[0][:2] == ("Oslo is", "Rome is")
+
+
+def test_lists_of_answers_read_as_pandas_writes_them():
+    rows = read(table([HEADER, ["a", "b", ["is", "it's"], ["are"]], ["c", "d", "[", "[x]"]]))
+    assert [row[3:] for row in rows.rows] == [(("is", "it's"), ("are",)), (("[",), ("[x]",))]
+    assert rows.listed
+
+
 def test_what_was_passed_over_is_noted():
     notes = " ".join(read("Title\nprompt,corupt\nThe sky,The sea\n").notes)
     assert "above the header on line 2" in notes
@@ -125,6 +137,7 @@ def test_ids_read_as_spreadsheets_write_them(spelling):
     [
         (",clean,corrupted,corrupted_hard,correct_idx,incorrect_idx", "0,a,b,c,11,22"),
         ("clean,corrupted,clean_answer_idx,corrupted_answer_idx,label", "a,b,11,22,1"),
+        ("clean,corrupted,answers,answers_idx,corrupted_answers_idx", "a,b,['c'],[11],[22]"),
         ("clean,corrupted,country_idx,corrupted_country_idx", "a,b,11,22"),
     ],
 )

@@ -1,0 +1,25 @@
+"""Two graphs drawn as one, with each edge coloured by which of them has it."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import altair as alt
+
+from circuits.charts import style
+from circuits.charts.network import Drawing, network_chart
+
+_COLOURS = (style.GREY, style.BLUE, style.ORANGE)
+
+
+def comparison_chart(
+    drawing: Drawing, groups: Mapping[str, str], legend: tuple[str, str, str]
+) -> style.Chart:
+    """`groups` gives each edge's `id` one of `legend`: in both, the first only, the second only."""
+    edges = drawing.edges[["id", "kind", "route", "strength", "verdict"]]
+    edges = edges.assign(found=edges["id"].map(groups))
+    colour = alt.Color(
+        "found:N",
+        scale=alt.Scale(domain=list(legend), range=list(_COLOURS)),
+        legend=alt.Legend(title="Edge is", symbolStrokeWidth=4, labelLimit=240),
+    )
+    return network_chart(replace(drawing, edges=edges), colour=colour)

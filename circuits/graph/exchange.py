@@ -1,0 +1,196 @@
+"""The graph JSON of EAP-IG (Hanna, Pezzelle and Belinkov 2024), which the MIB benchmark shares.
+
+It names nodes `input`, `a4.h11`, `m3` and `logits`, and edges `a4.h11->a5.h5<k>`. It lists every
+edge of the model and marks the circuit's with `in_graph`. A helpful edge has a positive score.
+"""
+
+import json
+import math
+import re
+import reprlib
+from collections.abc import Iterator
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+from circuits.core.errors import InputError
+from circuits.core.heads import KINDS, all_heads
+from circuits.core.nodes import EMBED, INTO, LOGITS, is_head, mlp_name, node_fields, node_order
+from circuits.graph.build import Graph, Key, Record, new_graph
+
+MAX_HEADS = 100_000
+MAX_LISTED = 2_000_000  # past this many edges in the model, only the circuit's are written
+SHAPE_FIELDS = ("n_layers", "n_heads", "parallel_attn_mlp", "d_model")
+
+_EDGE = re.compile(r"([a-z0-9.]+)->([a-z0-9.]+)(?:<([qkv])>)?")
+
+
+@dataclass(frozen=True)
+class _Wiring:
+    """The nodes that a model of some shape has, and the edges that can join them."""
+
+    names: dict[str, str]  # ours to theirs, in the order that the model computes them
+    depths: dict[str, float]
+    heads: frozenset[str]
+
+    @classmethod
+    def of(cls, shape: Record) -> "_Wiring":
+        names = {EMBED: "input", LOGITS: "logits"}
+        for head in all_heads(shape["n_layers"], shape["n_heads"]):
+            names[str(head)] = f"a{head.layer}.h{head.head}"
+            names[mlp_name(head.layer)] = f"m{head.layer}"
+        names = {name: names[name] for name in sorted(names, key=node_order)}
+        depths = {name: node_order(name)[0] for name in names}
+        if shape["parallel_attn_mlp"]:  # an MLP does not read its own layer's heads
+            depths |= {mlp_name(layer): layer for layer in range(shape["n_layers"])}
+        return cls(names, depths, frozenset(filter(is_head, names)))
+
+    def has(self, key: Key) -> bool:
+        writer, reader, kind = key
+        known = writer in self.depths and reader in self.depths and kind in self.kinds(reader)
+        return known and self.depths[writer] < self.depths[reader]
+
+    def kinds(self, reader: str) -> tuple[str, ...]:
+        return KINDS if reader in self.heads else (INTO,)
+
+    def edges(self) -> Iterator[Key]:
+        for reader in self.names:
+            for writer in self.names:
+                if self.depths[writer] < self.depths[reader]:
+                    yield from ((writer, reader, kind) for kind in self.kinds(reader))
+
+    def spell(self, key: Key) -> str:
+        writer, reader, kind = key
+        suffix = "" if kind == INTO else f"<{kind.lower()}>"
+        return f"{self.names[writer]}->{self.names[reader]}{suffix}"
+
+
+def is_eap(data: Any) -> bool:
+    """Whether parsed JSON is meant as an EAP-IG graph, sound or not."""
+    if not isinstance(data, dict) or "graph" in data:
+        return False
+    return "cfg" in data or isinstance(data.get("edges"), dict)
+
+
+def from_eap(data: Record, name: str = "The file") -> Graph:
+    """The circuit in parsed JSON. A file that has scores but marks no edge gives all it scored."""
+    try:
+        shape = _shape(_section(data, "cfg"))
+        wiring = _Wiring.of(shape)
+        ours = {theirs: name for name, theirs in wiring.names.items()}
+        nodes = dict(_marked_nodes(_section(data, "nodes"), ours))
+        listed = list(_listed_edges(_section(data, "edges"), ours, wiring))
+    except InputError as error:
+        raise InputError(
+            f"{name} is not a sound EAP-IG graph: {error}. Mend it, or export it again."
+        ) from None
+    edges = [(key, values) for key, marked, values in listed if marked]
+    notes = []
+    if not edges and (edges := [(key, values) for key, _, values in listed if values.get("score")]):
+        notes.append("The file marks no circuit, so this is every edge that has a score.")
+    if any(isinstance(node, dict) and "neurons" in node for node in data["nodes"].values()):
+        notes.append("The file's masks over neurons are left out: nodes are whole here.")
+    graph = new_graph(shape | {"source": "eap-ig"} | ({"notes": notes} if notes else {}), edges)
+    graph.add_nodes_from((node, node_fields(node) | values) for node, values in nodes.items())
+    return graph
+
+
+def eap_bytes(graph: Graph) -> bytes:
+    """Edges outside the graph are listed too, with a score of 0, as EAP-IG itself lists them."""
+    if missing := [field for field in SHAPE_FIELDS if graph.graph.get(field) is None]:
+        raise InputError(
+            f"EAP-IG's format needs the model's {' and '.join(missing)}, which this graph does not "
+            "record. Name its model: --model on the command line, or model= in Python."
+        )
+    try:
+        shape = _shape(graph.graph)
+    except InputError as error:
+        raise InputError(f"The graph cannot be exported: {error}. Build it again.") from None
+    wiring = _Wiring.of(shape)
+    strays = [node for node in graph if node not in wiring.names]
+    strays += [":".join(map(str, key)) for key in graph.edges(keys=True) if not wiring.has(key)]
+    if strays:
+        raise InputError(
+            f"The graph has {strays[0]}, which a model of its shape does not. Remove it, or "
+            "name the model that the graph was made from."
+        )
+    small = 3 * len(wiring.names) ** 2 // 2 <= MAX_LISTED
+    keys = wiring.edges() if small else sorted(graph.edges(keys=True))
+    content = {
+        "cfg": shape,
+        "nodes": {theirs: {"in_graph": ours in graph} for ours, theirs in wiring.names.items()},
+        "edges": {wiring.spell(key): _entry(graph.get_edge_data(*key)) for key in keys},
+    }
+    return json.dumps(content, allow_nan=False).encode() + b"\n"
+
+
+def _entry(data: Record | None) -> Record:
+    """Our `effect` is ablated minus clean, which is their score with the other sign."""
+    score, effect = (_finite((data or {}).get(name)) for name in ("score", "effect"))
+    if score is None:
+        score = -effect if effect else 0.0
+    return {"score": score, "in_graph": data is not None}
+
+
+def _section(data: Record, name: str) -> Record:
+    if not isinstance(data.get(name), dict):
+        raise InputError(f"it has no object called {name}")
+    return data[name]
+
+
+def _shape(cfg: Record) -> Record:
+    """Files from before 2025 have no `d_model`."""
+    shape: Record = {}
+    for field in ("n_layers", "n_heads", "d_model"):
+        size = _finite(cfg.get(field))
+        if size is not None and size.is_integer() and size >= 1:
+            shape[field] = int(size)
+        elif field != "d_model" or cfg.get(field) is not None:
+            raise InputError(f"{field} is {reprlib.repr(cfg.get(field))}, not a positive integer")
+    if shape["n_layers"] * shape["n_heads"] > MAX_HEADS:
+        raise InputError(f"its model has over {MAX_HEADS:,} heads, which is the limit")
+    shape["parallel_attn_mlp"] = _flag(cfg.get("parallel_attn_mlp"), "parallel_attn_mlp")
+    return {field: shape[field] for field in SHAPE_FIELDS if field in shape}
+
+
+def _marked_nodes(nodes: Record, ours: dict[str, str]) -> Iterator[tuple[str, Record]]:
+    for name, node in nodes.items():
+        if name not in ours:
+            raise InputError(f"a model of its shape has no node {reprlib.repr(name)}")
+        entry = node if isinstance(node, dict) else {"in_graph": node}  # as older files have it
+        if _flag(entry.get("in_graph"), f"in_graph of {name}"):
+            yield ours[name], _score(entry, name)
+
+
+def _listed_edges(
+    edges: Record, ours: dict[str, str], wiring: _Wiring
+) -> Iterator[tuple[Key, bool, Record]]:
+    for name, edge in edges.items():
+        parts = _EDGE.fullmatch(name)
+        writer, reader, letter = parts.groups("") if parts else ("", "", "")
+        key = ours.get(writer, ""), ours.get(reader, ""), letter.upper() or INTO
+        if not wiring.has(key):
+            raise InputError(f"a model of its shape has no edge {name[:80]!r}")
+        entry = edge if isinstance(edge, dict) else {}
+        yield key, _flag(entry.get("in_graph"), f"in_graph of {name}"), _score(entry, name)
+
+
+def _flag(value: Any, what: str) -> bool:
+    if value not in (True, False):
+        raise InputError(f"{what} is {reprlib.repr(value)}, not true or false")
+    return bool(value)
+
+
+def _score(entry: Record, name: str) -> Record:
+    """Unscored is written as null or NaN."""
+    given = entry.get("score")
+    if (score := _finite(given)) is not None:
+        return {"score": score}
+    if given is None or (isinstance(given, float) and math.isnan(given)):
+        return {}
+    raise InputError(f"the score of {name} is {reprlib.repr(given)}, not a finite number")
+
+
+def _finite(value: Any) -> float | None:
+    usable = isinstance(value, Real) and not isinstance(value, bool) and abs(value) <= 1e300  # type: ignore[operator]
+    return float(value) if usable else None

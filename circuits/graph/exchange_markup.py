@@ -1,0 +1,133 @@
+"""GraphML and DOT. Both hold only flat values, so lists and records are written as JSON text."""
+
+import io
+import json
+import math
+import re
+from collections.abc import Iterator, Mapping
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from networkx.readwrite.graphml import GraphMLWriter
+
+from circuits.core.nodes import node_order
+from circuits.graph.build import Graph, Key, Record
+from circuits.graph.queries import latest_verification, strength
+
+_NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+_NETWORKX_OWN = ("id", "node_default", "edge_default")  # graph attributes that its writer acts on
+
+# Only these reach a DOT file: Graphviz acts on many names, and loads files for some.
+_DOT_NODE_FIELDS = ("layer", "head", "note")
+_DOT_EDGE_FIELDS = ("score", "excess", "z", "effect", "verdict", "note", "verifications")
+_DOT_STYLES = {"local": "dashed", "weak": "dotted"}
+
+
+def graphml_bytes(graph: Graph) -> bytes:
+    flat = Graph()
+    flat.graph.update({k: v for k, v in _flat(graph.graph).items() if k not in _NETWORKX_OWN})
+    flat.add_nodes_from(_nodes(graph))
+    flat.add_edges_from((*key, data | {"key": key[2]}) for key, data in _edges(graph))
+    writer = GraphMLWriter(infer_numeric_types=True)
+    writer.add_graph_element(flat)
+    # networkx writes an edge's key as its id, but ids must be unique, and some readers drop
+    # repeats. Without one, it reads the key back from the attribute.
+    for edge in writer.xml.iter("edge"):
+        del edge.attrib["id"]
+    buffer = io.BytesIO()
+    writer.dump(buffer)
+    return buffer.getvalue()
+
+
+def dot_bytes(graph: Graph, colours: Mapping[str, str]) -> bytes:
+    """Layers run left to right. `colours` is by kind, and an edge's width shows its strength."""
+    lines = [
+        "digraph circuit {",
+        f"rankdir=LR; comment={_quoted(_as_json(graph.graph))};",
+        "node [shape=box, style=rounded, fontname=Helvetica];",
+    ]
+    nodes = dict(_nodes(graph))
+    for name, data in nodes.items():
+        caption = "\n".join(filter(None, [name, str(data.get("name") or data.get("label") or "")]))
+        fields = {"label": caption, "role": data.get("label")} | _only(data, _DOT_NODE_FIELDS)
+        lines.append(f"{name} [{_attributes(fields)}];")
+    for _, column in groupby(nodes, key=lambda name: node_order(name)[0]):
+        lines.append(f"{{rank=same; {'; '.join(column)}}}")
+    edges = list(_edges(graph))
+    top = max((abs(strength(data)) for _, data in edges), default=0.0) or 1.0
+    for (writer, reader, kind), data in edges:
+        look = {
+            "color": colours[kind],
+            "penwidth": round(0.8 + 3.2 * abs(strength(data)) / top, 2),
+            "style": _DOT_STYLES.get(data.get("verdict", "")),
+        }
+        rest = _attributes(look | _only(data, _DOT_EDGE_FIELDS))
+        lines.append(f"{writer} -> {reader} [key={kind}, kind={kind}, {rest}];")
+    return "\n  ".join(lines).encode() + b"\n}\n"
+
+
+def _nodes(graph: Graph) -> Iterator[tuple[str, Record]]:
+    return ((name, _flat(graph.nodes[name])) for name in sorted(graph, key=node_order))
+
+
+def _edges(graph: Graph) -> Iterator[tuple[Key, Record]]:
+    """In a fixed order. The verdict of the latest verification becomes an attribute of its own."""
+    rank = {name: node_order(name) for name in graph}
+    for key in sorted(graph.edges(keys=True), key=lambda k: (rank[k[0]], rank[k[1]], k[2])):
+        data = graph.edges[key]
+        verdict = (latest_verification(data) or {}).get("verdict")
+        yield key, _flat({"verdict": verdict} | data | {"kind": key[2]})
+
+
+def _flat(data: Record) -> Record:
+    """Text, numbers and booleans only. Missing values are left out."""
+    flat = {}
+    for name, value in _plain(data).items():
+        value = _as_json(value) if isinstance(value, dict | list) else value
+        if value is not None:
+            flat[_legible(name)] = _legible(value) if isinstance(value, str) else value
+    return flat
+
+
+def _plain(value: Any) -> Any:
+    """As JSON holds it, with NaN as None."""
+    if hasattr(value, "tolist"):
+        value = value.tolist()
+    if isinstance(value, Mapping):
+        return {str(name): _plain(value[name]) for name in sorted(value, key=str)}
+    if isinstance(value, list | tuple):
+        return [_plain(member) for member in value]
+    if isinstance(value, float):
+        return value if math.isfinite(value) else None
+    return value if value is None or isinstance(value, int) else str(value)
+
+
+def _as_json(value: Any) -> str:
+    return json.dumps(_plain(value))
+
+
+def _legible(text: str) -> str:
+    return _NOT_IN_XML.sub("\ufffd", text)
+
+
+def _only(data: Record, names: tuple[str, ...]) -> Record:
+    return {name: data.get(name) for name in names}
+
+
+def _attributes(fields: Record) -> str:
+    """DOT's numerals have no exponent."""
+    written = {
+        name: _quoted(value)
+        if isinstance(value, str)
+        else np.format_float_positional(value, trim="-")
+        for name, value in fields.items()
+        if value is not None
+    }
+    return ", ".join(f"{name}={value}" for name, value in written.items())
+
+
+def _quoted(text: str) -> str:
+    """In quotes, text is never taken for an HTML label."""
+    escaped = text.replace("\\", "\\\\").replace('"', '\\"').replace("\r", "").replace("\n", "\\n")
+    return f'"{escaped}"'
