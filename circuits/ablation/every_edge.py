@@ -19,18 +19,15 @@ from circuits.core.progress import Progress, portion
 from circuits.core.verdicts import Ablation, Cutoffs
 from circuits.kernels.sweep import backward, layer_effects
 from circuits.models.model import Model
+from circuits.scores.origin import FromModel
 from circuits.scores.table import Cell, PerEdge, cell_of, edge_at, edge_frame, edge_mask
 from circuits.tasks.task import Task
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Sweep:
+class Sweep(FromModel):
     """Tensors are on the CPU and indexed as in `Scores`. `effect` is an estimate unless `exact`."""
 
-    model: str
-    fingerprint: str
-    n_layers: int
-    n_heads: int
     settings: dict[str, Any]  # the task, the ablation and the cut-offs
     metric_clean: float
     pattern_change: PerEdge
@@ -81,10 +78,7 @@ class Sweep:
         }
 
     def record(self) -> dict[str, Any]:
-        shape = {
-            name: getattr(self, name) for name in ("model", "fingerprint", "n_layers", "n_heads")
-        }
-        return shape | {"measure": "effect"} | self.settings
+        return self.origin() | {"measure": "effect"} | self.settings
 
     def edge_records(self, cells: list[Cell]) -> list[dict[str, Any]]:
         return [

@@ -88,8 +88,7 @@ def sweep(
     key = ["sweep", identity(model), task.digest, how]
     entry = cached(key, lambda: estimate_all(model, task, how, portion(progress, 0, split)), cache)
     settings = settings_record(task, how, "edge", cutoffs or Cutoffs())
-    shape = model.name, model.fingerprint, model.arch.n_layers, model.arch.n_heads
-    result = Sweep(*shape, settings, **entry)
+    result = Sweep(model.name, model.fingerprint, model.arch, settings, **entry)
     largest = result.largest(exact)
     rest = sorted(set(named) - set(largest))
     middle = split + (1 - split) * len(largest) / max(1, len(largest) + len(rest))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from circuits.core.errors import InputError
 from circuits.core.files import PathLike, read_file, write_file
 from circuits.core.heads import Head
-from circuits.graph import files
+from circuits.graph import exchange, files
 from circuits.graph.build import EdgeValues, Graph, graph_of
 from circuits.graph.selection import DEFAULT_EDGES, Selection
 
@@ -52,9 +52,9 @@ def load_graph(path: PathLike) -> Graph:
 
 
 def graph_from_bytes(name: str, data: bytes) -> Graph:
-    from circuits.graph import exchange
-
     content = files.parse_json(name, data)
     return (
-        exchange.from_eap(content) if exchange.is_eap(content) else files.read_graph(name, content)
+        exchange.from_eap(content, name)
+        if exchange.is_eap(content)
+        else files.read_graph(name, content)
     )

@@ -60,8 +60,8 @@ def score(
     progress("Reading the weights", 0.0)
     tokens = weights.vocabulary.size if chosen.whitened or chosen.needs_text else None
     entry = cached(["scores", identity(weights), measure, settings, tokens], compute, cache)
-    shape = weights.name, weights.fingerprint, arch.n_layers, arch.n_heads
-    return Scores(*shape, measure, **entry, settings=settings, notes=_notes(weights))
+    origin = weights.name, weights.fingerprint, arch
+    return Scores(*origin, measure, **entry, settings=settings, notes=_notes(weights))
 
 
 def identity(weights: Weights) -> list[Any]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -73,13 +74,17 @@ def compose(
                 readers[: len(waiting)].flatten(0, 2),
                 [pairs.Span(3 * n * i, 3 * n * (i + 1), n * c) for i, c in enumerate(counts)],
                 scratch,
-                lambda done, a=finished, b=sum(counts): report((a + done * b) / total),  # type: ignore[misc]
+                partial(_report_part, report, finished / total, sum(counts) / total),
             )
             table = rule.compare(job).unflatten(0, (-1, n)).unflatten(2, (-1, 3, n))
             for index, (reader, count) in enumerate(zip(waiting, counts, strict=True)):
                 scores[first : first + count, :, reader] = table[:count, :, index].mT
             finished, waiting = finished + sum(counts), []
     return Composition(scores.view(n_layers * n, n_layers * n, 3), fourth_powers.flatten(0, 1))
+
+
+def _report_part(report: Callable[[float], None], start: float, share: float, done: float) -> None:
+    report(start + share * done)
 
 
 def null_scores(rule: Rule, d_model: int, d_head: int) -> Float[Tensor, "pair"]:

@@ -5,6 +5,7 @@ With unit factors `F` and `G` the Frobenius score is `‖F Gᵀ‖` (Elhage et a
 matrices are built, tile by tile. The cheaper form is used.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from itertools import combinations_with_replacement
 from typing import NamedTuple
@@ -21,6 +22,16 @@ Table = Float[Tensor, "writer reader"]
 Couplings = Float[Tensor, "writer d_head reader d_head"]
 
 _DEAD = 1e-3  # the tiled form leaves a dead edge at about 2.5e-5, so these are redone
+
+
+class _Tuning(NamedTuple):
+    width: int  # of a tile
+    readers: int  # whose tiles are built and used together
+    parts: int  # that a long inner product is split into, to keep every core busy
+
+
+_CPU = _Tuning(96, 96, 2)  # tiles stay in cache between being built and used
+_GPU = _Tuning(256, 256, 32)
 
 
 class Span(NamedTuple):
@@ -102,40 +113,46 @@ def direct(job: Job, reduce: Callable[[Couplings], Table]) -> Table:
 
 
 def _tiled_squares(job: Job) -> Table:
-    writers, readers = job.writers, job.readers
-    d = writers.shape[-1]
-    # On a CPU the tiles should stay in cache; on a GPU they should fill the card.
-    width = 256 if writers.is_cuda else 64
-    while width > 8 and 4 * width**2 * (len(writers) + len(readers)) > job.scratch:
+    writers, readers, d = job.writers, job.readers, job.writers.shape[-1]
+    tuning = _GPU if writers.is_cuda else _CPU
+    spans, width = _merge(job.spans, tuning.readers), tuning.width
+    most = max(span.stop - span.start for span in spans)
+    while width > 8 and 4 * width**2 * (len(writers) + most) > job.scratch:
         width //= 2
-    squares = writers.new_zeros(len(readers), len(writers))
-    buffers = [factors.new_empty(len(factors) * width**2) for factors in (writers, readers)]
-    spans = _merge(job.spans)
-    tiles = list(combinations_with_replacement(range(0, d, width), 2))
-    for index, (row, column) in enumerate(tiles):
+    buffers = writers.new_empty(len(writers) * width**2), writers.new_empty(most * width**2)
+    parts = math.gcd(tuning.parts, width, d)
+    sums = [writers.new_zeros(parts, stop - start, count) for start, stop, count in spans]
+    tiles = list(
+        combinations_with_replacement([slice(i, i + width) for i in range(0, d, width)], 2)
+    )
+    for index, (rows, columns) in enumerate(tiles):
         job.report(index / len(tiles))
-        written, read = (
-            _tile(factors[..., row : row + width], factors[..., column : column + width], buffer)
-            for factors, buffer in zip((writers, readers), buffers, strict=True)
-        )
-        mirrored = 1 if row == column else 2
-        for start, stop, count in spans:
-            squares[start:stop, :count].addmm_(read[start:stop], written[:count].T, alpha=mirrored)
-    return squares.T
+        written = _tile(writers, rows, columns, buffers[0], parts)
+        for (start, stop, count), total in zip(spans, sums, strict=True):
+            read = _tile(readers[start:stop], rows, columns, buffers[1], parts)
+            total.baddbmm_(read, written[:, :count].mT, alpha=1 if rows == columns else 2)
+    squares = writers.new_zeros(len(writers), len(readers))
+    for (start, stop, count), total in zip(spans, sums, strict=True):
+        squares[:count, start:stop] = total.sum(0).T
+    return squares
 
 
-def _tile(rows: Writers, columns: Writers, buffer: Tensor) -> Float[Tensor, "head cell"]:
-    shape = len(rows), rows.shape[-1], columns.shape[-1]
-    out = buffer[: shape[0] * shape[1] * shape[2]].view(shape)
-    return torch.bmm(rows.mT, columns, out=out).flatten(1)
+def _tile(
+    factors: Writers, rows: slice, columns: slice, buffer: Tensor, parts: int
+) -> Float[Tensor, "part head cell"]:
+    """One tile of each head's `FᵀF`, in parts that are multiplied side by side."""
+    left, right = factors[..., rows].mT, factors[..., columns]
+    shape = len(factors), left.shape[-2], right.shape[-1]
+    tile = torch.bmm(left, right, out=buffer[: math.prod(shape)].view(shape))
+    return tile.view(len(factors), parts, -1).transpose(0, 1)
 
 
-def _merge(spans: Sequence[Span], least: int = 72) -> list[Span]:
+def _merge(spans: Sequence[Span], least: int) -> list[Span]:
     """A narrow matrix product is slow: better to do a few needless pairs in a wider one."""
     merged: list[Span] = []
-    for span in spans:
+    for span in reversed(spans):
         if merged and merged[-1].stop - merged[-1].start < least:
-            span = span._replace(start=merged.pop().start)
+            span = merged.pop()._replace(start=span.start)
         merged.append(span)
     return merged
 

@@ -10,20 +10,17 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits.kernels.composition import BASELINE_SEED
+from circuits.scores.origin import FromModel
 from circuits.scores.table import Cell, PerEdge, edge_frame
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Scores:
+class Scores(FromModel):
     """Tensors are on the CPU, indexed by (writer, reader, kind), and NaN where there is no edge.
 
     A head's index is `layer * n_heads + head`, and the kinds are Q, K, V.
     """
 
-    model: str
-    fingerprint: str
-    n_layers: int
-    n_heads: int
     measure: str
     values: PerEdge
     z: PerEdge | None  # for measures whose null has a closed form
@@ -59,10 +56,9 @@ class Scores:
 
     def record(self) -> dict[str, Any]:
         """What a graph stores, so that its scores can be repeated."""
-        names = ("model", "fingerprint", "n_layers", "n_heads", "measure", "baseline")
-        settings = {"seed": BASELINE_SEED} | self.settings
+        measure = {"measure": self.measure, "baseline": self.baseline, "seed": BASELINE_SEED}
         notes = {"notes": list(self.notes)} if self.notes else {}
-        return {name: getattr(self, name) for name in names} | settings | notes
+        return self.origin() | measure | self.settings | notes
 
     def edge_records(self, cells: list[Cell]) -> list[dict[str, Any]]:
         """What a graph stores on each of these edges."""

@@ -1,0 +1,60 @@
+"""All of a model's scores beside TransformerLens's: `python -m benchmarks.scores [MODEL ...]`."""
+
+import argparse
+import time
+
+import torch
+from transformer_lens.model_bridge import TransformerBridge
+
+import circuits
+from benchmarks.measuring import extra_memory, matmul_rate, score_operations, seconds
+from circuits.scores.result import Scores
+
+
+def peer(name: str, ours: Scores) -> tuple[float, float, float]:
+    """Seconds, bytes, and the largest difference from ours. Folding is not timed."""
+    bridge = TransformerBridge.boot_transformers(name, device="cpu")
+    bridge.enable_compatibility_mode(disable_warnings=True)
+    found, start = [], time.perf_counter()
+    with torch.no_grad():
+        memory = extra_memory(
+            lambda: found.extend(bridge.all_composition_scores(k).scores for k in "QKV")
+        )
+    elapsed = time.perf_counter() - start
+    theirs = torch.stack(found, -1).view_as(ours.values)
+    return elapsed, memory, float((theirs - ours.values).nan_to_num().abs().max())
+
+
+def run(name: str, with_peer: bool, rate: float) -> None:
+    model = circuits.load(name, device="cpu")
+    arch = model.arch
+
+    def work() -> Scores:
+        return circuits.score(model, cache=False)
+
+    memory, elapsed = extra_memory(work), seconds(work, 7)
+    share = (
+        score_operations(arch.n_layers, arch.n_heads, arch.d_model, arch.d_head) / elapsed / rate
+    )
+    print(
+        f"{name}: {arch.n_edges:,} edges in {elapsed:.3f} s and {memory / 1e6:.0f} MB, at {share:.0%} of that rate"
+    )
+    if with_peer:
+        their_time, their_memory, difference = peer(model.name, work())
+        print(
+            f"  TransformerLens: {their_time:.1f} s and {their_memory / 1e6:.0f} MB, so "
+            f"{their_time / elapsed:.0f} times as long; scores differ by at most {difference:.1e}"
+        )
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=["gpt2"])
+    parser.add_argument("--no-peer", action="store_true", help="it needs 10 GB on GPT-2")
+    args = parser.parse_args()
+    rate = matmul_rate(torch.device("cpu"))
+    print(
+        f"{torch.get_num_threads()} threads multiply float32 matrices at {rate / 1e9:.0f} GFLOP/s"
+    )
+    for name in args.models:
+        run(name, not args.no_peer, rate)
