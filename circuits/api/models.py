@@ -1,6 +1,7 @@
 """From whatever names a model to the object that a verb needs."""
 
 import os
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +23,8 @@ ModelLike = Any
 
 Device = str | torch.device | None
 
+_BUILDING = threading.Lock()  # transformers changes global state while it builds a model
+
 
 @analysis_mode()
 def load(
@@ -41,10 +44,12 @@ def load(
         return model
     chosen, precision = choose_device(device), choose_dtype(dtype)
     if not isinstance(model, str | os.PathLike):
-        return load_object(model, tokenizer, chosen, precision)
+        with _BUILDING:
+            return load_object(model, tokenizer, chosen, precision)
     location = find(os.fspath(model), progress)
     progress("Loading the model", 0.0)
-    loaded = load_folder(location, chosen, precision)
+    with _BUILDING:
+        loaded = load_folder(location, chosen, precision)
     progress("Loading the model", 1.0)
     return loaded
 
@@ -73,7 +78,7 @@ def find(name: str, progress: Progress = silent) -> Location:
     """Where the named model is, once it has been downloaded or trained."""
     if _is_toy(name):
         return _checkpoint_of(name, toy.ensure_toy(progress))
-    if hub.is_folder(name) and runs.is_run(folder := Path(name).expanduser()):
+    if hub.is_folder(name) and runs.is_run(folder := hub.local_path(name)):
         return _checkpoint_of(name, folder)
     if found := teaching.find_local(name):
         return found

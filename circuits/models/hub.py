@@ -33,11 +33,7 @@ def locate(name: str, progress: Progress = silent) -> Location:
     found = find_local(name)
     if found is not None and (is_folder(name) or has_tokenizer(found.folder)):
         return found
-    if not _REPOSITORY.fullmatch(name):
-        raise InputError(
-            f"There is no folder {name!r}, and it is not a hub name. Check the path, or give a "
-            "name such as gpt2 or EleutherAI/pythia-70m."
-        )
+    check_name(name)
     try:
         return _download(name, progress)
     except InputError:
@@ -49,7 +45,7 @@ def locate(name: str, progress: Progress = silent) -> Location:
 def find_local(name: str) -> Location | None:
     """The model, if using it needs no download."""
     if is_folder(name):
-        path = Path(name).expanduser()
+        path = local_path(name)
         return Location(str(path.resolve()), path)
     if not _REPOSITORY.fullmatch(name):
         return None
@@ -66,8 +62,20 @@ def find_local(name: str) -> Location | None:
     return None
 
 
+def check_name(name: str) -> None:
+    if not _REPOSITORY.fullmatch(name):
+        raise InputError(
+            f"There is no folder {name!r}, and it is not a hub name. Check the path, or give a "
+            "name such as gpt2 or EleutherAI/pythia-70m."
+        )
+
+
 def is_folder(name: str) -> bool:
-    return os.path.isdir(os.path.expanduser(name))  # noqa: PTH111, PTH112 (these never raise)
+    return os.path.isdir(local_path(name))  # noqa: PTH112 (this one never raises)
+
+
+def local_path(name: str | os.PathLike[str]) -> Path:
+    return Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises on an unknown user)
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -88,11 +96,20 @@ def locate_tokenizer(name: str) -> Path:
     return [download_file(name, file) for file in files][0].parent
 
 
-def list_branches(name: str) -> dict[str, str]:
+def list_revisions(name: str) -> dict[str, str]:
     """Each branch's and tag's commit, by its name."""
     with hub_errors(name):
         refs = hf.list_repo_refs(full_name(name))
     return {ref.name: ref.target_commit for ref in [*refs.tags, *refs.branches]}
+
+
+def downloaded_revisions(name: str) -> dict[str, str]:
+    """The same, of those that are in the hub's cache on this machine."""
+    try:
+        found = [repo for repo in hf.scan_cache_dir().repos if repo.repo_id == full_name(name)]
+    except hf.errors.CacheNotFound:
+        return {}
+    return {ref: revision.commit_hash for repo in found for ref, revision in repo.refs.items()}
 
 
 def split_revision(name: str) -> tuple[str, str | None]:

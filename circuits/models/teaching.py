@@ -3,6 +3,7 @@
 These repositories keep checkpoints as files, not branches: `name@N` is `checkpoints/*_N.pth`.
 """
 
+import os
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -50,12 +51,12 @@ def checkpoint_files(files: Iterable[str]) -> dict[int, str]:
 
 def find_local(name: str) -> StateDictFile | None:
     """A `.pth` file, a folder laid out like one of the repositories, or one already downloaded."""
-    path = Path(name).expanduser()
+    path = hub.local_path(name)
     if hub.is_folder(name):
         if any(next(path.glob(f"{file}*"), None) for file in WEIGHT_FILES):
             return None
         return _in_folder(str(path.resolve()), path, None)
-    if path.suffix in SUFFIXES and hub.is_folder(str(path.parent)) and path.is_file():
+    if path.suffix in SUFFIXES and os.path.isfile(path):  # noqa: PTH113 (this one never raises)
         parent = path.parent.resolve()  # not the file: in the hub's cache that is a link to a blob
         folder = parent.parent if parent.name == "checkpoints" else parent
         return StateDictFile(str(parent / path.name), folder, path)

@@ -9,6 +9,7 @@ Each appears whole or not at all, so a run may be stopped at any moment.
 
 import dataclasses
 import json
+import os
 import re
 import shutil
 from dataclasses import dataclass
@@ -79,7 +80,8 @@ class Run:
 
 def is_run(folder: Path) -> bool:
     """Whether the folder says it is a run of ours. Other trainers write a `run.json` too."""
-    return (folder / MANIFEST).is_file() and read_json(folder / MANIFEST).get("format") == FORMAT
+    found = os.path.isfile(folder / MANIFEST)  # noqa: PTH113 (this one never raises)
+    return found and read_json(folder / MANIFEST).get("format") == FORMAT
 
 
 def open_run(folder: Path) -> Run:

@@ -8,7 +8,7 @@ import pytest
 import circuits
 from circuits.core.files import cache_folder
 
-_SOURCES = ("training/recipe", "training/language", "training/learner", "training/runs")
+_SOURCES = ("training/recipe", "training/language", "training/learner")
 
 
 @pytest.fixture(scope="session")

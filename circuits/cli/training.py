@@ -1,0 +1,102 @@
+"""`train` and `timeline`."""
+
+import argparse
+import dataclasses
+import sys
+import warnings
+from typing import TYPE_CHECKING
+
+from circuits.cli.common import Commands, add_command, preview, progress_bar, write_table
+from circuits.core.errors import InputError
+from circuits.core.verdicts import ABLATIONS
+from circuits.scores.measures import DEFAULT_MEASURE, MEASURES
+from circuits.tasks.registry import DEFAULT_TASK, TASKS
+from circuits.training.recipe import DATA, POSITIONS, Recipe
+
+if TYPE_CHECKING:
+    from circuits.training.runs import Run
+    from circuits.training.timeline import Timeline
+
+_SETTINGS = {
+    "layers": "attention layers",
+    "heads": "heads in each layer",
+    "width": "the residual stream's width, which the heads share",
+    "positions": "shortformer adds them to queries and keys only",
+    "data": "chains of words, or repeats at random places with the loss on the repeats alone",
+    "learning_rate": "AdamW's",
+    "init_scale": "the weights' standard deviation at the start",
+    "steps": "batches to learn from",
+}
+_SUMMARY_ROWS = 12
+
+
+def register(commands: Commands) -> None:
+    parser = add_command(commands, "train", train, "the run's folder (required)", model=False)
+    for name, about in _SETTINGS.items():
+        default = getattr(Recipe, name)
+        parser.add_argument(
+            f"--{name.replace('_', '-')}",
+            type=type(default),
+            default=default,
+            choices={"positions": POSITIONS, "data": DATA}.get(name),
+            help=f"{about} (default: {default})",
+        )
+    parser = add_command(commands, "timeline", timeline, "CSV, a row a step", model=False)
+    add = parser.add_argument
+    add("source", metavar="RUN", help="toy, a run, a folder of checkpoints, or a hub name")
+    add("--measure", choices=list(MEASURES), default=DEFAULT_MEASURE)
+    add("--edge", help="also write this edge's score and ablation effect, as in L0H3:L1H0:K")
+    add("--task", default=DEFAULT_TASK, help=f"for the ablation: {', '.join(TASKS)}, or a file")
+    add("--ablation", choices=ABLATIONS, help="default: resample if the task has pairs, else mean")
+    add("--at-most", type=int, metavar="N", help="use N checkpoints, spread through the list")
+    add("--scheduler", metavar="ADDRESS", help="run the checkpoints on this Dask cluster")
+    add("--dtype", choices=("float32", "bfloat16"), default="float32", help="of the weights")
+    add("--no-bos", dest="bos", action="store_false", help="add no start token")
+
+
+def train(args: argparse.Namespace) -> None:
+    """Train a small attention-only model, or resume a stopped run."""
+    if args.output is None:
+        raise InputError("train needs a folder for its checkpoints. Give one with -o FOLDER.")
+    recipe = Recipe(**{name: getattr(args, name) for name in (*_SETTINGS, "seed")})
+    from circuits.api.training import train
+
+    with progress_bar() as progress:
+        options = {"device": args.device, "watch": _report, "progress": progress}
+        run = train(args.output, **dataclasses.asdict(recipe), **options)
+    print(f"{_reading(run)}\n{len(run.checkpoints)} checkpoints are in {run.folder}.")
+
+
+def timeline(args: argparse.Namespace) -> None:
+    """Follow loss, head behaviour and scores over a model's checkpoints."""
+    from circuits.api.training import timeline
+
+    names = "edge task ablation at_most scheduler seed bos device dtype"
+    options = {name: getattr(args, name) for name in names.split()}
+    with progress_bar() as progress, warnings.catch_warnings(record=True) as caught:
+        result = timeline(args.source, args.measure, **options, progress=progress)
+    for message in dict.fromkeys([*result.warnings, *(str(each.message) for each in caught)]):
+        print(f"circuits: warning: {message}", file=sys.stderr)
+    table = result.frame()
+    if args.edge is not None:
+        table = table.join(result.edge_frame().set_index("step").add_prefix("edge_"), on="step")
+    every = -(-len(table) // _SUMMARY_ROWS)
+    rows = preview(table.iloc[::-every].iloc[::-1], _SUMMARY_ROWS)
+    write_table(args, table, f"{_headline(result)}\n\n{rows}")
+
+
+def _report(run: "Run") -> None:
+    from tqdm import tqdm
+
+    if run.step in run.recipe.checkpoint_steps:
+        tqdm.write(_reading(run), file=sys.stderr)
+
+
+def _reading(run: "Run") -> str:
+    _, loss, previous, induction = run.history[-1]
+    heads = f"previous token {previous:.2f}, induction {induction:.2f}"
+    return f"Step {run.step}: loss {loss:.3f}, {heads}"
+
+
+def _headline(result: "Timeline") -> str:
+    return f"{result.run}: {len(result.points)} checkpoints, {result.measure}.\n{result.summary()}"
