@@ -24,6 +24,7 @@ _SHOWN_ANSWERS = 4
 class TaskCheck:
     """`able` is a rule of thumb; `findings` gives the figures that it rests on."""
 
+    description: str
     able: bool
     findings: tuple[str, ...]
     warnings: tuple[str, ...]
@@ -33,30 +34,35 @@ class TaskCheck:
         """One row for each prompt that was run: its tokens, answers and metric."""
         return self.prompts.copy()
 
-    def __repr__(self) -> str:
+    def first_prompt(self) -> list[str]:
+        """Its tokens and its answers', a line each."""
         first = self.prompts.iloc[0]
         parts = [name for name in ("clean", "corrupt", "answer", "wrong") if name in first]
-        tokens = [f"  {name:8}{_middle_cut(first[name])}" for name in parts]
+        return [f"{name:8}{_middle_cut(first[name])}" for name in parts]
+
+    def __repr__(self) -> str:
+        tokens = [f"  {line}" for line in self.first_prompt()]
         warnings = [f"Warning: {warning}" for warning in self.warnings]
-        return "\n".join([self.findings[0], *tokens, *self.findings[1:], *warnings])
+        return "\n".join([self.description, *tokens, *self.findings, *warnings])
+
+
+def describe(task: Task) -> str:
+    """The task's size and metric, and how a user's table was read."""
+    size = f"{len(task):,} prompt{'s' * (len(task) > 1)}"
+    notes = getattr(task, "notes", ())
+    return " ".join([f"{task.name}: {size}, judged by {task.metric}.", *notes])
 
 
 def check_task(model: Model, task: Task, progress: Progress = silent) -> TaskCheck:
     """Runs the model on the prompts, or on an evenly spaced sample of a large task."""
     prompts = _run_sample(model, task, progress)
     able, evidence = _judge(model, task, prompts)
-    sample = "" if len(prompts) == len(task) else f", of which {len(prompts)} were run"
-    findings = [
-        f"{task.name}: {len(task):,} prompts{sample}. The metric is {task.metric}.",
-        *getattr(task, "notes", ()),
-        evidence,
-    ]
+    findings = [f"A sample of {len(prompts)} was run."] if len(prompts) < len(task) else []
+    findings.append(evidence)
     warnings = []
     if not able:
         spaces = " Check the answers' tokens, spaces included." if task.answers else ""
-        warnings.append(
-            f"{model.name} does this task poorly, so a circuit may mean little.{spaces}"
-        )
+        warnings.append(f"The model does this task poorly, so a circuit may mean little.{spaces}")
     if task.corrupt is not None:
         drop = prompts["metric"] - prompts["metric_corrupt"]
         clean, corrupt = prompts["metric"].mean(), prompts["metric_corrupt"].mean()
@@ -66,7 +72,8 @@ def check_task(model: Model, task: Task, progress: Progress = silent) -> TaskChe
                 "The corrupt prompts do not clearly lower the metric, and faithfulness divides "
                 "by that gap. Corrupt what the answer depends on, or add prompts."
             )
-    return TaskCheck(able, tuple(findings), tuple(warnings), prompts.drop(columns="relative"))
+    shown = prompts.drop(columns="relative")
+    return TaskCheck(describe(task), able, tuple(findings), tuple(warnings), shown)
 
 
 def check_ids_are_meant(model: Model, task: Task, column: str) -> None:

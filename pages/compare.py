@@ -1,0 +1,56 @@
+"""Two graphs: the edges that they share, and those where they differ."""
+
+import streamlit as st
+
+from circuits.api.exchange import DRAWN, compare_graphs
+from circuits.dashboard import address, comparing, display, frame
+from circuits.dashboard.text import sentence
+from circuits.graph.drawing import MAX_DRAWN
+from circuits.scores.measures import MEASURES
+
+with frame.page(
+    "Compare two graphs",
+    "Do two methods, tasks or tools find the same edges? Choose two graphs, such as a circuit "
+    "that you downloaded here and one from EAP-IG, then look at where they differ.",
+):
+    sources = {}
+    for side, column in zip(("first", "second"), st.columns(2), strict=True):
+        with column:
+            sources[side] = comparing.pick_source(side)
+    first, second = (comparing.side_of(side, source) for side, source in sources.items())
+    if first is None or second is None:
+        st.info("Choose both graphs. Every graph and circuit here has a Download JSON button.")
+        st.stop()
+
+    with st.container(horizontal=True, vertical_alignment="bottom", gap="large"):
+        count = address.choose_number(
+            st.slider, "Strongest edges drawn", "compared", DRAWN, 5, MAX_DRAWN, width=260
+        )
+        bound = address.bind("heads_only", bool(address.get("heads_only")), lambda on: on or None)
+        heads_only = st.toggle("Only edges between heads", **bound)
+    names = first.name, second.name
+    result = compare_graphs(first.graph, second.graph, heads_only=heads_only, names=names)
+    for note in result.notes:
+        st.warning(sentence(note))
+    with st.container(horizontal=True):
+        st.metric("Edges in both", f"{len(result.shared):,}")
+        st.metric("Only in the first", f"{len(result.only_first):,}")
+        st.metric("Only in the second", f"{len(result.only_second):,}")
+        st.metric("Jaccard", f"{result.jaccard:.2f}", help="Edges in both, over edges in either.")
+        st.metric("Heads in both", len(result.shared_heads))
+
+    table = result.frame()
+    if len(table):
+        display.show_chart(result.chart(count), "comparison", table.head(count))
+        st.caption(
+            "Width is an edge's strength beside the strongest of its own graph. Q enters a head at "
+            "the top, K in the middle and V at the bottom."
+        )
+    display.show_table(table, "comparison")
+    options = {"heads_only": heads_only or None, "names": names}
+    display.show_code(
+        "both = " + display.call("compare_graphs", first.code, second.code, **options),
+        "both.frame()",
+        f"both.chart({count})",
+        model=any(source in MEASURES for source in sources.values()),
+    )
