@@ -39,8 +39,7 @@ class Composition:
     bos: bool
 
     def __call__(self, model: Model) -> Entry:
-        scores = score(model, self.measure, bos=self.bos, cache=False)
-        return {field.name: getattr(scores, field.name) for field in dataclasses.fields(scores)}
+        return dataclasses.asdict(score(model, self.measure, bos=self.bos, cache=False))
 
 
 @dataclass(frozen=True, repr=False)

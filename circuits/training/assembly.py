@@ -3,6 +3,7 @@
 from circuits.core.cache import Entry
 from circuits.core.errors import InputError
 from circuits.core.progress import Progress, portion
+from circuits.models.architecture import Architecture
 from circuits.scores.result import Scores
 from circuits.training.schedule import Answers, Questions, Schedule
 from circuits.training.series import Series, Source
@@ -52,6 +53,7 @@ def assemble(
 
 
 def _point(source: Source, answers: Answers) -> Point:
-    scores = Scores(**answers["scores"]) if "scores" in answers else None
+    stored = answers.get("scores")
+    scores = Scores(**stored | {"arch": Architecture(**stored["arch"])}) if stored else None
     vitals, ablation = answers["vitals"], answers.get("ablation")
     return Point(source.step, source.name, **vitals, scores=scores, ablation=ablation)
