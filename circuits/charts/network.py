@@ -54,14 +54,17 @@ def network_chart(
     layers += _node_layers(drawing.nodes, half, x, y, selected, half * width / drawing.n_columns)
     return (
         alt.layer(*layers)
-        .properties(width=width, height=max(60, round(drawing.height + 8)))
+        .properties(width=width, height=max(60, round(drawing.height + 8)), autosize="pad")
         .configure_view(stroke=None)
         .configure_legend(orient="bottom", direction="horizontal", titleOrient="top")
     )
 
 
 def _points(edges: pd.DataFrame, half: float) -> pd.DataFrame:
-    """Each edge leaves and enters a box level, so that its curve shows where it is attached."""
+    """Each edge leaves and enters a box level, so that its curve shows where it is attached.
+
+    Its points travel as one string: a row for each would pass Altair's limit on rows.
+    """
     rows = []
     for name, kind, route in zip(edges["id"], edges["kind"], edges["route"], strict=True):
         (first, top), *lanes, (last, bottom) = route
@@ -69,8 +72,8 @@ def _points(edges: pd.DataFrame, half: float) -> pd.DataFrame:
         points = [(first, top + shift), (first + side, top + shift)]
         points += [(column + step, y) for column, y in lanes for step in (-side, side)]
         points += [(last - side, bottom + shift), (last, bottom + shift)]
-        rows.append((name, *zip(*points, strict=True), list(range(len(points))), *points[-2]))
-    table = pd.DataFrame(rows, columns=["id", "x", "y", "step", "end_x", "end_y"])
+        rows.append((name, " ".join(f"{x:.3f},{y:.1f}" for x, y in points), *points[-2]))
+    table = pd.DataFrame(rows, columns=["id", "points", "end_x", "end_y"])
     table["end_x"] -= 0.22 * half
     return table.merge(edges.drop(columns="route"), on="id")
 
@@ -84,7 +87,9 @@ def _edge_layers(
     tooltip += [f"{name}:N" for name in edges.columns if name not in hidden]
     curves = (
         alt.Chart(table)
-        .transform_flatten(["x", "y", "step"])
+        .transform_calculate(point="split(datum.points, ' ')", step="sequence(length(datum.point))")
+        .transform_flatten(["point", "step"])
+        .transform_calculate(x="+split(datum.point, ',')[0]", y="+split(datum.point, ',')[1]")
         .encode(x=x, y=y, detail="id:N", order="step:Q", tooltip=tooltip)
     )
     weight = alt.StrokeWidth(

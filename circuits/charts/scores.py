@@ -48,7 +48,8 @@ def overview_chart(scores: Scores) -> style.Chart:
 
 def heatmaps(table: pd.DataFrame, baseline: float, unit: str, title: str = "Score") -> style.Chart:
     """One panel for each kind, on one colour scale."""
-    reach = (table["score"] - baseline).abs().quantile(0.995)
+    reach = (table["score"] - baseline).abs().quantile(0.99)
+    scale = style.diverging(reach, baseline, floor=0.0) if baseline else style.sequential(reach)
     axis = alt.Axis(labelAngle=0, labelOverlap=True)
     return (
         alt.Chart(table)
@@ -56,7 +57,7 @@ def heatmaps(table: pd.DataFrame, baseline: float, unit: str, title: str = "Scor
         .encode(
             x=alt.X("reader:O", title=f"Reader {unit}", axis=axis),
             y=alt.Y("writer:O", title=f"Writer {unit}", axis=axis),
-            color=alt.Color("score:Q", scale=style.diverging(reach, baseline), title=title),
+            color=alt.Color("score:Q", scale=scale, title=title),
             tooltip=["id:N", "kind:N", alt.Tooltip("score:Q", format=".4f")],
             description="id",
         )
@@ -101,4 +102,4 @@ def histogram(table: pd.DataFrame, baseline: float) -> style.Chart:
     rule = alt.Chart(pd.DataFrame({"score": [baseline]})).mark_rule(
         strokeDash=[4, 3], color=style.GREY
     )
-    return (areas + rule.encode(x="score:Q")).properties(width=720, height=220)
+    return (areas + rule.encode(x="score:Q")).properties(width=720, height=280)

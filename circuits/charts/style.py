@@ -4,6 +4,7 @@ The colours are Okabe and Ito's, which colour-blind readers can tell apart, and 
 light and a dark page.
 """
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -26,11 +27,11 @@ def pick() -> alt.Parameter:
     return alt.selection_point(name=PICK, fields=["id"], toggle=False)
 
 
-def diverging(reach: float, centre: float = 0.0) -> alt.Scale:
-    """White at `centre`, blue below it and red above, saturating `reach` away."""
+def diverging(reach: float, centre: float = 0.0, floor: float = -math.inf) -> alt.Scale:
+    """White at `centre`, blue below and red above, saturating `reach` away or at `floor`."""
     reach = float(reach) or 1e-9
     return alt.Scale(
-        domain=[centre - reach, centre, centre + reach],
+        domain=[max(floor, centre - reach), centre, centre + reach],
         range=["#2166AC", "#FFFFFF", "#B2182B"],
         interpolate="lab",
         clamp=True,

@@ -1,17 +1,15 @@
 """The command line. Commands import torch when they run, so `--help` is instant."""
 
 import argparse
-import importlib.util
 import sys
 from collections.abc import Sequence
 
+from circuits.cli import ablation, discovery, exchange, explain, scores, tasks, tools, training
 from circuits.core.errors import InputError
 from circuits.core.version import __version__
 
-_GROUPS = ("scores", "ablation", "explain", "tasks", "discovery", "exchange", "training", "tools")
 
-
-def main(arguments: Sequence[str] | None = None) -> int:
+def build_parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="circuits",
         description="Find which attention heads talk to each other, and verify it by ablation.",
@@ -19,9 +17,13 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for group in _GROUPS:
-        if importlib.util.find_spec(f"circuits.cli.{group}"):
-            importlib.import_module(f"circuits.cli.{group}").register(commands)
+    for group in (scores, ablation, explain, tasks, discovery, exchange, training, tools):
+        group.register(commands)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = build_parser()
     args, unknown = parser.parse_known_args(arguments)
     if unknown and "passed_on" not in args:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")

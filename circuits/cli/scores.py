@@ -18,7 +18,7 @@ def register(commands: common.Commands) -> None:
     parser = common.add_command(commands, "graph", graph, "graph JSON")
     _add_measure_flags(parser)
     rules = parser.add_argument_group(
-        "selection", "Each narrows the graph, in this order. Given none, it is --standout 45."
+        "selection", "Each narrows the graph, in this order. Given none, it is --standout 60."
     )
     rules.add_argument("--threshold", type=float, metavar="X", help="the least excess")
     rules.add_argument("--top-k", type=int, metavar="N", help="the highest, by reader and kind")

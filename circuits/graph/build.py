@@ -9,7 +9,7 @@
 
 import copy
 from collections.abc import Iterable, Mapping
-from typing import Any, Protocol
+from typing import Any, Protocol, TypeAlias
 
 import networkx as nx
 
@@ -21,7 +21,7 @@ from circuits.graph.selection import Kept, Selection
 from circuits.scores.table import Cell, PerEdge
 
 FORMAT, VERSION = "head-circuits", 1
-Graph = nx.MultiDiGraph
+Graph: TypeAlias = nx.MultiDiGraph
 Key = tuple[str, str, str]
 Record = dict[str, Any]
 

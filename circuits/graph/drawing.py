@@ -6,7 +6,7 @@ import pandas as pd
 
 from circuits.graph.build import Graph, Record
 from circuits.graph.layout import Layout, lay_out
-from circuits.graph.queries import edge_name, latest_verification, strength
+from circuits.graph.queries import edge_name, latest_verification, members, strength
 
 MAX_DRAWN = 150
 """More edges than this cannot be read. Draw `queries.strongest(graph, MAX_DRAWN)` instead."""
@@ -24,7 +24,7 @@ def drawing(graph: Graph, layout: Layout | None = None) -> dict[str, Any]:
             "role": data.get("name") or data.get("label") or "",
         }
         | _texts(data, "label", "name", "note")
-        | ({"members": " ".join(data["members"])} if "depth" in data and "members" in data else {})
+        | ({"members": " ".join(members(name, data))} if "merged" in data else {})
         for name, data in graph.nodes(data=True)
     ]
     edges = [

@@ -11,7 +11,7 @@ import numpy as np
 
 from circuits.core.errors import InputError, first_line
 from circuits.core.files import check_size
-from circuits.core.nodes import INTO, is_head, node_order
+from circuits.core.nodes import INTO, is_head, node_fields, node_order
 from circuits.graph.build import FORMAT, VERSION, Graph, Record
 
 MAX_BYTES = 512_000_000  # all 1.5 million edges of a 7B model take 220 MB
@@ -151,6 +151,8 @@ def _structure_problems(content: Record) -> Iterator[str]:
     for node in content["nodes"]:
         if node["id"] in depth or node["id"] != node["id"].strip():
             yield f"the node {node['id']!r} is listed twice, or misspelt"
+        if any(node.get(name) not in (None, at) for name, at in node_fields(node["id"]).items()):
+            yield f"the node {node['id']} has another layer or head than its name says"
         depth[node["id"]] = node_order(node["id"])[0]
     heads = set(filter(is_head, depth))
     seen = set()

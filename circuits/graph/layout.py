@@ -13,6 +13,7 @@ import numpy as np
 
 from circuits.core.nodes import node_order
 from circuits.graph.build import Graph, Key
+from circuits.graph.queries import members
 
 NODE_ROOM, LANE_ROOM = 40.0, 9.0  # the height that each takes, in pixels
 _SWEEPS = 12
@@ -30,10 +31,7 @@ class Layout:
 
 def lay_out(graph: Graph) -> Layout:
     """The same graph always gets the same layout, whatever order it was built in."""
-    order = {
-        name: (data["depth"], 0) if "members" in data else node_order(name)
-        for name, data in graph.nodes(data=True)
-    }
+    order = {name: node_order(members(name, data)[0]) for name, data in graph.nodes(data=True)}
     depths = sorted({depth for depth, _ in order.values()})
     column: dict[Slot, int] = {
         name: depths.index(order[name][0]) for name in sorted(graph, key=lambda n: (order[n], n))

@@ -3,6 +3,7 @@
 import heapq
 from collections import defaultdict
 from collections.abc import Iterable
+from dataclasses import dataclass
 from typing import Literal
 
 import pandas as pd
@@ -11,6 +12,13 @@ from circuits.core.nodes import is_head, node_order
 from circuits.graph.build import Graph, Key, Record
 
 Folding = Literal["role", "layer"]
+
+
+@dataclass(frozen=True)
+class Merged:
+    """What a folded graph's node stands for. No file can hold one."""
+
+    members: list[str]
 
 
 def strength(data: Record) -> float:
@@ -26,6 +34,11 @@ def latest_verification(data: Record) -> Record | None:
     records = [r for r in data.get("verifications", []) if r.get("scope", "edge") == "edge"]
     exact = [record for record in records if record.get("exact", True)]
     return (exact or records or [None])[-1]
+
+
+def members(name: str, data: Record) -> list[str]:
+    """The nodes that a drawn node stands for, the earliest first."""
+    return data["merged"].members if isinstance(data.get("merged"), Merged) else [name]
 
 
 def edge_name(key: Key) -> str:
@@ -67,10 +80,7 @@ def around(graph: Graph, node: str) -> Graph:
 
 
 def folded(graph: Graph, by: Folding) -> Graph:
-    """For drawing only: heads merged by layer or by label, with their edges' strengths summed.
-
-    A merged node has `members`, and a `depth` that is its earliest member's.
-    """
+    """For drawing only: heads merged by layer or by label, with their edges' strengths summed."""
 
     def group(name: str) -> str:
         if not is_head(name):
@@ -82,12 +92,12 @@ def folded(graph: Graph, by: Folding) -> Graph:
 
     small = Graph()
     small.graph.update(graph.graph)
-    members = defaultdict(list)
+    groups = defaultdict(list)
     for name in sorted(graph, key=node_order):
-        members[group(name)].append(name)
-    for merged, names in members.items():
-        data = graph.nodes[merged] if merged in graph else {"members": names}
-        small.add_node(merged, **data | {"depth": node_order(names[0])[0]})
+        groups[group(name)].append(name)
+    for merged, names in groups.items():
+        data = graph.nodes[merged] if merged in graph else {"merged": Merged(names)}
+        small.add_nodes_from([(merged, data)])
     for writer, reader, kind, data in graph.edges(keys=True, data=True):
         key = group(writer), group(reader), kind
         if key[0] != key[1]:

@@ -14,7 +14,7 @@ from circuits.core.errors import InputError, check_choice, check_count
 from circuits.core.heads import KINDS
 from circuits.scores.table import PerEdge
 
-DEFAULT_EDGES = 45
+DEFAULT_EDGES = 60
 Kept = Bool[Tensor, "writer reader kind"]
 
 

@@ -58,7 +58,13 @@ def _architecture(name: str, bridge: Any) -> Architecture:
     cfg = bridge.cfg
     if cfg.architecture == "TransformerLensNative":
         return _native_architecture(cfg)
-    arch = read_architecture(name, bridge.original_model.config.to_dict())
+    config = bridge.original_model.config.to_dict()
+    if config.get("scale_attn_weights") is False:
+        raise UnsupportedModelError(
+            f"{name} cannot be run: TransformerLens ignores scale_attn_weights=False, so our "
+            "replay cannot be checked. Its scores still work, from its folder."
+        )
+    arch = read_architecture(name, config)
     embed_scale = float(getattr(bridge.embed.original_component, "embed_scale", 1.0))
     arch = dataclasses.replace(arch, embed_scale=embed_scale)
     if arch.family in LAYOUTS:

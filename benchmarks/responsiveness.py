@@ -1,0 +1,75 @@
+"""Start-up and redraw times: `python -m benchmarks.responsiveness [MODEL]`. Needs Chromium."""
+
+import os
+import shutil
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any
+
+from playwright.sync_api import sync_playwright
+
+from benchmarks.measuring import seconds
+from tests.support.dashboard import CHROMIUM_FLAGS, Tab, serve
+
+_EDGES = "document.querySelectorAll('path[aria-label*=\":L\"]').length"
+
+
+def start_up() -> None:
+    def timed(*arguments: str) -> float:
+        def run() -> None:
+            with tempfile.TemporaryDirectory() as empty:
+                fresh = os.environ | {"CIRCUITS_CACHE": empty}
+                subprocess.run(
+                    [sys.executable, *arguments], env=fresh, check=True, capture_output=True
+                )
+
+        return seconds(run)
+
+    imports, scores = timed("-c", "import torch, pandas"), timed("-m", "circuits", "scores", "gpt2")
+    print(
+        f"import torch, pandas: {imports:.2f} s; circuits scores gpt2, uncached: {scores:.2f} s, {scores / imports:.2f} times that"
+    )
+    print(f"circuits --help: {timed('-m', 'circuits', '--help'):.2f} s")
+
+
+def redraw(tab: Any, label: str) -> float:
+    """From a key press on a slider until the chart holds another number of edges."""
+    times = []
+    for key in ("PageUp", "PageDown") * 4:
+        tab.page.get_by_role("slider", name=label).focus()
+        before, start = tab.page.evaluate(_EDGES), time.perf_counter()
+        tab.page.keyboard.press(key)
+        tab.page.wait_for_function(f"![0, {before}].includes({_EDGES})")
+        times.append(time.perf_counter() - start)
+        tab.settle()
+    return statistics.median(times)
+
+
+def dashboard(model: str) -> None:
+    with (
+        tempfile.TemporaryDirectory() as folder,
+        serve(Path(folder) / "log") as url,
+        sync_playwright() as playwright,
+    ):
+        browser = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=CHROMIUM_FLAGS
+        )
+        tab, start = Tab(browser, url), time.perf_counter()
+        tab.page.goto(url)
+        tab.page.get_by_role("button", name="toy").wait_for()
+        print(f"first page of a fresh server: {time.perf_counter() - start:.2f} s")
+        for rule, label in (("standout", "Edges"), ("threshold", "Least excess")):
+            tab.open("graph", model=model, rule=rule)
+            if "Compute the scores" in tab.text():
+                tab.press("Compute the scores")
+            print(f"redraw after moving the slider {label!r}: {redraw(tab, label):.2f} s")
+
+
+if __name__ == "__main__":
+    if len(sys.argv) == 1:
+        start_up()
+    dashboard(sys.argv[1] if len(sys.argv) > 1 else "gpt2")
