@@ -14,7 +14,7 @@ import pandas as pd
 from circuits.charts import heatmaps, style
 from circuits.charts.parts import scale_for
 
-_GRID_CELLS = 32_000  # over all of a grid's maps; the mask hides about half
+_NOTEBOOK_CELLS = 4250  # with the diagonals, under the 5,000 rows that Altair shows unasked
 _GAP = 0.16  # between a grid's maps, as a share of their side
 _LINE_LETTERS, _LETTER_PIXELS, _LINE_PIXELS = 96, 7.5, 24
 
@@ -57,9 +57,10 @@ def map_grid(
     title: str,
     signed: bool = True,
     columns: int = 4,
+    budget: int = _NOTEBOOK_CELLS,
 ) -> style.Chart:
-    """Small maps on one scale. A click picks a map's name."""
-    side = min(heatmaps.MAX_TOKENS_DRAWN, math.isqrt(_GRID_CELLS // len(maps)))
+    """Small maps on one scale, in about `budget` cells. A click picks a map's name."""
+    side = min(heatmaps.MAX_TOKENS_DRAWN, math.isqrt(2 * budget // len(maps)))
     columns, rows = min(columns, len(maps)), math.ceil(len(maps) / columns)
     down, across = np.divmod(np.arange(len(maps)), columns)
     names = pd.DataFrame({"id": list(maps), "x": across * (1 + _GAP), "y": down * (1 + _GAP)})

@@ -67,11 +67,15 @@ class Channels:
         ]
         return pd.DataFrame(rows)
 
-    def chart(self) -> style.Chart:
+    def matrix(self) -> pd.DataFrame:
         """The writer's directions against the reader's, each from its strongest."""
         matrix = pd.DataFrame(self.svd.coupling.numpy())
-        matrix = matrix.rename_axis(index="written_direction", columns="read_direction")
-        return matrix_heatmap(matrix, "coupling").properties(width=420, height=420)
+        return matrix.rename_axis(index="written_direction", columns="read_direction")
+
+    def chart(self, size: int = 64) -> style.Chart:
+        """That matrix, for up to `size` directions a side."""
+        drawn = matrix_heatmap(self.matrix().iloc[:size, :size], "coupling")
+        return drawn.properties(width=320, height=320)
 
     def _highest(self, values: Float[Tensor, "vocab"]) -> list[str]:
         return self.vocabulary.pieces(values.topk(min(_LISTED, len(values))).indices.tolist())

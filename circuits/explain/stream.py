@@ -53,7 +53,8 @@ def split_stream(
         if block.mlp is not None:
             output = block.mlp(resid if block.mlp.parallel else resid + added)
             parts[mlp_name(layer)] = read(output[0])
-            resid = resid + added + output
+            # In the model's own order, since Pythia's later layers magnify a last-bit change.
+            resid = output + added + resid if block.mlp.parallel else resid + added + output
         else:
             resid = resid + added
     return parts, resid

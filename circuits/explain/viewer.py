@@ -50,6 +50,11 @@ class Patterns:
         layer, index = self.arch.head(head)
         return self._layers[layer].rows(slice(index, index + 1), slice(None))[0].numpy()
 
+    def layer(self, layer: int) -> dict[str, np.ndarray]:
+        """The patterns of a layer's heads, by name."""
+        check_count("The layer", layer, 0, self.arch.n_layers - 1)
+        return {str(head): self.pattern(head) for head in self.arch.heads if head.layer == layer}
+
     def search(self, query: int, key: int) -> pd.DataFrame:
         """Every head, ranked by its attention from the token at `query` to that at `key`."""
         self.text.check_cell(query, key)
@@ -80,9 +85,7 @@ class Patterns:
 
     def layer_chart(self, layer: int) -> style.Chart:
         """A small map for each of the layer's heads."""
-        check_count("The layer", layer, 0, self.arch.n_layers - 1)
-        maps = {str(head): self.pattern(head) for head in self.arch.heads if head.layer == layer}
-        return token_views.map_grid(maps, self.text.pieces, "attention", signed=False)
+        return token_views.map_grid(self.layer(layer), self.text.pieces, "attention", signed=False)
 
 
 def record_patterns(model: Model, text: Text, progress: Progress) -> Patterns:

@@ -168,7 +168,7 @@ def test_real_scores_and_logits_add_up(real, gpt2, name):
 
     logits = own.logits[range(len(ids) - 1), list(ids[1:])]
     assert (attribution.shares.sum(0) - logits).abs().max() < 1e-4 * logits.abs().max()
-    for layer in (0, 5, model.arch.n_layers - 1):
+    for layer in (0, 5, 10, model.arch.n_layers - 1):
         result = circuits.decompose(model, f"L{layer}H7", PROSE)
         assert relative_miss(result, own.scores[layer][7]) < 1e-4
 

@@ -73,7 +73,7 @@ def test_a_long_text_is_drawn_a_window_at_a_time_and_every_position_can_be_reach
 
     assert len(cells) == 64 * 64
     assert (cells["query"].max(), cells["key"].min()) == (511, 10)
-    assert len(viewer.layer_chart(0).layer[0].data) < 10_000
+    assert len(viewer.layer_chart(0).layer[0].data) <= 5000
 
 
 def test_a_pooled_map_keeps_each_squares_largest_cell():

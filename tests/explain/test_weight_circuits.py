@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 import circuits
 from circuits.core.progress import silent
@@ -93,6 +94,27 @@ def test_ranks_are_exact_across_tiles_and_ties_are_no_match(monkeypatch):
 
     assert torch.equal(ranks, (dense > dense.diag()[:, None]).sum(-1).clamp(max=5))
     assert (token_circuits.own_ranks(0 * left, left, silent) == 5).all()
+
+
+class LargestTensor(TorchFunctionMode):
+    size = 0
+
+    def __torch_function__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.size = max(self.size, result.numel() if isinstance(result, torch.Tensor) else 0)
+        return result
+
+
+def test_no_view_holds_a_vocabulary_by_vocabulary_matrix():
+    model = circuits.load(small_model("gpt2", vocab_size=20_000))
+
+    with LargestTensor() as largest:
+        for arguments in (["L1H0"], ["L1H0", "QK"], ["L0H0:L1H0:K"], ["L0H0:L1H0:V"]):
+            circuit = circuits.weight_circuit(model, *arguments)
+            assert len(circuit.chart().data) == 32 * 32
+        circuits.edge_channels(model, "L0H0:L1H0:V").tokens()
+
+    assert 20_000 < largest.size < 20_000**2 / 100
 
 
 @pytest.mark.parametrize("norm", [None, "LN"])

@@ -1,0 +1,195 @@
+"""What the pages that explain share: the text, its tokens, and maps over them."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import streamlit as st
+
+from circuits.charts import heatmaps, style, token_views
+from circuits.dashboard import address, display
+from circuits.dashboard.jobs import compute
+from circuits.dashboard.models import model_key
+from circuits.dashboard.store import RESULTS, Store
+from circuits.explain.text import read_text
+from circuits.models.model import Model, Weights
+from circuits.tasks.prose import task_texts
+
+_QUICK_OPERATIONS = 4e11  # a few seconds on a laptop
+_GRID_CELLS = 16_000
+_PAINTED_TOKENS = 512
+_ADDRESS_LETTERS = 500
+_SOURCES = {"random": "Random tokens, twice", "prose": "Built-in prose", "typed": "Your own"}
+_EXAMPLE = "Pilot Ingrid Valtonen came aboard, and pilot Ingrid Valtonen took the helm."
+
+LARGE = Store(capacity=12)  # for results of up to hundreds of megabytes each
+
+
+class Prompt(NamedTuple):
+    options: dict[str, Any]  # for a verb that takes a text
+    length: int
+
+
+def show_view(name: str, views: Mapping[str, Callable[[], None]]) -> None:
+    """Offers a page's views, and runs only the chosen one."""
+    look: dict[str, Any] = {"horizontal": True, "label_visibility": "collapsed"}
+    views[address.choose(st.radio, "View", name, list(views), **look)]()
+
+
+def run(
+    verb: Callable[..., Any],
+    model: Weights,
+    *arguments: Any,
+    button: str | None = None,
+    store: Store = LARGE,
+    **options: Any,
+) -> tuple[Any, str]:
+    """A verb's result and the call that gives it. Stops the page until any button is pressed."""
+    code = display.call(verb.__name__, "model", *map(repr, arguments), **options)
+    result = compute(  # type: ignore[call-overload]
+        (model_key(model), code),
+        lambda progress: verb(model, *arguments, progress=progress, **options),
+        button,
+        store=store,
+    )
+    if result is None:
+        st.stop()
+    return result, code
+
+
+def run_small(
+    verb: Callable[..., Any], model: Weights, *args: Any, **options: Any
+) -> tuple[Any, str]:
+    """The same for a result that is small, and so kept for longer."""
+    return run(verb, model, *args, store=RESULTS, **options)
+
+
+def if_slow(button: str, model: Weights, tokens: int) -> str | None:
+    """The button to ask with, if running the model on this many tokens takes a while."""
+    operations = 24 * model.arch.n_layers * model.arch.d_model**2 * tokens
+    return button if operations > _QUICK_OPERATIONS else None
+
+
+def pick_settings() -> dict[str, Any]:
+    """The seed and the start token, as options, where they are not the defaults."""
+    with st.popover("Settings"):
+        seed = address.choose_number(st.number_input, "Seed", "task_seed", 0, 0, 2**31)
+        kept = address.option("bos", [True, False])
+        bos = st.checkbox("Add the start token", **address.bind("bos", kept))
+    return ({"seed": seed} if seed else {}) | ({} if bos else {"bos": False})
+
+
+def pick_text(model: Model) -> Prompt:
+    sources = list(_SOURCES) if model.vocabulary.tokenizer is not None else ["random"]
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        source = address.choose(
+            st.radio, "Text", "source", sources, format_func=_SOURCES.get, horizontal=True
+        )
+        options = pick_settings()
+    if source != "random":
+        options["text"] = task_texts(model)[0] if source == "prose" else _typed_text(model)
+    return Prompt(options, len(read_text(model, **{"text": None} | options)))
+
+
+def _typed_text(model: Model) -> str:
+    key = f"text_for_{model.name}"
+    if key not in st.session_state:
+        st.session_state[key] = address.get("text") or (
+            task_texts(model)[0] if model.own_text else _EXAMPLE
+        )
+    text = st.text_area("Your text", key=key, persist_state="session", height=80)
+    address.put(text=text if len(text) <= _ADDRESS_LETTERS else None)
+    return text
+
+
+def pick_token(label: str, name: str, pieces: Sequence[str], default: int, first: int = 0) -> int:
+    """A position, offered with its token."""
+
+    def describe(position: int) -> str:
+        return f"{position}: {style.token_label(pieces[position])}"
+
+    positions = list(range(first, len(pieces)))
+    return address.choose(
+        st.selectbox, label, name, positions, default, format_func=describe, width=220
+    )
+
+
+def pick_cell(pieces: Sequence[str], pattern: np.ndarray) -> tuple[int, int]:
+    """(query, key). By default, where the pattern is highest away from the first token."""
+    later = np.nan_to_num(pattern[1:, 1:])
+    with st.container(horizontal=True):
+        query = pick_token("From the token", "query", pieces, int(later.max(-1).argmax()) + 1)
+        best = int(later[query - 1].argmax()) + 1 if query else 0
+        return query, pick_token("To the token", "key", pieces[: query + 1], best)
+
+
+def choose_cell(clicked: str) -> None:
+    query, key = clicked.split(":")
+    address.put(query=query, key=key)
+
+
+def show_token_map(
+    values: np.ndarray,
+    pieces: Sequence[str],
+    title: str,
+    name: str,
+    signed: bool = True,
+    on_pick: Callable[[str], None] | None = None,
+) -> None:
+    """A (query, key) map. A long one gets an overview, and a window that reaches every cell."""
+    corner, spare = (0, 0), len(pieces) - heatmaps.MAX_TOKENS_DRAWN
+    if spare > 0:
+        overview, controls = st.columns(2)
+        with overview:
+            show_map_grid({"All tokens": values}, pieces, title, f"{name}-overview", signed)
+        with controls:
+            st.caption(f"The map below shows {heatmaps.MAX_TOKENS_DRAWN} tokens a side.")
+            first = address.choose_number(st.slider, "First query", "first_query", 0, 0, spare)
+            back = address.choose_number(st.slider, "Keys start this far back", "back", 0, 0, spare)
+        corner = first, max(0, first - back)
+    chart = token_views.token_map(values, pieces, title, signed, corner)
+    display.show_chart(chart, name, chart.data.drop(columns="id"), on_pick)
+
+
+def show_map_grid(
+    maps: Mapping[str, np.ndarray],
+    pieces: Sequence[str],
+    title: str,
+    name: str,
+    signed: bool = True,
+    on_pick: Callable[[str], None] | None = None,
+) -> None:
+    columns = 3 if len(maps) <= 9 else 4
+    chart = token_views.map_grid(maps, pieces, title, signed, columns, _GRID_CELLS)
+    cells = chart.layer[0].data.drop(columns=["x", "y", "side"])
+    display.show_chart(chart, name, cells.rename(columns={"id": "map"}), on_pick)
+
+
+def show_painted(
+    values: pd.Series,
+    pieces: Sequence[str],
+    title: str,
+    name: str,
+    signed: bool = True,
+    on_pick: Callable[[str], None] | None = None,
+) -> None:
+    """`values` is indexed by position. Tokens without one are left white."""
+    every = values.reindex(range(len(pieces)))
+    table = pd.DataFrame({"position": every.index, "token": pieces, "value": every.to_numpy()})
+    shown = every.iloc[
+        pick_window("First token shown", "first_painted", len(every), _PAINTED_TOKENS)
+    ]
+    display.show_chart(token_views.painted_text(shown, pieces, title, signed), name, table, on_pick)
+
+
+def pick_window(label: str, name: str, length: int, size: int) -> slice:
+    """At most `size` of `length` things. There is a slider only if they do not all fit."""
+    spare = length - size
+    first = address.choose_number(st.slider, label, name, 0, 0, spare) if spare > 0 else 0
+    return slice(first, first + size)
+
+
+def long_form(matrix: pd.DataFrame) -> pd.DataFrame:
+    """A matrix as the rows of a chart's download."""
+    return matrix.stack().rename("value").reset_index()

@@ -1,0 +1,90 @@
+"""Views of weights that the pages for a head and for an edge both show."""
+
+from typing import Any
+
+import streamlit as st
+
+from circuits.api.explain import rank_paths, weight_circuit
+from circuits.charts import style
+from circuits.core.heads import Head
+from circuits.dashboard import address, display, explaining, frame
+from circuits.explain.token_circuits import TokenCircuit
+from circuits.models.model import Model
+
+_QUICK_ENTRIES = 1e8  # of a vocabulary × vocabulary matrix
+
+
+def pick_weight_options(model: Model, layer: int, scores: bool) -> dict[str, Any]:
+    """The extended embedding as `layer` reads it, and the distance if `scores` depend on it."""
+    options: dict[str, Any] = {}
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        if layer > 0 and model.network.blocks[0].mlp is not None:
+            hint = "The extended embedding adds the first MLP's output, as GPT-2's heads see it."
+            kinds = ["plain", "extended"]
+            if (
+                address.choose(
+                    st.radio, "Embedding", "embedding", kinds, horizontal=True, help=hint
+                )
+                != "plain"
+            ):
+                options["extended"] = True
+        if scores and model.arch.positions == "rotary":
+            label, most = "Query–key distance", model.arch.n_ctx - 1
+            if distance := address.choose_number(
+                st.number_input, label, "distance", 0, 0, most, width=150
+            ):
+                options["distance"] = distance
+    return options
+
+
+def show_token_circuit(model: Model, *arguments: Any, **options: Any) -> None:
+    """Takes `weight_circuit`'s arguments."""
+    button = "Rank every token" if model.vocabulary.size**2 > _QUICK_ENTRIES else None
+    circuit, code = explaining.run(weight_circuit, model, *arguments, button=button, **options)
+    with st.container(horizontal=True):
+        hint = "The share of the vocabulary whose own column is this high in its row."
+        st.metric("Own token is top 1", f"{circuit.top1:.1%}", help=hint)
+        st.metric("Own token is in the top 5", f"{circuit.top5:.1%}", help=hint)
+        if circuit.copying is not None:
+            hint = "Σλ / Σ|λ| over the eigenvalues: 1 copies, −1 suppresses."
+            st.metric("Copying score", f"{circuit.copying:.3f}", help=hint)
+    st.caption("A random sample of tokens. A red diagonal means that tokens pick out themselves.")
+    display.show_chart(circuit.chart(), "circuit", explaining.long_form(circuit.sample()))
+    st.subheader("One token's row", anchor=False)
+    token = _pick_word(circuit)
+    with frame.show_errors():
+        table = circuit.top_tokens(token)
+        display.show_table(table.assign(token=table["token"].map(style.token_label)), "tokens")
+    lines = "circuit.frame()", f"circuit.top_tokens({token!r})", "circuits.chart(circuit)"
+    display.show_code(f"circuit = {code}", *lines)
+
+
+def _pick_word(circuit: TokenCircuit) -> str | int:
+    vocabulary, example = circuit.vocabulary, int(circuit.sample().index[5 % len(circuit.sample())])
+    if vocabulary.tokenizer is None:
+        return address.choose_number(
+            st.number_input, "Token id", "token_id", example, 0, vocabulary.size - 1
+        )
+    hint = f"Empty means {style.token_label(vocabulary.piece(example))}"
+    typed = st.text_input(
+        "A token, with its leading space if it has one",
+        placeholder=hint,
+        width=320,
+        **address.bind("token", address.get("token", "")),
+    )
+    return typed or example
+
+
+def show_paths(model: Model, reader: Head, writer: Head | None = None) -> None:
+    st.caption(
+        "A writer can reach a reader through a head between them. `score` is the path's, from "
+        f"weights alone (unrelated heads score about {1 / model.arch.d_model:.4f}); `direct` is "
+        "that of the edge which skips the middle head. Verify a path's two edges next."
+    )
+    heads = [str(head) for head in (reader, writer) if head is not None]
+    button = explaining.if_slow("Rank the paths", model, 256)
+    paths, code = explaining.run(rank_paths, model, *heads, button=button)
+    kind = address.choose(st.radio, "Into its", "path_kind", ["any input", *"QKV"], horizontal=True)
+    table = paths.frame()
+    display.show_table(table if kind == "any input" else table[table["kind"] == kind], "paths")
+    display.show_code(f"{code}.frame()")

@@ -1,0 +1,59 @@
+"""One head: why it attends where it does, and what its weights do to tokens."""
+
+from functools import partial
+
+import streamlit as st
+
+from circuits.api.explain import weight_circuit
+from circuits.core.heads import Head
+from circuits.dashboard import display, explaining, frame, pickers, score_views, weight_views
+from circuits.dashboard.models import require_model
+from circuits.models.model import Model
+
+
+def show_ov(model: Model, head: Head) -> None:
+    st.caption("The OV circuit: which tokens the head promotes when it attends to a token.")
+    others = [str(other) for other in model.arch.heads if other != head]
+    added = st.multiselect("Sum it with these heads", others, width=420)
+    heads = [head, *map(Head.parse, added)]
+    options = weight_views.pick_weight_options(model, min(heads).layer, scores=False)
+    weight_views.show_token_circuit(model, [str(each) for each in heads], "OV", **options)
+
+
+def show_qk(model: Model, head: Head) -> None:
+    st.caption("The token QK circuit: which key token each query token seeks, context aside.")
+    options = weight_views.pick_weight_options(model, head.layer, scores=True)
+    weight_views.show_token_circuit(model, str(head), "QK", **options)
+
+
+def show_positions(model: Model, head: Head) -> None:
+    st.caption("The positional QK circuit: where the head would attend if it saw only positions.")
+    circuit, code = explaining.run(weight_circuit, model, str(head), "position")
+    st.metric("Mean attention to the previous position", f"{circuit.previous_token:.3f}")
+    names = [str(position) for position in range(len(circuit.pattern))]
+    explaining.show_token_map(circuit.pattern, names, "attention", "positions", signed=False)
+    st.subheader("The position embedding's main components", anchor=False)
+    st.caption("Principal components, each with its share of the variance.")
+    display.show_chart(circuit.component_chart(), "components", circuit.component_frame())
+    display.show_code(f"circuit = {code}", "circuit.chart()", "circuit.component_chart()")
+
+
+with frame.page(
+    "This head",
+    "Why does this head attend where it does, and what does it pass on? Find the part that steers "
+    "it, then verify that edge.",
+):
+    model = require_model()
+    head = pickers.pick_head(model)
+    views = {
+        "Why it attends": score_views.show_pairs,
+        "One cell": score_views.show_cell,
+        "Norms": score_views.show_norms,
+        "OV circuit": show_ov,
+        "Token QK": show_qk,
+        "Positional QK": show_positions,
+        "Paths into it": weight_views.show_paths,
+    }
+    explaining.show_view(
+        "head_view", {name: partial(show, model, head) for name, show in views.items()}
+    )

@@ -1,0 +1,133 @@
+"""All heads: their roles, and their attention on a text."""
+
+from functools import partial
+
+import pandas as pd
+import streamlit as st
+
+from circuits.api.explain import attention, head_roles
+from circuits.charts import heatmaps, style
+from circuits.charts.parts import position_lines
+from circuits.core.heads import Head
+from circuits.dashboard import address, display, explaining, frame, pickers
+from circuits.dashboard.models import require_model
+from circuits.explain.roles import RESPELLED
+from circuits.explain.viewer import Patterns
+from circuits.models.model import Model
+
+MEANINGS = {
+    "previous_token": "**Previous token.** Attention to the token just before.",
+    "induction": "**Induction.** To the token after this one's earlier copy.",
+    "duplicate_token": "**Duplicate token.** To this token's earlier copy.",
+    RESPELLED: "**Respelled induction.** When the copy differs in case or leading space.",
+    "current_token": "**Current token.** To the token itself.",
+    "first_token": "**First token.** To position 0.",
+}
+
+
+def show_roles(model: Model) -> None:
+    options = explaining.pick_settings()
+    button = explaining.if_slow("Find the roles", model, 816)
+    roles, code = explaining.run_small(head_roles, model, button=button, **options)
+    table = roles.frame()
+    start = "after a start token" if roles.start_token else "with no start token"
+    st.caption(f"Mean attention on {roles.period} random tokens given twice, {start}.")
+    cells = [cell for _ in range(len(MEANINGS) // 2) for cell in st.columns(2)]
+    for cell, (score, meaning) in zip(cells, MEANINGS.items(), strict=True):
+        with cell:
+            st.markdown(meaning)
+            if table[score].isna().all():
+                st.info("This model has too few words that are spelt in two ways to measure it.")
+            else:
+                chart = roles.chart(score).properties(
+                    width=260, height=min(300, 26 * model.arch.n_layers)
+                )
+                display.show_chart(chart, score, table[["head", score]], pickers.open_head)
+
+    st.subheader("Labels", anchor=False)
+    st.caption(f"{roles.rule} The graph carries the same labels.")
+    labelled = table[table["label"] != ""].set_index(["head", "label"]).reset_index()
+    display.show_table(labelled, "roles", roles.frame)
+
+    st.subheader("Loss by position", anchor=False)
+    st.caption(
+        "Nothing predicts the first block. If the loss falls on its repeat, the model looks back."
+    )
+    losses = roles.loss_frame()
+    display.show_chart(position_lines(losses, "loss", "block"), "loss", losses)
+    display.show_code(
+        f"roles = {code}", "roles.frame()", "roles.loss_frame()", "roles.chart('induction')"
+    )
+
+
+def read(model: Model) -> tuple[Patterns, str]:
+    prompt = explaining.pick_text(model)
+    button = explaining.if_slow("Read the text", model, prompt.length)
+    viewer, code = explaining.run(attention, model, button=button, **prompt.options)
+    return viewer, f"viewer = {code}"
+
+
+def show_head(model: Model) -> None:
+    viewer, code = read(model)
+    pieces = viewer.text.pieces
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        head = pickers.pick_head(model)
+        query = explaining.pick_token("From the token", "query", pieces, len(pieces) - 1)
+        st.button("Explain this head", on_click=pickers.open_head, args=(str(head),))
+    pattern = viewer.pattern(head)
+    st.caption("Where that token looks. Click another token to look from there.")
+    row = pd.Series(pattern[query])
+    explaining.show_painted(
+        row, pieces, "attention", "row", False, lambda at: address.put(query=at)
+    )
+    explaining.show_token_map(
+        pattern, pieces, "attention", "pattern", False, explaining.choose_cell
+    )
+    display.show_code(code, f"viewer.pattern('{head}')", f"viewer.chart('{head}')")
+
+
+def show_layer(model: Model) -> None:
+    viewer, code = read(model)
+    layers, current = range(model.arch.n_layers), address.get("head") or ""
+    default = next((head.layer for head in model.arch.heads if str(head) == current), 0)
+    layer = address.choose(st.selectbox, "Layer", "viewed_layer", layers, default, width=140)
+    st.caption("Queries run down and keys across. Click a head to enlarge it.")
+    explaining.show_map_grid(
+        viewer.layer(layer), viewer.text.pieces, "attention", "layer", False, enlarge
+    )
+    display.show_code(code, f"viewer.layer_chart({layer})")
+
+
+def enlarge(head: str) -> None:
+    address.put(head=Head.parse(head), roles_view="One head's attention")
+
+
+def show_search(model: Model) -> None:
+    viewer, code = read(model)
+    pieces = viewer.text.pieces
+    with st.container(horizontal=True):
+        query = explaining.pick_token("From the token", "query", pieces, len(pieces) - 1)
+        key = explaining.pick_token("To the token", "key", pieces[: query + 1], max(0, query - 1))
+    found = viewer.search(query, key)
+    heatmap, ranking = st.columns([3, 2])
+    with heatmap:
+        chart = heatmaps.head_heatmap(found, "attention", style.sequential())
+        display.show_chart(chart, "search", found, enlarge)
+    with ranking:
+        display.show_table(found, "search")
+    display.show_code(code, f"viewer.search({query}, {key})")
+
+
+with frame.page(
+    "Head roles",
+    "What does each head look at? Find the previous-token and induction heads here, then click one "
+    "to see why it looks there.",
+):
+    model = require_model()
+    views = {
+        "Roles": show_roles,
+        "One head's attention": show_head,
+        "A layer's attention": show_layer,
+        "Search from token to token": show_search,
+    }
+    explaining.show_view("roles_view", {name: partial(show, model) for name, show in views.items()})
