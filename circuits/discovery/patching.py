@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from typing import TypeVar
 
 import pandas as pd
 import torch
@@ -39,6 +40,7 @@ from circuits.tasks.task import Batch, Task
 DEFAULT_TOKENS = 48  # unless told, as many prompts are used as have this many window tokens
 _RUN_TOKENS = 512  # run at once
 
+T = TypeVar("T")
 Effects = Float[Tensor, "row column prompt"]
 
 
@@ -83,24 +85,33 @@ class Pair:
         resid[..., self.window.inside, :] = final
         return self.batch.metric(self.network.unembedding, resid)
 
+    def _chunks(self, runs: Tensor, progress: Progress) -> Iterator[Tensor]:
+        return track(runs.split(max(1, _RUN_TOKENS // len(self.window))), progress, "Patching")
+
     def by_position(
-        self, change: Stream, finish: Callable[[Stream], Stream], base: Recording
+        self,
+        change: Stream,
+        finish: Callable[[Stream], Stream],
+        base: Recording,
+        progress: Progress,
     ) -> Float[Tensor, "pos prompt"]:
         """The effect of the change at each position alone. It is 0 outside the window."""
         positions = self.window.positions.unique()
         effects = change.new_zeros(self.window.inside.shape[::-1])
-        for chunk in positions.split(max(1, _RUN_TOKENS // len(self.window))):
+        for chunk in self._chunks(positions, progress):
             alone = change * (self.window.positions == chunk[:, None])[..., None]
             effects[chunk] = self.metric(finish(alone))
         effects[positions] -= self.metric(base.final)
         return effects
 
-    def restore(self, stage: Stage, site: str) -> Float[Tensor, "column prompt"]:
+    def restore(
+        self, stage: Stage, site: str, progress: Progress
+    ) -> Float[Tensor, "column prompt"]:
         network, clean, corrupt = self.network, self.clean, self.ablated
         finish = partial(after_stage, network, corrupt, stage)
         if site == "head":
             changes = clean.output(network, stage) - corrupt.output(network, stage)
-            chunks = changes.split(max(1, _RUN_TOKENS // len(self.window)))
+            chunks = self._chunks(changes, progress)
             restored = torch.cat([self.metric(finish(chunk)) for chunk in chunks])
             return restored - self.metric(corrupt.final)
         if site == "residual":
@@ -108,9 +119,9 @@ class Pair:
             finish = partial(before_layer, network, corrupt, stage.layer)
         else:
             change = (clean.output(network, stage) - corrupt.output(network, stage)).sum(0)
-        return self.by_position(change, finish, corrupt)
+        return self.by_position(change, finish, corrupt, progress)
 
-    def ablate(self, edge: EdgeKey) -> Float[Tensor, "pos prompt"]:
+    def ablate(self, edge: EdgeKey, progress: Progress) -> Float[Tensor, "pos prompt"]:
         network, clean, wiring = self.network, self.clean, self.wiring
         reader, writer = locate(wiring, edge)
         change = self.ablated.resid(0) - clean.resid(0)
@@ -120,7 +131,7 @@ class Pair:
                 change = outputs[writer - source.writers.start]
         stage = next(stage for stage in wiring.stages if reader < stage.readers.stop)
         if stage.part == "logits":
-            return self.by_position(change, lambda alone: clean.final + alone, clean)
+            return self.by_position(change, lambda alone: clean.final + alone, clean, progress)
         step = Step.single(stage, reader, change.device)
 
         def finish(alone: Stream) -> Stream:
@@ -128,7 +139,7 @@ class Pair:
             written = [stage_change(network, clean, step, each).sum(0) for each in inputs]
             return after_stage(network, clean, stage, torch.stack(written))
 
-        return self.by_position(change, finish, clean)
+        return self.by_position(change, finish, clean, progress)
 
 
 def patch(
@@ -141,14 +152,16 @@ def patch(
         raise InputError(f"{model.name} has no MLPs. Patch the residual, attention or each head.")
     check_fits(model, used, keep_all=False)
     effects, ends = [], []
-    for pair, share in _pairs(model, task, used, progress):
+    means = task_means(model, task)
+    for batch, share in _shares(window_batches(model, used), progress):
+        pair = Pair(model, batch, means)
         if isinstance(by, str):
-            layers = track(stages, share, "Patching")
-            effects.append(torch.stack([pair.restore(stage, by) for stage in layers]))
+            layers = _shares(stages, share)
+            effects.append(torch.stack([pair.restore(stage, by, own) for stage, own in layers]))
         else:
-            effects.append(pair.ablate(by)[None])
+            effects.append(pair.ablate(by, share)[None])
         ends.append(pair.metric(torch.stack([pair.clean.final, pair.ablated.final])))
-    clean, ablated = torch.cat(ends, -1).double().mean(-1).tolist()
+    clean, ablated = torch.cat(ends, -1).cpu().double().mean(-1).tolist()
     pieces = tuple(model.vocabulary.pieces(list(used.clean[0])))
     table = _table(torch.cat(effects, -1).cpu().double(), by, pieces, clean - ablated)
     name = by if isinstance(by, str) else ":".join(by)
@@ -170,14 +183,9 @@ def choose_rows(task: Task, aligned: bool, prompt: int | None, most: int | None)
     return [first, *others][: most or max(1, DEFAULT_TOKENS // len(window_span(task, first)))]
 
 
-def _pairs(
-    model: Model, task: Task, used: Task, progress: Progress
-) -> Iterator[tuple[Pair, Progress]]:
-    progress("Patching", 0.0)
-    means, batches = task_means(model, task), window_batches(model, used)
-    for index, batch in enumerate(batches):
-        share = portion(progress, index / len(batches), (index + 1) / len(batches))
-        yield Pair(model, batch, means), share
+def _shares(items: list[T], progress: Progress) -> Iterator[tuple[T, Progress]]:
+    for index, item in enumerate(items):
+        yield item, portion(progress, index / len(items), (index + 1) / len(items))
 
 
 def _table(

@@ -134,7 +134,7 @@ def _baselines(
     seed: int,
     progress: Progress,
 ) -> list[dict[str, object]]:
-    """EAP-IG gets the better of its rankings on the held-out prompts themselves, which favours it."""
+    """EAP-IG gets its better ranking on the held-out prompts themselves, which favours it."""
     methods = {"EAP-IG": plain_rankings(judge, scores)}
     if composition is not None:
         methods["composition"] = {"": composition_ranking(judge.wiring, composition)}

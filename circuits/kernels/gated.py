@@ -61,7 +61,9 @@ class Step:
 class Route:
     """What to compute for any gates that are zero outside `support`."""
 
-    def __init__(self, wiring: Wiring, support: Circuit, settled: bool, device: torch.device):
+    def __init__(
+        self, wiring: Wiring, support: Circuit, settled: bool, device: torch.device
+    ) -> None:
         live = wiring.effective(support, settled)
         readers, writers = live.any(1), live.any(0)
         readers[-1] = writers[0] = True  # the logits and the embedding

@@ -165,3 +165,10 @@ def test_cuda_gives_the_cpus_numbers(family, small, small_folder, paired, unpair
         circuit = random_circuit(cpu.wiring, 0.3)
         assert gpu.judge(circuit).metric == pytest.approx(cpu.judge(circuit).metric, abs=1e-4)
         torch.testing.assert_close(attribute(gpu).kl, attribute(cpu).kl, atol=1e-4, rtol=1e-3)
+    for options in ({"by": "head"}, {"by": "residual"}, {"edge": "L0H1:L1H3:K"}):
+        expected, found = (
+            circuits.patch_activations(model, paired, **options).frame()["effect"].tolist()
+            for model in (small(family), on_gpu)
+        )
+        assert found == pytest.approx(expected, abs=1e-4)
+    assert circuits.discover(on_gpu, paired, steps=3).kl_recovered >= 0.8

@@ -1,0 +1,80 @@
+"""Where in the prompt, and in which layers, a behaviour happens."""
+
+import streamlit as st
+
+from circuits.api.discovery import patch_activations
+from circuits.dashboard import address, display, frame, pickers
+from circuits.dashboard.jobs import compute
+from circuits.dashboard.models import model_key, require_model
+from circuits.dashboard.task_picker import pick_task, show_task_check, task_code
+from circuits.discovery.options import SITES
+
+VIEWS = {
+    "residual": "Residual stream",
+    "attention": "Attention",
+    "mlp": "MLPs",
+    "head": "Heads",
+    "edge": "One edge",
+}
+
+with frame.page(
+    "Where it happens",
+    "Which layers, heads and positions carry the behaviour? Restore one clean activation at a time "
+    "in the corrupt run, or ablate one edge a position at a time. Then click a head to explain it.",
+):
+    model = require_model()
+    task = pick_task(model)
+    show_task_check(model, task)
+    has_mlps = model.network.blocks[0].mlp is not None
+    views = [view for view in VIEWS if view != "mlp" or has_mlps]
+    default = "edge" if task.corrupt is None else "residual"
+    options: dict = {}
+    with st.container(horizontal=True, vertical_alignment="bottom"):
+        view = address.choose(
+            st.radio, "Patch", "site", views, default, format_func=VIEWS.get, horizontal=True
+        )
+        if view == "edge":
+            current = address.get("traced") or address.get("edge") or "embed:logits"
+            hint = "Any edge of the full graph: L4H11:L5H1:K, embed:MLP0 or L9H9:logits."
+            bound = address.bind("traced", current)
+            options["edge"] = st.text_input("Edge", help=hint, width=200, **bound)
+        else:
+            options["by"] = view
+    with st.expander("Which prompts"), st.container(horizontal=True):
+        first = address.choose_number(
+            st.number_input, "Line up with prompt (0: the commonest shape)", "row", 0, 0, len(task)
+        )
+        most = address.choose_number(
+            st.number_input, "Most prompts (0: as many as are quick)", "patched", 0, 0, len(task)
+        )
+        options |= {"prompt": first - 1 if first else None, "max_prompts": most or None}
+
+    result = compute(
+        ("patching", model_key(model), task.digest, repr(options)),
+        lambda progress: patch_activations(model, task, progress=progress, **options),
+        "Run the patches",
+    )
+    if result is None:
+        st.stop()
+    what = (
+        "The metric's change when the edge is ablated at one position: below 0, it helps there."
+        if view == "edge"
+        else f"{SITES[view]}. A share of 1 restores the clean metric, and 0 changes nothing."
+    )
+    ablated = "with every node at its mean" if task.corrupt is None else "corrupt"
+    tokens = "" if view == "head" else f", which line up with prompt {result.rows[0] + 1}"
+    st.caption(
+        f"{what} The mean of {len(result.rows)} of the {len(task):,} prompts{tokens}. Their metric "
+        f"is {result.metric_clean:.3f} clean and {result.metric_ablated:.3f} {ablated}."
+    )
+    table = result.frame()
+    display.show_chart(
+        result.chart(), "patching", table, pickers.open_head if view == "head" else None
+    )
+    with st.expander("The numbers, largest first"):
+        display.show_table(table.sort_values("effect", key=abs, ascending=False), "patching")
+    display.show_code(
+        task_code(),
+        "patched = " + display.call("patch_activations", "model", "task", **options),
+        "circuits.chart(patched)",
+    )
