@@ -80,7 +80,7 @@ def _table(task: TaskLike, named: Named) -> Table:
     if isinstance(task, Table):
         return task
     if not isinstance(task, str | os.PathLike):
-        return from_objects("own prompts", task)
+        return from_objects("own task", task)
     if not os.path.exists(os.path.expanduser(task)):  # noqa: PTH110, PTH111 (these never raise)
         raise InputError(
             f"Unknown task {os.fspath(task)[:200]!r}: there is no such file. Give the path of a "

@@ -46,7 +46,7 @@ def typed_prompts(model: Model) -> list[str]:
 
 
 def edited_table(model: Model) -> list[dict[str, str]]:
-    """An editor's edits are relative to the rows it was given, so those change only with its key."""
+    """Edits are relative to the rows that the editor was given: so new rows, new key."""
     page = (st.context.url or "").partition("?")[0]
     turn, drawn_on, base = st.session_state.get("_task_editor", (0, None, []))
     if drawn_on != page or f"task_editor_{turn}" not in st.session_state:

@@ -139,7 +139,7 @@ def _section(data: Record, name: str) -> Record:
 
 
 def _shape(cfg: Record) -> Record:
-    """Files from before 2025 have no `d_model`."""
+    """Older files have no `d_model`."""
     shape: Record = {}
     for field in ("n_layers", "n_heads", "d_model"):
         size = _finite(cfg.get(field))

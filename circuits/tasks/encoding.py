@@ -7,11 +7,12 @@ from circuits.core.errors import InputError, first_line
 from circuits.models.model import Model
 from circuits.models.vocabulary import Vocabulary
 from circuits.tasks.rows import Prompt, Row
-from circuits.tasks.spacing import SPACES, spaced
+from circuits.tasks.spacing import OPEN_SPAN, SPACES, spaced
 from circuits.tasks.task import Ids
 
 _CONTEXT_CHARACTERS = 200
 _CACHED = 65_536
+_VISIBLE = {code: repr(chr(code))[1:-1] for code in range(32)} | {ord(" "): "·"}
 
 
 class Encoded(NamedTuple):
@@ -37,8 +38,9 @@ class Encoder:
     def encode(self, row: Row) -> Encoded:
         clean = self._prompt(row.clean)
         corrupt = None if row.corrupt is None else self._prompt(row.corrupt)
+        ending, is_text = self._ending(row.clean), isinstance(row.clean, str)
         groups = [
-            [self._answer(row.clean, answer) for answer in answers or ()]
+            [self._answer(ending, answer, is_text) for answer in answers or ()]
             for answers in (row.answer, row.wrong)
         ]
         lead = _shared_lead(groups)
@@ -80,21 +82,18 @@ class Encoder:
                 f"the chat template fails ({first_line(error)}). Turn the chat option off."
             ) from error
 
-    def _answer(self, prompt: Prompt, answer: str | int) -> Ids:
+    def _ending(self, prompt: Prompt) -> str:
+        if isinstance(prompt, str):
+            return self._as_read(prompt)[-_CONTEXT_CHARACTERS:]
+        return self.vocabulary.decode(list(prompt[-_CONTEXT_CHARACTERS:]))
+
+    def _answer(self, ending: str, answer: str | int, is_text: bool) -> Ids:
         """The answer's token, after the space token that some tokenizers put before it."""
         if isinstance(answer, int):
             return self._known((answer,))
-        is_text = isinstance(prompt, str)
-        before = self._as_read(prompt) if isinstance(prompt, str) else self._ending(prompt)
-        written = answer
-        if not self.verbatim:
-            opens_reply = self.chat and before.endswith("\n")
-            written = spaced(before, answer.lstrip(SPACES) if opens_reply else answer)
-            if is_text:
-                before = before.rstrip(SPACES)
-            elif before.endswith(" "):
-                written = written.lstrip(" ")
-        ids = self._following(_last_words(before), written)
+        before = _last_words(ending.rstrip(SPACES) if is_text and not self.verbatim else ending)
+        written = answer if self.verbatim else self._as_meant(ending, before, answer)
+        ids = self._following(before, written)
         if len(ids) == 2 and self.vocabulary.piece(ids[0]) == " ":
             if is_text:
                 return ids
@@ -104,8 +103,16 @@ class Encoder:
             raise self._several_tokens(written, ids)
         return ids
 
-    def _ending(self, ids: Ids) -> str:
-        return self.vocabulary.decode(list(ids[-_CONTEXT_CHARACTERS:]))
+    def _as_meant(self, ending: str, before: str, answer: str) -> str:
+        opens_reply = self.chat and ending.endswith("\n")
+        written = spaced(ending, answer.lstrip(SPACES) if opens_reply else answer)
+        if before.endswith(" "):
+            return written.lstrip(" ")
+        # Spreadsheets and pandas turn the 07 that ends a year into 7.
+        lost_zero = len(written) == 1 and written.isdigit() and OPEN_SPAN.search(ending)
+        if lost_zero and len(self._following(before, f"0{written}")) == 1:
+            return f"0{written}"
+        return written
 
     def _follow(self, before: str, text: str) -> Ids:
         """The tokens of `text` when encoded with what precedes it.
@@ -157,15 +164,15 @@ class Encoder:
 
 
 def show(vocabulary: Vocabulary, ids: Ids, most: int | None = None) -> str:
-    """Tokens as text with their boundaries marked: `[The][ sky][ is]`."""
+    """Tokens as text with their boundaries marked: `[The][·sky][·is]`."""
     pieces = vocabulary.pieces(list(ids[:most]))
-    text = "".join(f"[{piece}]" for piece in pieces).replace("\n", "\\n").replace("\t", "\\t")
+    text = "".join(f"[{piece}]" for piece in pieces).translate(_VISIBLE)
     return text + ("…" if len(pieces) < len(ids) else "")
 
 
 def _last_words(text: str) -> str:
     """Enough of a prompt's end to decide how the next word is encoded."""
-    return " ".join(text[-_CONTEXT_CHARACTERS:].split(" ")[-2:])
+    return " ".join(text.split(" ")[-2:])
 
 
 def _shared_lead(groups: list[list[Ids]]) -> Ids:

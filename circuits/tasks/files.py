@@ -67,8 +67,9 @@ def _unfenced(text: str) -> str:
 
 def _is_plainly(header: Header, text: str) -> bool:
     """Whether a line of a text file is a header beyond doubt, and not a prompt."""
-    on_top = text.lstrip().startswith(header.cells[0].strip())
-    return len(header.roles) > 1 or ("clean" in header.roles and len(header.cells) == 1 and on_top)
+    on_top = not any(line.strip() for line in text.split("\n", header.line)[: header.line - 1])
+    single_words = all(re.fullmatch(r"\w* *", cell) for cell in header.cells)
+    return len(header.roles) > 1 or ("clean" in header.roles and on_top and single_words)
 
 
 def _json_records(source: str, text: str) -> Iterator[Record]:

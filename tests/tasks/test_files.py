@@ -93,6 +93,11 @@ def test_a_text_file_is_one_prompt_a_line_whatever_it_holds():
     assert rows[-1].where == "line 9"
 
 
+def test_a_text_files_first_line_is_a_header_only_if_it_is_plainly_one():
+    assert [row.clean for row in read("clean\tid\nA, b\t1\n", "t.txt").rows] == ["A, b"]
+    assert len(read("Clean, dry towels are\nA, b\n", "t.txt").rows) == 2
+
+
 def test_a_single_column_keeps_its_commas_quoted_or_not():
     rows = read('clean\nWell, well; then\n"Yes, ""quoted"""\n').rows
     assert [row.clean for row in rows] == ["Well, well; then", 'Yes, "quoted"']

@@ -84,6 +84,16 @@ def test_token_ids_are_used_exactly_as_given(small):
     assert bare.clean == ((1, 2), (3, 4))
 
 
+def test_the_toy_reads_its_own_words_and_is_refused_english(toy):
+    *words, last = toy.own_text[0].split()[:6]
+    task = circuits.make_task(toy, [{"clean": " ".join(words), "answer": last}])
+    assert [*task.clean[0], *task.answers[0]] == toy.vocabulary.encode(" ".join([*words, last]))
+    assert len(circuits.make_task(toy, "text")) == 8
+    for english in ("ioi", "greater-than", ["The sky is"]):
+        with pytest.raises(InputError, match="vocabulary"):
+            circuits.make_task(toy, english)
+
+
 def test_the_start_token_comes_once_or_not_at_all(small):
     model = small("gpt2")
     typed, plain = circuits.make_task(model, ["<|endoftext|>ab", "ab"]).clean
@@ -98,6 +108,7 @@ def test_the_start_token_comes_once_or_not_at_all(small):
         ("The capital of France is ", "Paris", "ĠParis"),
         (" The capital of France is ", " Paris", "ĠParis"),
         ("The war lasted from 1706 to 17", "07", "07"),
+        ("The war lasted from 1706 to 17", "7", "07"),  # as a spreadsheet saves it
         ("The war lasted from 1699 to 17", "00", "00"),  # " 1700" is one token
         ("A missing value in R is", "NA", "ĠNA"),
         ("A missing value in Python is", "None", "ĠNone"),
@@ -200,7 +211,7 @@ def test_gpt2s_own_ids_open_and_another_tokenizers_stop_with_what_they_decode_to
     task = circuits.make_task(gpt2, saved(tmp_path, f"{header}{IOI_ROW},5335,1757\n"))
     words = saved(tmp_path, f"clean,corrupt,answer,wrong\n{IOI_ROW},Mary,John\n")
     assert task.digest == circuits.make_task(gpt2, words).digest
-    decoded = gpt2.vocabulary.decode([10244])
+    decoded = gpt2.vocabulary.decode([10244]).replace(" ", "·")
     with pytest.raises(InputError, match=rf"\[{decoded}\].*no real probability.*as text"):
         circuits.make_task(gpt2, saved(tmp_path, f"{header}{IOI_ROW},10244,3842\n"))
     with pytest.raises(InputError, match="line 2: .*no token 90000.*another tokenizer"):
@@ -235,7 +246,7 @@ def test_the_check_shows_tokens_and_warns_of_a_task_that_the_model_cannot_do(gpt
     right = check_task(gpt2, [row | {"answer": "Mary", "wrong": "John"}])
     swapped = check_task(gpt2, [row | {"answer": "John", "wrong": "Mary"}])
     assert (right.able, right.warnings) == (True, ())
-    assert right.frame().loc[0, ["answer", "model_says"]].tolist() == ["[ Mary]", "[ Mary]"]
+    assert right.frame().loc[0, ["answer", "model_says"]].tolist() == ["[·Mary]", "[·Mary]"]
     assert not swapped.able
     assert "does this task poorly" in str(swapped)
     assert "do not clearly lower the metric" in str(swapped)

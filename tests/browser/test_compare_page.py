@@ -1,0 +1,60 @@
+import json
+
+import pytest
+
+import circuits
+from circuits.graph.build import new_graph
+from circuits.graph.files import graph_bytes
+
+pytestmark = pytest.mark.browser
+
+SHARED, OURS = ("L0H0", "L1H1", "K"), ("L0H1", "L1H1", "Q")
+THEIRS = {
+    "cfg": {"n_layers": 2, "n_heads": 2, "parallel_attn_mlp": False},
+    "nodes": {},
+    "edges": {
+        "a0.h0->a1.h1<k>": {"score": 2.0, "in_graph": True},
+        "a1.h1->logits": {"score": 1.0, "in_graph": True},
+    },
+}
+
+
+def upload(tab, index, name, content):
+    file = {"name": name, "mimeType": "application/json", "buffer": content}
+    tab.page.locator("input[type=file]").nth(index).set_input_files(file)
+    return tab.settle()
+
+
+def test_two_files_are_drawn_together_without_a_model(tab):
+    ours = new_graph({}, [(SHARED, {"score": 0.1}), (OURS, {"score": 0.2})])
+    tab.open("compare")
+    upload(tab, 0, "ours.json", graph_bytes(ours))
+    upload(tab, 1, "theirs.json", json.dumps(THEIRS).encode())
+    names = "L0H0:L1H1:K", "L0H1:L1H1:Q", "L1H1:logits:in"
+    assert len({tab.mark(name).get_attribute("stroke") for name in names}) == 3
+    assert "only in theirs.json" in tab.text()
+
+    upload(tab, 1, "broken.json", b"{")
+    assert "not valid JSON" in tab.errors()[0]
+    assert tab.download("Download CSV").decode().count("\n") == 4
+
+
+def test_the_html_export_works_offline_and_keeps_text_as_text(tab, tmp_path):
+    graph = new_graph({}, [(SHARED, {"score": 0.1})])
+    graph.nodes["L0H0"]["note"] = note = "</script><b id=bold>x</b>"
+    circuits.export_graph(graph, tmp_path / "graph.html")
+    requests = []
+    tab.page.context.set_offline(True)
+    tab.page.on("request", lambda request: requests.append(request.url))
+
+    tab.page.goto((tmp_path / "graph.html").as_uri())
+    box = tab.mark("L0H0")
+    box.hover(force=True)
+
+    assert note in tab.page.locator("#vg-tooltip-element").inner_text()
+    assert (tab.page.locator("#bold").count(), len(requests)) == (0, 1)
+    before = box.bounding_box()
+    tab.page.mouse.move(440, 20)
+    tab.page.mouse.wheel(0, -200)
+    tab.page.wait_for_timeout(300)
+    assert box.bounding_box() != before
