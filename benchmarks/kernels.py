@@ -1,4 +1,4 @@
-"""The kernels on generated weights, with only torch: `python -m benchmarks.kernels [--shape 7b]`."""
+"""The kernels on generated weights. Needs only torch: `python -m benchmarks.kernels`."""
 
 import argparse
 
@@ -58,7 +58,8 @@ def time_scores(network: Network, device: torch.device, rate: float) -> None:
         for k, kind in enumerate("QKV")
     )
     print(
-        f"scores: {elapsed:.3f} s, at {share:.0%} of that rate; a sample is within {error:.1e} of float64"
+        f"scores: {elapsed:.3f} s, at {share:.0%} of that rate; "
+        f"a sample is within {error:.1e} of float64"
     )
 
 

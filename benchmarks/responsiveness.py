@@ -31,7 +31,8 @@ def start_up() -> None:
 
     imports, scores = timed("-c", "import torch, pandas"), timed("-m", "circuits", "scores", "gpt2")
     print(
-        f"import torch, pandas: {imports:.2f} s; circuits scores gpt2, uncached: {scores:.2f} s, {scores / imports:.2f} times that"
+        f"import torch, pandas: {imports:.2f} s; "
+        f"circuits scores gpt2, uncached: {scores:.2f} s, {scores / imports:.2f} times that"
     )
     print(f"circuits --help: {timed('-m', 'circuits', '--help'):.2f} s")
 

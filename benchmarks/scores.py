@@ -37,7 +37,8 @@ def run(name: str, with_peer: bool, rate: float) -> None:
         score_operations(arch.n_layers, arch.n_heads, arch.d_model, arch.d_head) / elapsed / rate
     )
     print(
-        f"{name}: {arch.n_edges:,} edges in {elapsed:.3f} s and {memory / 1e6:.0f} MB, at {share:.0%} of that rate"
+        f"{name}: {arch.n_edges:,} edges in {elapsed:.3f} s and {memory / 1e6:.0f} MB, "
+        f"at {share:.0%} of that rate"
     )
     if with_peer:
         their_time, their_memory, difference = peer(model.name, work())

@@ -29,11 +29,11 @@ def speed(model: Model) -> None:
         memory = extra_memory(partial(circuits.sweep, model, task, exact=0, cache=False))
         elapsed = time.perf_counter() - start
         print(
-            f"{prompts} prompts: {elapsed:.1f} s, or {elapsed / forward:.1f} of those; {memory / 1e6:.0f} MB"
+            f"{prompts} prompts: {elapsed:.1f} s, or {elapsed / forward:.1f} of those; "
+            f"{memory / 1e6:.0f} MB"
         )
-    print(
-        f"8 prompts and 20 exact runs: {seconds(partial(circuits.sweep, model, cache=False), 1, 0):.1f} s"
-    )
+    elapsed = seconds(partial(circuits.sweep, model, cache=False), 1, 0)
+    print(f"8 prompts and 20 exact runs: {elapsed:.1f} s")
 
 
 def plain_eap(model: Model, task: Task, edges: list[Edge]) -> list[float]:
@@ -89,7 +89,9 @@ def accuracy(model: Model, name: str) -> None:
         for method, values in table.items():
             error = ((values - truth).abs() / truth.abs()).median()
             print(
-                f"{name}, 100 {group}, {method}: rank correlation {values.rank().corr(truth.rank()):.3f}, median error {error:.1%}",
+                f"{name}, 100 {group}, {method}: "
+                f"rank correlation {values.rank().corr(truth.rank()):.3f}, "
+                f"median error {error:.1%}",
                 flush=True,
             )
 

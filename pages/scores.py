@@ -21,9 +21,10 @@ with frame.page(
             st.radio, "Show each pair of layers by its", "summary", ["max", "mean"], horizontal=True
         )
     scores, code = get_scores()
+    meaning = ": what unrelated heads score" if scores.baseline else ""
     st.caption(
-        f"{MEASURES[scores.measure].sees} White is the baseline, {scores.baseline:.4f}: what "
-        f"unrelated heads score. {' '.join(scores.notes)}"
+        f"{MEASURES[scores.measure].sees} White is the baseline, {scores.baseline:.4f}{meaning}. "
+        + " ".join(scores.notes)
     )
     layers = charts.layer_table(scores.values, scores.n_heads, summary)
     display.show_chart(

@@ -21,7 +21,7 @@ def commands(block):
 @pytest.mark.real
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_examples_run(page, toy_cache, tmp_path, monkeypatch):
-    """Top to bottom in one folder. `console` blocks start servers or take minutes: they are parsed."""
+    """Top to bottom in one folder. `console` blocks serve or take minutes: they are parsed."""
     monkeypatch.chdir(tmp_path)
     names = {}
     for language, block in _BLOCK.findall(page.read_text()):

@@ -1,17 +1,23 @@
 """`score`: every edge's composition score."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from circuits.api.models import Device, ModelLike, load, open_weights
+from circuits.api.tasks import calibration_task
 from circuits.core.cache import Entry, cached
 from circuits.core.devices import analysis_mode
 from circuits.core.errors import InputError, check_choice, check_count
 from circuits.core.progress import Progress, silent
 from circuits.models.model import Model, Weights
+from circuits.scores.adjusted import relative, responsive
 from circuits.scores.calibrated import score_calibrated
 from circuits.scores.from_weights import score_weights
 from circuits.scores.measures import DEFAULT_MEASURE, MEASURES
 from circuits.scores.result import Scores
+from circuits.tasks.task import Task
 
 MAX_HEADS = 16_384
 
@@ -41,27 +47,51 @@ def score(
     weights = (load if chosen.needs_text else open_weights)(model, device=device, progress=progress)
     arch = weights.arch
     check_has_edges(weights)
-    check_count("The distance", distance, 0, arch.n_ctx - 1)
-    if distance and arch.positions != "rotary":
-        raise InputError(f"{weights.name} has no rotary positions, so leave the distance at 0.")
+    check_distance(weights, distance)
     settings: dict[str, Any] = {"distance": int(distance)} if arch.positions == "rotary" else {}
-    if chosen.needs_text:
-        from circuits.api.tasks import calibration_task
-
-        task = calibration_task(weights, text, bos=bos)
+    task = calibration_task(weights, text, bos=bos) if chosen.needs_text else None
+    if task is not None:
         settings["calibration"] = task.record()
-
-    def compute() -> Entry:
-        if isinstance(weights, Model) and chosen.needs_text:
-            samples = [(batch.tokens, batch.after_first) for batch in task.batches(weights, 1024)]
-            return score_calibrated(weights, samples, distance, progress)
-        return score_weights(weights, chosen, distance, progress)
-
     progress("Reading the weights", 0.0)
     tokens = weights.vocabulary.size if chosen.whitened or chosen.needs_text else None
-    entry = cached(["scores", identity(weights), measure, settings, tokens], compute, cache)
+
+    def entry_of(name: str) -> Entry:
+        key = ["scores", identity(weights), name, settings, tokens]
+        return cached(
+            key, lambda: _compute(weights, name, distance, task, entry_of, progress), cache
+        )
+
     origin = weights.name, weights.fingerprint, arch
-    return Scores(*origin, measure, **entry, settings=settings, notes=_notes(weights))
+    return Scores(*origin, measure, **entry_of(measure), settings=settings, notes=_notes(weights))
+
+
+def _compute(
+    weights: Weights,
+    name: str,
+    distance: int,
+    task: Task | None,
+    entry_of: Callable[[str], Entry],
+    progress: Progress,
+) -> Entry:
+    measure = MEASURES[name]
+    base = entry_of(measure.adjusts)["values"] if measure.adjusts else None
+    if task is not None and isinstance(weights, Model):
+        samples = [(batch.tokens, batch.after_first) for batch in task.batches(weights, 1024)]
+        if base is None:
+            values = score_calibrated(weights, samples, distance, progress)
+        else:
+            values = responsive(base, weights, samples, progress)
+    elif base is not None:
+        values = relative(base, weights.arch.d_model)
+    else:
+        return score_weights(weights, measure, distance, progress)
+    return {"values": values, "z": None, "null": torch.empty(0)}  # a share's baseline is 0
+
+
+def check_distance(weights: Weights, distance: int) -> None:
+    check_count("The distance", distance, 0, weights.arch.n_ctx - 1)
+    if distance and weights.arch.positions != "rotary":
+        raise InputError(f"{weights.name} has no rotary positions, so leave the distance at 0.")
 
 
 def identity(weights: Weights) -> list[Any]:

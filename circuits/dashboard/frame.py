@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from pathlib import Path
 
 import streamlit as st
 
@@ -76,5 +75,4 @@ def _sidebar() -> None:
             with st.container(gap=None):
                 st.caption(section)
                 for name, label in pages.items():
-                    if (Path(__file__).parents[2] / script(name)).exists():
-                        st.page_link(script(name), label=label)
+                    st.page_link(script(name), label=label)

@@ -71,11 +71,8 @@ def tight(job: Job) -> Table:
 
 
 def spectral(job: Job) -> Table:
-    def largest(couplings: Couplings) -> Table:
-        return singular_values(couplings.transpose(1, 2))[..., -1]
-
     norms = singular_values(job.writers)[:, -1:] * singular_values(job.readers)[:, -1]
-    return _ratio(direct(job, largest), norms)
+    return _ratio(direct(job, _largest_singular_values), norms)
 
 
 def overlap(job: Job) -> Table:
@@ -110,6 +107,24 @@ def direct(job: Job, reduce: Callable[[Couplings], Table]) -> Table:
             couplings = job.writers[block].flatten(0, 1) @ readers.T
             scores[block, start:stop] = reduce(couplings.view(-1, m, stop - start, m))
     return scores
+
+
+def _largest_singular_values(couplings: Couplings) -> Table:
+    """By squaring `M Mᵀ` until only its top eigenvector is left.
+
+    That is all matrix products, which beat an eigensolver on thousands of small matrices. However
+    close the top two values are, the relative error is under 1e-6 for each that is close.
+    """
+    matrices = couplings.transpose(1, 2)
+    power = gram = matrices @ matrices.mT
+
+    def at_unit_trace(x: Tensor) -> Tensor:
+        return x / x.diagonal(dim1=-2, dim2=-1).sum(-1).clamp(min=1e-30)[..., None, None]
+
+    for step in range(18):
+        power = at_unit_trace(power) if step % 3 == 0 else power  # often enough not to underflow
+        power = power @ power
+    return (at_unit_trace(power) * gram).sum((-2, -1)).clamp(min=0).sqrt()
 
 
 def _tiled_squares(job: Job) -> Table:

@@ -81,7 +81,11 @@ def softmax(
 def attend(attention: Attention, resid: Resid) -> HeadStates:
     normed = attention.norm(resid)
     q, k, v = (finish(attention, kind, project(attention, kind, normed)) for kind in "QKV")
-    seen = visible(attention, resid.shape[-2], resid.device)
+    return attend_with(attention, q, k, v)
+
+
+def attend_with(attention: Attention, q: PerHead, k: PerHead, v: PerHead) -> HeadStates:
+    seen = visible(attention, q.shape[-2], q.device)
     pattern = softmax(attention, raw_scores(attention, q, k), seen)
     return HeadStates(q, k, v, pattern, pattern @ v)
 
@@ -108,10 +112,11 @@ def finish_layer(
     if rewrite is not None:
         change = (rewrite(written) - written).transpose(-2, -3).flatten(-2)
         added = added + change @ block.attention.output_weights().flatten(0, 1)
+    if block.mlp is not None and block.mlp.parallel:
+        # In the model's own order: Pythia's later layers magnify a change of rounding to 1e-3.
+        return block.mlp(resid) + added + resid, written
     out = resid + added
-    if block.mlp is not None:
-        out = out + block.mlp(resid if block.mlp.parallel else out)
-    return out, written
+    return out if block.mlp is None else out + block.mlp(out), written
 
 
 def run_layer(

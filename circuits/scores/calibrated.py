@@ -12,7 +12,6 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from circuits.core.cache import Entry
 from circuits.core.devices import GB, memory_budget, shrinking, wide
 from circuits.core.heads import KINDS
 from circuits.core.progress import Progress, portion, track
@@ -37,14 +36,13 @@ class _Usage:
 
 def score_calibrated(
     model: Model, samples: Sequence[Sample], distance: int, progress: Progress
-) -> Entry:
+) -> Float[Tensor, "writer reader kind"]:
     usage = [_Usage() for _ in range(model.arch.n_layers)]
     for sample in track(samples, portion(progress, 0, 0.5), "Reading the calibration text"):
         _observe(model, sample, usage)
     late = portion(progress, 0.5, 1)
     budget = memory_budget(model.device, GB)
-    values = shrinking(lambda scratch: _shares(model, usage, distance, scratch, late), budget)
-    return {"values": values.cpu(), "z": None, "null": torch.empty(0)}
+    return shrinking(lambda scratch: _shares(model, usage, distance, scratch, late), budget).cpu()
 
 
 def _observe(model: Model, sample: Sample, usage: list[_Usage]) -> None:

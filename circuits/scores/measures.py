@@ -8,6 +8,7 @@ class Measure(NamedTuple):
     comparison: str = "frobenius"  # a function of `kernels.pairs`
     whitened: bool = False
     needs_text: bool = False
+    adjusts: str | None = None  # the measure whose scores it starts from
 
 
 DEFAULT_MEASURE = "frobenius"
@@ -22,5 +23,14 @@ MEASURES = {
     "calibrated": Measure(
         "The share of what the reader reads, on real text, that comes from the writer.",
         needs_text=True,
+    ),
+    "relative": Measure(
+        "Frobenius, relative to the reader's other writers. The best from weights alone.",
+        adjusts="frobenius",
+    ),
+    "responsive": Measure(
+        "Calibrated, times how strongly the reader responds to that input. The best with text.",
+        needs_text=True,
+        adjusts="calibrated",
     ),
 }

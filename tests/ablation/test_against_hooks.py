@@ -71,7 +71,7 @@ def test_each_metric(small, metric):
 
 
 def test_the_estimate_is_the_first_order_effect(family):
-    """With a reader whose output is tiny, later layers are linear in it, however its softmax moves."""
+    """Later layers are linear in a reader whose output is tiny, however its softmax moves."""
     module, task = small_model(family), ragged_task()
     plain = PlainAblation(module, task, "zero")
     weight = module.get_submodule(plain.layers_name)[1].get_submodule(plain.out).weight

@@ -8,7 +8,8 @@ import sys
 from streamlit.testing.v1 import AppTest
 
 page = AppTest.from_file(sys.argv[1], default_timeout=60).run()
-print(len(page.exception), "gpt2" in [button.label for button in page.button], "torch" in sys.modules)
+labels = [button.label for button in page.button]
+print(len(page.exception), "gpt2" in labels, "torch" in sys.modules)
 """
 
 

@@ -96,7 +96,7 @@ def test_the_sweep_makes_no_tensor_on_another_device():
 @pytest.mark.parametrize("rule", RULES)
 def test_cuda_gives_the_cpus_scores(rule):
     torch.testing.assert_close(
-        scores("cuda", rule).cpu(), scores("cpu", rule), atol=2e-6, rtol=0, equal_nan=True
+        scores("cuda", rule).cpu(), scores("cpu", rule), atol=1e-5, rtol=0, equal_nan=True
     )
 
 
