@@ -22,17 +22,17 @@ def controls_chart(table: pd.DataFrame, writer: str, value: str, title: str) -> 
     error = shown[f"{value}_stderr"].fillna(0)
     data = pd.DataFrame({"id": shown["writer"], "value": shown[value]})
     base = alt.Chart(data.assign(low=data["value"] - error, high=data["value"] + error)).encode(
-        y=alt.Y("id:N", sort=list(data["id"]), title="Writer")
+        y=alt.Y("id:N", sort=list(data["id"]), title="Writer", axis=alt.Axis(labelOverlap=False))
     )
     chosen = alt.when(alt.datum.id == writer).then(alt.value(style.VERMILION))
     bars = base.mark_bar(cursor="pointer").encode(
-        x=alt.X("value:Q", title=title),
+        x=alt.X("value:Q", title=title, axis=alt.Axis(tickCount=5)),
         color=chosen.otherwise(alt.value(style.SKY)),
         tooltip=[alt.Tooltip("id:N", title="writer"), alt.Tooltip("value:Q", format=".4f")],
         description="id",
     )
     errors = base.mark_rule(color=style.GREY, strokeWidth=2).encode(x="low:Q", x2="high:Q")
-    return (bars.add_params(style.pick()) + errors).properties(width=330, height=alt.Step(19))
+    return (bars.add_params(style.pick()) + errors).properties(width=420, height=alt.Step(19))
 
 
 def scatter(
@@ -68,4 +68,4 @@ def scatter(
     rule = alt.Chart(points.head(1)).mark_rule(strokeDash=[4, 3], color=style.GREY)
     lines = [rule.encode(y=alt.datum(cutoff))]
     lines += [] if threshold is None else [rule.encode(x=alt.datum(threshold))]
-    return alt.layer(dots, *lines).properties(width=740, height=380)
+    return alt.layer(dots, *lines).properties(width=860, height=460)

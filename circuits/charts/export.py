@@ -5,8 +5,9 @@ import json
 from typing import Any
 
 import altair as alt
+import vl_convert
 
-from circuits.charts.style import Chart
+from circuits.charts.style import Chart, drawable
 from circuits.core.errors import check_choice
 
 MIME_TYPES = {
@@ -29,14 +30,29 @@ def chart_bytes(chart: Chart, form: str, width: int | None = None) -> bytes:
     check_choice("figure format", form, MIME_TYPES)
     if width is not None:
         chart = _with_width(chart, width)
-    buffer = io.BytesIO() if form in ("png", "pdf") else io.StringIO()
-    options: dict[str, Any] = {"scale_factor": 2} if form == "png" else {}
     if form == "html":
-        embed = {"renderer": "svg", "actions": False}
-        options = {"inline": True, "json_kwds": {"cls": _ScriptSafeEncoder}, "embed_options": embed}
-    chart.save(buffer, format=form, **options)
-    content = buffer.getvalue()
-    return content if isinstance(content, bytes) else content.encode()
+        page, embed = io.StringIO(), {"renderer": "svg", "actions": False}
+        safely = {"cls": _ScriptSafeEncoder}
+        chart.save(page, format="html", inline=True, json_kwds=safely, embed_options=embed)
+        return page.getvalue().encode()
+    written = io.StringIO()
+    chart.save(written, format="json")  # unlike `to_dict`, this has no limit on rows
+    spec = _drawable(json.loads(written.getvalue()))
+    if form == "svg":
+        return vl_convert.vegalite_to_svg(spec).encode()
+    return (
+        vl_convert.vegalite_to_png(spec, scale=2)
+        if form == "png"
+        else vl_convert.vegalite_to_pdf(spec)
+    )
+
+
+def _drawable(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: _drawable(inner) for name, inner in value.items()}
+    if isinstance(value, list):
+        return [_drawable(inner) for inner in value]
+    return drawable(value) if isinstance(value, str) else value
 
 
 def _with_width(chart: Chart, width: int) -> Chart:

@@ -1,28 +1,23 @@
 """The drawing of a graph: layers as columns, edges coloured by kind and weighted by strength."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import altair as alt
 import pandas as pd
 
 from circuits.charts import style
 
-BOX_HEIGHT = 24
-VERDICT_DASHES = {
-    "untested": [1, 0],
-    "confirmed": [1, 0],
-    "missed": [1, 0],
-    "local": [7, 4],
-    "weak": [1.5, 4],
-}
-VERDICT_MARKS = {
-    "confirmed": "circle",
-    "missed": "diamond",
-    "local": "triangle-up",
-    "weak": "M-1,-.7L-.7,-1L0,-.3L.7,-1L1,-.7L.3,0L1,.7L.7,1L0,.3L-.7,1L-1,.7L-.3,0Z",
+WIDTH, COLUMN_WIDTH, BOX_HEIGHT = 940, 72, 22  # a deep model's drawing grows wider, and scrolls
+_DASHES = {"local": [7, 4], "weak": [1.5, 4]}
+_MARKS = {"confirmed": "circle", "missed": "diamond"}
+_VERDICT_LABELS = {
+    "missed": "confirmed, but not selected",
+    "local": "local: only the reader changes",
+    "weak": "weak: nothing changes",
 }
 _KIND_OFFSETS = {"Q": -6, "K": 0, "V": 6, "in": 0}
-_MARK_LABELS = "datum.label == 'missed' ? 'confirmed, but not selected' : datum.label"
 
 
 @dataclass(frozen=True)
@@ -38,20 +33,22 @@ class Drawing:
 def network_chart(
     drawing: Drawing,
     selected: str | None = None,
-    width: int = 880,
+    width: int | None = None,
     colour: alt.Color | None = None,
 ) -> style.Chart:
     """A click picks a node's or an edge's `id`. `colour` replaces the colouring by kind."""
-    half = min(0.34, 29 * drawing.n_columns / width)  # of a box's width, in columns
+    width = width or max(WIDTH, COLUMN_WIDTH * drawing.n_columns)
+    half = min(0.3, 30 * drawing.n_columns / width)  # of a box's width, in columns
     x = alt.X("x:Q", scale=alt.Scale(domain=[-0.5, drawing.n_columns - 0.5], nice=False), axis=None)
     y = alt.Y("y:Q", scale=alt.Scale(domain=[drawing.height + 8, 0], nice=False), axis=None)
+    nodes = drawing.nodes.assign(role=drawing.nodes["role"].map(style.drawable))
     edges = drawing.edges.sort_values("strength", kind="stable")
     kinds = [kind for kind in style.KIND_COLOURS if kind != "in" or (edges["kind"] == kind).any()]
     colour = colour or alt.Color(
         "kind:N", scale=style.kind_scale(kinds), title="Enters the reader's"
     )
     layers = _edge_layers(edges, half, x, y, colour, selected) if len(edges) else []
-    layers += _node_layers(drawing.nodes, half, x, y, selected, half * width / drawing.n_columns)
+    layers += _node_layers(nodes, half, x, y, selected, half * width / drawing.n_columns)
     return (
         alt.layer(*layers)
         .properties(width=width, height=max(60, round(drawing.height + 8)), autosize="pad")
@@ -72,9 +69,9 @@ def _points(edges: pd.DataFrame, half: float) -> pd.DataFrame:
         points = [(first, top + shift), (first + side, top + shift)]
         points += [(column + step, y) for column, y in lanes for step in (-side, side)]
         points += [(last - side, bottom + shift), (last, bottom + shift)]
-        rows.append((name, " ".join(f"{x:.3f},{y:.1f}" for x, y in points), *points[-2]))
-    table = pd.DataFrame(rows, columns=["id", "points", "end_x", "end_y"])
-    table["end_x"] -= 0.22 * half
+        mark = [(a + b) / 2 for a, b in zip(*points[-3:-1], strict=True)]
+        rows.append((name, " ".join(f"{x:.3f},{y:.1f}" for x, y in points), *mark))
+    table = pd.DataFrame(rows, columns=["id", "points", "mark_x", "mark_y"])
     return table.merge(edges.drop(columns="route"), on="id")
 
 
@@ -94,47 +91,52 @@ def _edge_layers(
     )
     weight = alt.StrokeWidth(
         "strength:Q",
-        scale=alt.Scale(range=[0.8, 4.0], zero=False),
+        scale=alt.Scale(range=[1.4, 4.0], zero=False),
         legend=alt.Legend(title="Strength", tickCount=3, symbolStrokeColor=style.GREY),
     )
-    dashes = alt.Scale(domain=list(VERDICT_DASHES), range=list(VERDICT_DASHES.values()))
+    dashed = [verdict for verdict in _DASHES if (edges["verdict"] == verdict).any()]
+    solid = ["untested", *_MARKS]
+    dashes = alt.Scale(domain=[*_DASHES, *solid], range=[*_DASHES.values(), *[[1, 0]] * len(solid)])
+    legend = _verdict_legend("Not confirmed", dashed, symbolStrokeColor=style.GREY, symbolSize=500)
+    glow = _where(alt.datum.id == (selected or ""), 0.45, 0.001)  # and a wider target for clicks
+    line = partial(curves.mark_line, interpolate="monotone", cursor="pointer")
     layers = [
-        curves.mark_line(
-            interpolate="monotone", strokeWidth=11, color=style.PURPLE, cursor="pointer"
-        ).encode(
-            opacity=alt.when(alt.datum.id == (selected or ""))
-            .then(alt.value(0.45))
-            .otherwise(alt.value(0.001))
-        ),
-        curves.mark_line(interpolate="monotone", cursor="pointer", opacity=0.85).encode(
+        line(strokeWidth=11, color=style.PURPLE).encode(opacity=glow),
+        line().encode(
             color=colour,
+            opacity=_where(alt.datum.verdict == "weak", 0.35, 0.9),
             strokeWidth=weight,
-            strokeDash=alt.StrokeDash("verdict:N", scale=dashes, legend=None),
+            strokeDash=alt.StrokeDash("verdict:N", scale=dashes, legend=legend),
             description="id",
         ),
     ]
-    found = [verdict for verdict in VERDICT_MARKS if (edges["verdict"] == verdict).any()]
-    if found:
-        shapes = alt.Scale(domain=found, range=[VERDICT_MARKS[verdict] for verdict in found])
-        legend = alt.Legend(
-            title="Verdict", labelExpr=_MARK_LABELS, symbolFillColor=style.VERMILION
-        )
-        marks = alt.Chart(table).transform_filter(alt.datum.verdict != "untested")
-        layers.append(
-            marks.transform_calculate(x="datum.end_x", y="datum.end_y")
-            .mark_point(
-                filled=True,
-                size=70,
-                opacity=1,
-                fill=style.VERMILION,
-                stroke="white",
-                strokeWidth=0.6,
-            )
-            .encode(
-                x=x, y=y, shape=alt.Shape("verdict:N", scale=shapes, legend=legend), tooltip=tooltip
-            )
-        )
-    return layers
+    confirmed = table[table["verdict"].isin(_MARKS)]
+    return layers + ([_marks(confirmed, x, y).encode(tooltip=tooltip)] if len(confirmed) else [])
+
+
+def _marks(confirmed: pd.DataFrame, x: alt.X, y: alt.Y) -> style.Chart:
+    found = [verdict for verdict in _MARKS if (confirmed["verdict"] == verdict).any()]
+    shapes = alt.Scale(domain=found, range=[_MARKS[verdict] for verdict in found])
+    legend = _verdict_legend("Confirmed by ablation", found, symbolFillColor=style.VERMILION)
+    return (
+        alt.Chart(confirmed.rename(columns={"mark_x": "x", "mark_y": "y"}))
+        .transform_calculate(shape="datum.verdict")  # one field would share the dashes' legend
+        .mark_point(size=75, opacity=1, fill=style.VERMILION, stroke="white", strokeWidth=0.8)
+        .encode(x=x, y=y, shape=alt.Shape("shape:N", scale=shapes, legend=legend))
+    )
+
+
+def _verdict_legend(title: str, verdicts: list[str], **look: Any) -> alt.Legend | None:
+    labels = f"{_VERDICT_LABELS}[datum.label] || datum.label"
+    return (
+        alt.Legend(title=title, values=verdicts, labelExpr=labels, labelLimit=220, **look)
+        if verdicts
+        else None
+    )
+
+
+def _where(test: Any, then: object, otherwise: object) -> Any:
+    return alt.when(test).then(alt.value(then)).otherwise(alt.value(otherwise))
 
 
 def _node_layers(
@@ -142,15 +144,15 @@ def _node_layers(
 ) -> list[style.Chart]:
     tooltip = [f"{name}:N" for name in nodes.columns if name not in ("column", "y", "text", "role")]
     base = alt.Chart(nodes.rename(columns={"column": "x"})).encode(x=x, y=y, tooltip=tooltip)
-    fill = alt.when(alt.datum.id == (selected or "")).then(alt.value("#F7D9EA"))
+    fill = _where(alt.datum.id == (selected or ""), "#F7D9EA", "#F3F4F6")
     box = base.mark_rect(
         width=2 * half_pixels, height=BOX_HEIGHT, cornerRadius=5, stroke="#6B7280", cursor="pointer"
-    ).encode(fill=fill.otherwise(alt.value("#F3F4F6")), description="id")
-    size = min(12.0, max(7.0, half_pixels / 2.1))
+    ).encode(fill=fill, description="id")
+    size = min(12.0, half_pixels / 2.1)
     name = base.mark_text(
         fontSize=size, color="#111827", cursor="pointer", limit=2 * half_pixels + 8
     )
     role = base.mark_text(
-        fontSize=9, dy=BOX_HEIGHT / 2 + 6, color="#7C8491", limit=3.2 * half_pixels
+        fontSize=9, dy=BOX_HEIGHT / 2 + 6, color="#7C8491", limit=3.3 * half_pixels
     )
     return [box.add_params(style.pick()), name.encode(text="text:N"), role.encode(text="role:N")]

@@ -5,6 +5,7 @@ light and a dark page.
 """
 
 import math
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,6 +15,8 @@ BLUE, ORANGE, GREEN, VERMILION = "#0072B2", "#E69F00", "#009E73", "#D55E00"
 SKY, PURPLE, YELLOW, GREY = "#56B4E9", "#CC79A7", "#F0E442", "#8C8C8C"
 PALETTE = [BLUE, ORANGE, GREEN, VERMILION, SKY, PURPLE, GREY, YELLOW]
 KIND_COLOURS = {"Q": BLUE, "K": ORANGE, "V": GREEN, "in": GREY}
+
+_NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
 PICK = "pick"
 """The one selection that pages listen to. It reports the clicked mark's `id` column."""
@@ -49,9 +52,14 @@ def kind_scale(kinds: Sequence[str] = ("Q", "K", "V")) -> alt.Scale:
     return alt.Scale(domain=list(kinds), range=[KIND_COLOURS[kind] for kind in kinds])
 
 
+def drawable(text: str) -> str:
+    """Escapes what XML forbids. One such character makes the figure exporter abort the process."""
+    return _NOT_XML.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
 def token_label(piece: str) -> str:
-    """A token with its white space made visible."""
-    return piece.replace(" ", "·").replace("\n", "\\n").replace("\t", "\\t").replace("\r", "\\r")
+    """A token with its white space and control characters made visible."""
+    return drawable(piece).translate({32: "·", 10: "\\n", 9: "\\t", 13: "\\r"})
 
 
 def token_axis(

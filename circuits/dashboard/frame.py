@@ -22,6 +22,11 @@ PAGES = {
     "Training": {"train": "Train a toy", "timeline": "Timeline"},
 }
 
+_STYLE = """<style>
+.stMainBlockContainer {padding: 2.5rem 2rem; max-width: 1500px}
+.stVegaLiteChart {display: block; max-width: 100%; overflow-x: auto}
+</style>"""
+
 
 def script(name: str) -> str:
     return name if name.endswith(".py") else f"pages/{name}.py"
@@ -30,8 +35,10 @@ def script(name: str) -> str:
 @contextmanager
 def page(title: str, purpose: str) -> Iterator[None]:
     """The whole body of a page goes inside. `purpose` says what it answers and what to do next."""
-    st.set_page_config(page_title=f"{title} · Head Circuits", layout="wide")
-    st.html("<style>.stMainBlockContainer {padding: 3rem 2.5rem; max-width: 1200px}</style>")
+    st.set_page_config(
+        page_title=f"{title} · Head Circuits", layout="wide", initial_sidebar_state=240
+    )
+    st.html(_STYLE)
     address.read_address()
     if destination := st.session_state.pop("_go_to", None):
         st.switch_page(script(destination))

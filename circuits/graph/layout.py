@@ -84,7 +84,7 @@ def _place(
             y |= _spread(slots, [0.0] * len(slots))
         tried.append((_crossings(links, column, y), sweep, dict(y)))
     y = min(tried)[2]
-    for slots in columns * 3:  # straighten, keeping that order
+    for slots in (columns + columns[::-1]) * 6:  # straighten, keeping that order
         slots.sort(key=y.__getitem__)
         y |= _spread(slots, [pull(slot, 0) for slot in slots])
     return y

@@ -1,6 +1,7 @@
 import io
 import re
 
+import altair as alt
 import networkx as nx
 import pandas as pd
 import pytest
@@ -30,6 +31,11 @@ def test_a_figure_holds_its_edges_at_the_chosen_width(chart):
 
 def test_a_name_cannot_end_the_pages_script(chart):
     assert b"</script><b>" not in chart_bytes(chart, "html")
+
+
+def test_a_control_character_is_drawn_as_its_escape():
+    chart = alt.Chart(pd.DataFrame({"token": ["a\x01"]})).mark_text().encode(text="token:N")
+    assert rb">a\x01<" in chart_bytes(chart, "svg")
 
 
 def test_each_result_of_the_main_verbs_has_a_chart(small):
