@@ -34,6 +34,7 @@ with frame.page(
     with st.container(horizontal=True):
         frame.link("graph", "Back to the graph")
         frame.link("edge", "What does this edge carry?")
+        frame.link("head", "What does its reader do?")
 
     st.subheader(f"Where {edge.reader} attends", anchor=False)
     verdict_view.show_patterns(result)

@@ -71,7 +71,11 @@ def verify(
         work.record_verifications(model.fingerprint, {edge.key: [result.record()]})
         return result
 
-    return compute(experiment.key("verify", edge, scope), run, button)
+    result = compute(experiment.key("verify", edge, scope), run, button)
+    # A remembered result may since have been replaced on the graph, by one under other cut-offs.
+    if result and not work.has_verification(result.fingerprint, edge.key, result.record()):
+        work.record_verifications(result.fingerprint, {edge.key: [result.record()]})
+    return result
 
 
 def controls(experiment: Experiment, edge: Edge, scope: Any, button: str | None) -> Any:

@@ -59,9 +59,3 @@ def compute(
         st.session_state["_stopped"] = key
         st.rerun()
     raise job.error
-
-
-def peek(key: Hashable) -> object | None:
-    """A finished result, without starting or waiting for anything."""
-    job = RESULTS.find(key)
-    return job.result if job else None

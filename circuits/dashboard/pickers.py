@@ -13,6 +13,7 @@ from circuits.dashboard import address, frame
 from circuits.dashboard.display import call
 from circuits.dashboard.jobs import compute
 from circuits.dashboard.models import model_key, require_model
+from circuits.graph.build import Graph
 from circuits.graph.queries import edge_name, strength
 from circuits.models.model import Weights
 from circuits.scores.measures import DEFAULT_MEASURE, MEASURES
@@ -25,10 +26,8 @@ _QUICK_OPERATIONS = 3e11  # a few seconds on a laptop
 
 def cached_scores(weights: Weights, measure: str = DEFAULT_MEASURE, **options: Any) -> Scores:
     """Asks first where it would take long, and stops the page until then."""
-    arch, known = weights.arch, MEASURES[measure]
-    operations = arch.n_edges * arch.d_model**2
-    button = "Compute the scores" if operations > _QUICK_OPERATIONS else None
-    source = require_model() if known.needs_text else weights
+    button = None if _scores_quickly(weights) else "Compute the scores"
+    source = require_model() if MEASURES[measure].needs_text else weights
     key = "scores", model_key(weights), measure, repr(options)
     scores = compute(
         key, lambda progress: score(source, measure, progress=progress, **options), button
@@ -36,6 +35,11 @@ def cached_scores(weights: Weights, measure: str = DEFAULT_MEASURE, **options: A
     if scores is None:
         st.stop()
     return scores
+
+
+def _scores_quickly(weights: Weights) -> bool:
+    arch = weights.arch
+    return arch.n_edges * arch.d_model**2 < _QUICK_OPERATIONS or weights.device.type == "cuda"
 
 
 def pick_measure(weights: Weights) -> Callable[[], tuple[Scores, str]]:
@@ -71,7 +75,8 @@ def calibration_text() -> list[str] | None:
 
 def pick_edge(weights: Weights) -> Edge:
     """Offers the default graph's edges, and takes any other that is typed."""
-    edges = build_graph(cached_scores(weights)).edges(keys=True, data=True)
+    graph = build_graph(cached_scores(weights)) if _scores_quickly(weights) else Graph()
+    edges = graph.edges(keys=True, data=True)
     ranked = sorted(edges, key=lambda edge: (edge[2] != "K", -strength(edge[3])))
     offered = [edge_name(edge[:3]) for edge in ranked] or ["L0H0:L1H0:K"]
     current = address.get("edge") or offered[0]

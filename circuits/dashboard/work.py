@@ -19,7 +19,7 @@ from circuits.graph.build import Graph, Key, Record, add_edges, add_verification
 
 NODE_NOTES = ("label", "name", "note")
 
-_GRAPHS: dict[Path, Graph] = {}
+_GRAPHS: dict[Path, tuple[Graph | None, int | None]] = {}
 _LOCK = threading.RLock()
 
 
@@ -27,25 +27,35 @@ def _path(name: str) -> Path:
     return cache_folder() / "work" / f"{hashlib.sha256(name.encode()).hexdigest()[:32]}.json"
 
 
+def _stamp(path: Path) -> int | None:
+    try:
+        return path.stat().st_mtime_ns
+    except OSError:
+        return None
+
+
 def recall(name: str) -> Graph | None:
     """A kept graph. It is shared between tabs: read it, and change it only through `editing`."""
     path = _path(name)
     with _LOCK:
-        if path not in _GRAPHS and path.is_file():
+        graph, known = _GRAPHS.get(path, (None, None))
+        if (stamp := _stamp(path)) not in (None, known):  # another server may have written it
             try:
-                _GRAPHS[path] = load_graph(path)
+                graph = load_graph(path)
             except InputError:  # set aside, not overwritten: it may be from a newer release
                 with suppress(OSError):
                     path.replace(path.with_suffix(".unreadable"))
-        return _GRAPHS.get(path)
+            _GRAPHS[path] = graph, stamp
+        return graph
 
 
 def keep(name: str, graph: Graph) -> None:
     path = _path(name)
-    with _LOCK, suppress(OSError, InputError):  # on a read-only disk it lasts until a restart
-        _GRAPHS[path] = graph
-        path.parent.mkdir(parents=True, exist_ok=True)
-        save_graph(graph, path)
+    with _LOCK:
+        with suppress(OSError, InputError):  # on a read-only disk it lasts until a restart
+            path.parent.mkdir(parents=True, exist_ok=True)
+            save_graph(graph, path)
+        _GRAPHS[path] = graph, _stamp(path)
 
 
 @contextmanager
@@ -68,6 +78,12 @@ def record_verifications(owner: str, records: dict[Key, list[Record]]) -> None:
         for key, verifications in records.items():
             for record in verifications:
                 add_verification(notes.edges[key], record)
+
+
+def has_verification(owner: str, key: Key, record: Record) -> bool:
+    notes = recall(owner)
+    data = notes.get_edge_data(*key, default={}) if notes else {}
+    return record in data.get("verifications", [])
 
 
 def record_nodes(owner: str, values: dict[str, dict[str, str]]) -> None:
