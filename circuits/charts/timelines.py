@@ -10,6 +10,7 @@ import pandas as pd
 from circuits.charts import style
 
 WIDTH = 640
+_FEW_STEPS = 12  # up to this many, each is drawn as a dot
 
 
 class Line(NamedTuple):
@@ -96,7 +97,7 @@ def panel(
     dashes = [[4, 3] if line.dashed else [1, 0] for line in lines.values()]
     base = (
         alt.Chart(wide.assign(step=table.index))
-        .transform_fold(labels, as_=["line", "value"])
+        .transform_fold([*labels], as_=["line", "value"])
         .encode(
             x=x,
             y=alt.Y("value:Q", title=title, scale=alt.Scale(**{"zero": False} | scale)),  # type: ignore[arg-type]
@@ -105,7 +106,7 @@ def panel(
     )
     dash = alt.StrokeDash("line:N", scale=alt.Scale(domain=labels, range=dashes), title=None)
     tooltip = ["step:Q", "line:N", alt.Tooltip("value:Q", format=".4g")]
-    targets = base.mark_line(strokeWidth=0, point=alt.OverlayMarkDef(size=60, opacity=0))
+    targets = base.mark_circle(size=50, opacity=float(len(table) <= _FEW_STEPS))
     curves = base.mark_line().encode(strokeDash=dash)
     return alt.layer(curves, targets.encode(tooltip=tooltip)).properties(width=WIDTH, height=95)
 
@@ -123,9 +124,9 @@ def mark_phase(
 
 def stack(panels: list[style.Chart]) -> style.Chart:
     """One above another, each with its own legend."""
-    apart = {"color": "independent", "strokeDash": "independent"}
     below = alt.Title("Training step", orient="bottom", anchor="middle", fontSize=12)
-    chart = alt.vconcat(*panels, spacing=12, title=below).resolve_scale(**apart)
+    chart = alt.vconcat(*panels, spacing=12, title=below)
+    chart = chart.resolve_scale(color="independent", strokeDash="independent")
     return chart.configure_legend(symbolType="stroke", symbolOpacity=1, symbolSize=300)
 
 

@@ -53,7 +53,7 @@ def assemble(
 
 
 def _point(source: Source, answers: Answers) -> Point:
-    stored = answers.get("scores")
-    scores = Scores(**stored | {"arch": Architecture(**stored["arch"])}) if stored else None
+    stored = dict(answers.get("scores", {}))
+    scores = Scores(arch=Architecture(**stored.pop("arch")), **stored) if stored else None
     vitals, ablation = answers["vitals"], answers.get("ablation")
     return Point(source.step, source.name, **vitals, scores=scores, ablation=ablation)

@@ -116,8 +116,9 @@ def _steps(names: Iterable[str], pattern: re.Pattern[str]) -> dict[int, str]:
     for name in sorted(names):
         if match := pattern.match(name):
             families[match[1]].append((int(match[2]), name))
+    largest = max([[], *families.values()], key=len)
     steps: dict[int, str] = {}
-    for step, name in sorted(max(families.values(), key=len, default=[])):
+    for step, name in sorted(largest):
         if steps.setdefault(step, name) != name:
             raise InputError(f"{steps[step]} and {name} are both step {step}. Move one away.")
     return steps

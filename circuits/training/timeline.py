@@ -132,7 +132,7 @@ class Timeline:
         return pd.DataFrame(torch.cat(values).numpy(), index, [*WATCHED, *RANKS]).reset_index()
 
     def graph(self, step: int) -> Graph:
-        """Those of a fixed set of edges that are above the baseline at this step.
+        """Those of a fixed set of edges that, at this step, outscore every pair of random heads.
 
         The set is the same at every step: the edges that stand out at the end, those that were
         ever strongest, and the followed one.
@@ -143,7 +143,8 @@ class Timeline:
             raise InputError(f"{self.run} has no edges at step {step!r}. Its steps are: {steps}.")
         scores, keys = point.scores, list(self._outline.edges(keys=True))
         records = scores.edge_records([cell_of(Edge.parse(key), scores.n_heads) for key in keys])
-        above = [pair for pair in zip(keys, records, strict=True) if pair[1]["excess"] > 0]
+        chance = max(scores.null.tolist(), default=0.0)
+        above = [pair for pair in zip(keys, records, strict=True) if pair[1]["score"] > chance]
         graph = new_graph(scores.record(), above)
         for name in self._outline:
             best, role = point.behaviour[:, *Head.parse(name)].max(0)

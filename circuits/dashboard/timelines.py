@@ -1,0 +1,100 @@
+"""The timeline page's choices, and moving between a run, its timeline and its checkpoints."""
+
+from typing import Any
+
+import streamlit as st
+
+from circuits.api.training import timeline
+from circuits.core.progress import Progress, silent
+from circuits.core.verdicts import ABLATIONS
+from circuits.dashboard import address, frame
+from circuits.dashboard.jobs import compute
+from circuits.dashboard.store import RESULTS
+from circuits.dashboard.text import sentence
+from circuits.models.hub import is_folder
+from circuits.models.presets import TOY
+from circuits.scores.measures import MEASURES
+from circuits.tasks.registry import TASKS
+from circuits.training.series import MAX_CHECKPOINTS, find_series
+from circuits.training.timeline import Timeline
+
+_ASKED = "timeline_asked"  # a click elsewhere has already asked for the work
+_OURS = ("run", "train_", "timeline_")
+
+
+def pick_timeline() -> tuple[str, dict[str, Any]]:
+    """The run, and the options for `circuits.timeline`."""
+
+    def text(label: str, name: str, default: str, **style: Any) -> str:
+        shown = address.bind(name, address.get(name, default), lambda typed: typed.strip() or None)
+        return st.text_input(label, **shown, **style).strip()
+
+    with st.container(horizontal=True):
+        hint = "toy, a training run, a folder of checkpoints, or a hub name: EleutherAI/pythia-70m"
+        run = text("Run", "run", TOY, help=hint)
+        measure = address.choose(st.selectbox, "Measure", "measure", list(MEASURES), width=150)
+        edge = text("Edge to follow", "timeline_edge", "", placeholder="induction edge", width=170)
+    with st.expander("Ablation, fewer checkpoints, a cluster"), st.container(horizontal=True):
+        task = address.choose(st.selectbox, "Task", "timeline_task", list(TASKS))
+        ways = ["the task's default", *ABLATIONS]
+        ablation = address.choose(st.selectbox, "Ablation", "timeline_ablation", ways)
+        at_most = address.choose_number(
+            st.number_input, "Checkpoints (0 is all)", "timeline_most", 0, 0, MAX_CHECKPOINTS
+        )
+        # Not in the address: a link must not choose whose cluster this machine trusts.
+        scheduler = st.text_input("Dask scheduler", key="scheduler", persist_state="session")
+    return run, {
+        "measure": measure,
+        "edge": edge or None,
+        "task": task,
+        "ablation": ablation if ablation in ABLATIONS else None,
+        "at_most": at_most or None,
+        "scheduler": scheduler.strip() or None,
+    } | {name: address.get(name) for name in ("device", "dtype") if address.get(name)}
+
+
+def cached_timeline(run: str, options: dict[str, Any]) -> Timeline | None:
+    """None until it is asked for. Shows its warnings."""
+
+    def work(progress: Progress) -> Timeline:
+        return timeline(run, **options, progress=progress)
+
+    files = find_series(run, silent).sources if run != TOY and is_folder(run) else None
+    key = "timeline", run, files, repr(options)
+    asked = st.session_state.pop(_ASKED, False)
+    result = compute(key, work, None if asked else "Build the timeline")
+    if result is not None and result.warnings:
+        st.warning("\n\n".join(map(sentence, result.warnings[:20])))
+        st.button("Look again", on_click=_look_again, args=(key,))
+    return result
+
+
+def is_asked_for() -> bool:
+    """Whether a click has asked for a timeline that the page has yet to build."""
+    return _ASKED in st.session_state
+
+
+def _look_again(key: tuple[object, ...]) -> None:
+    RESULTS.forget(key)
+    st.session_state[_ASKED] = True
+
+
+def follow(mark: str) -> None:
+    """From a click on the graph: follows an edge. A head's name has no colon."""
+    if ":" in mark:
+        address.put(timeline_edge=mark)
+        st.session_state[_ASKED] = True
+
+
+def open_timeline(run: str) -> None:
+    address.put(run=run, timeline_edge=None, timeline_step=None)
+    st.session_state[_ASKED] = True
+    frame.go_to("timeline")
+
+
+def use_model(name: str) -> None:
+    """Makes a checkpoint the current model, and keeps the choices that led to it."""
+    kept = {key: value for key, value in st.query_params.items() if key.startswith(_OURS)}
+    address.switch_model(name)
+    address.put(**kept)
+    address.allow_download(name)

@@ -1,0 +1,64 @@
+"""Loss, behaviour and scores over a model's checkpoints."""
+
+import streamlit as st
+
+from circuits.dashboard import address, display, frame, timelines
+from circuits.dashboard.text import literal
+from circuits.graph.queries import edge_table
+from circuits.training.timeline import Timeline
+
+
+@st.fragment  # the slider redraws this part alone
+def one_step(timeline: Timeline, code: str) -> None:
+    if timelines.is_asked_for():
+        st.rerun()
+    steps = list(timeline.checkpoints)
+    step = address.option("timeline_step", steps, steps[-1])
+    if len(steps) > 1:
+        st.select_slider("Step", steps, **address.bind("timeline_step", step))
+    name = timeline.checkpoints[step]
+    if address.get("model") == name:
+        st.success(f"{literal(name)} is the current model.")
+        frame.link("scores", "See its scores")
+    elif st.button("Use as the current model"):
+        timelines.use_model(name)
+        st.rerun()
+    if timeline.edge is not None:
+        st.caption(
+            "Edges that outscore random heads, on one layout and scale. Click one to follow."
+        )
+        edges = edge_table(timeline.graph(step))
+        display.show_chart(timeline.chart(step), "step-graph", edges, timelines.follow)
+    display.show_code(
+        code,
+        "circuits.chart(timeline)",
+        *([f"timeline.chart({step})"] if timeline.edge else []),
+        f"model = circuits.load(timeline.checkpoints[{step}])",
+        model=False,
+    )
+
+
+with frame.page(
+    "Timeline",
+    "When does a circuit appear, and do the scores see it coming? Compare the scores with what the "
+    "heads do, then step through the graph and open any checkpoint.",
+):
+    run, options = timelines.pick_timeline()
+    timeline = timelines.cached_timeline(run, options)
+    if timeline is None:
+        st.caption("Each result is saved as it comes. A hub model downloads every checkpoint.")
+        st.stop()
+
+    st.markdown(timeline.summary())
+    table = timeline.frame().merge(timeline.edge_frame(), "left", "step")
+    display.show_chart(timeline.chart(), "timeline", table)
+    st.caption(
+        f"Loss is on {timeline.points[-1].text}. Distrust a high score while the effective rank "
+        "is near 1 and ablating the edge does nothing."
+    )
+    with st.expander("The numbers"):
+        display.show_table(table, "timeline")
+        display.show_table(timeline.head_frame(), "timeline-heads")
+
+    st.subheader("One step at a time", anchor=False)
+    one_step(timeline, "timeline = " + display.call("timeline", repr(run), **options))
