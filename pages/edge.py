@@ -56,7 +56,7 @@ def show_channels(model: Model, edge: Edge) -> None:
     table = channels.tokens()
     for column in ("responds_to", "promotes"):
         table[column] = ["  ".join(map(token_label, pieces)) for pieces in table[column]]
-    display.show_table(table, "channel-tokens")
+    display.show_table(table, "channel-tokens", channels.tokens)
     display.show_code(f"channels = {code}", "channels.tokens()", "circuits.chart(channels)")
 
 

@@ -27,7 +27,10 @@ def show_qk(model: Model, head: Head) -> None:
 
 
 def show_positions(model: Model, head: Head) -> None:
-    st.caption("The positional QK circuit: where the head would attend if it saw only positions.")
+    st.caption(
+        "The positional QK circuit: where the head would attend if it saw only the position "
+        "embedding. It is flat for a head that learns of positions through earlier layers."
+    )
     circuit, code = explaining.run(weight_circuit, model, str(head), "position")
     st.metric("Mean attention to the previous position", f"{circuit.previous_token:.3f}")
     names = [str(position) for position in range(len(circuit.pattern))]

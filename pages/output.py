@@ -37,7 +37,7 @@ def show_attribution(model: Model) -> None:
     window = explaining.pick_window("First token", "first_token", shares.shape[1], 52)
     chart = matrix_heatmap(largest_rows(shares).iloc[:, window], "share", pieces)
     display.show_chart(chart, "shares", result.frame(), choose_share)
-    top = shares.mean(axis=1).idxmax()
+    top = shares.filter(regex=r"^L\d", axis=0).mean(axis=1).idxmax()  # of the heads
     part = address.choose(
         st.selectbox, "Paint one part's shares", "part", result.parts, top, width=200
     )
@@ -74,9 +74,7 @@ def show_each(model: Model) -> None:
     st.caption("Red heads help: without them the loss, or the in-context score, rises. Click one.")
     for cell, column in zip(st.columns(2), ("loss_change", "in_context_change"), strict=True):
         with cell:
-            chart = result.head_chart(column).properties(
-                width=240, height=min(300, 24 * model.arch.n_layers)
-            )
+            chart = explaining.half_width(result.head_chart(column), model)
             display.show_chart(chart, column, table, lambda name: address.put(ablated=name))
     worst = table["head"][table["loss_change"].idxmax()]
     head = address.choose(st.selectbox, "Without", "ablated", result.runs, worst, width=140)

@@ -19,7 +19,7 @@ MEANINGS = {
     "previous_token": "**Previous token.** Attention to the token just before.",
     "induction": "**Induction.** To the token after this one's earlier copy.",
     "duplicate_token": "**Duplicate token.** To this token's earlier copy.",
-    RESPELLED: "**Respelled induction.** When the copy differs in case or leading space.",
+    RESPELLED: "**Respelled induction.** With case or leading space changed.",
     "current_token": "**Current token.** To the token itself.",
     "first_token": "**First token.** To position 0.",
 }
@@ -39,14 +39,18 @@ def show_roles(model: Model) -> None:
             if table[score].isna().all():
                 st.info("This model has too few words that are spelt in two ways to measure it.")
             else:
-                chart = roles.chart(score).properties(
-                    width=260, height=min(300, 26 * model.arch.n_layers)
-                )
+                chart = explaining.half_width(roles.chart(score), model)
                 display.show_chart(chart, score, table[["head", score]], pickers.open_head)
 
     st.subheader("Labels", anchor=False)
     st.caption(f"{roles.rule} The graph carries the same labels.")
-    labelled = table[table["label"] != ""].set_index(["head", "label"]).reset_index()
+    labelled = (
+        table[table["label"] != ""]
+        .set_index(["head", "label"])
+        .astype(float)
+        .round(3)
+        .reset_index()
+    )
     display.show_table(labelled, "roles", roles.frame)
 
     st.subheader("Loss by position", anchor=False)
@@ -114,7 +118,7 @@ def show_search(model: Model) -> None:
         chart = heatmaps.head_heatmap(found, "attention", style.sequential())
         display.show_chart(chart, "search", found, enlarge)
     with ranking:
-        display.show_table(found, "search")
+        display.show_table(found.round(4), "search", lambda: found)
     display.show_code(code, f"viewer.search({query}, {key})")
 
 

@@ -8,7 +8,7 @@ import pandas as pd
 
 from circuits.charts import style
 
-_ROW_PIXELS, _TALLEST = 15, 720
+_ROW_PIXELS = 13
 
 
 def scale_for(values: np.ndarray, signed: bool = True) -> alt.Scale:
@@ -18,11 +18,16 @@ def scale_for(values: np.ndarray, signed: bool = True) -> alt.Scale:
 
 
 def matrix_heatmap(
-    matrix: pd.DataFrame, title: str, pieces: Sequence[str] = (), signed: bool = True
+    matrix: pd.DataFrame,
+    title: str,
+    pieces: Sequence[str] = (),
+    signed: bool = True,
+    most: int = 676,
 ) -> style.Chart:
     """The axes take the index's and the columns' names. A click picks the id `row:column`.
 
-    Given `pieces`, an axis of whole numbers is labelled with those tokens.
+    Given `pieces`, an axis of whole numbers is labelled with those tokens. No side is longer
+    than `most` pixels.
     """
     rows, columns = str(matrix.index.name), str(matrix.columns.name)
     cells = matrix.stack().rename("value").reset_index()
@@ -30,7 +35,8 @@ def matrix_heatmap(
     encodings, parameters, tooltip = {}, [style.pick()], []
     for channel, keys, angle in (("y", matrix.index, 0), ("x", matrix.columns, -90)):
         name, look = str(keys.name), {"labelAngle": angle, "labelFontSize": 10}
-        axis = alt.Axis(labelOverlap=True, **look)  # type: ignore[arg-type]
+        look["labelOverlap"] = _ROW_PIXELS * len(keys) > most
+        axis = alt.Axis(**look)  # type: ignore[arg-type]
         tooltip.append(f"{name}:N")
         if len(pieces) and keys.dtype.kind == "i":
             axis, labels = style.token_axis(pieces, f"{channel}_tokens", **look)
@@ -48,8 +54,9 @@ def matrix_heatmap(
         .encode(tooltip=[*tooltip, alt.Tooltip("value:Q", format=".4g", title=title)])
         .add_params(*parameters)
         .properties(
-            width=min(_ROW_PIXELS * len(matrix.columns), _TALLEST),
-            height=min(_ROW_PIXELS * len(matrix), _TALLEST),
+            width=min(_ROW_PIXELS * len(matrix.columns), most),
+            height=min(_ROW_PIXELS * len(matrix), most),
+            autosize="pad",
         )
     )
 
@@ -68,7 +75,7 @@ def ranked_bars(values: pd.Series, count: int = 12) -> style.Chart:
             color=colour.otherwise(alt.value(style.VERMILION)),
             tooltip=[f"{label}:N", alt.Tooltip(f"{value}:Q", format=".4g")],
         )
-        .properties(width=280, height=alt.Step(20))
+        .properties(width=280, height=alt.Step(20), autosize="pad")
     )
 
 
@@ -83,7 +90,7 @@ def position_lines(table: pd.DataFrame, value: str, series: str) -> style.Chart:
             color=alt.Color(f"{series}:N", scale=alt.Scale(range=style.PALETTE)),
             tooltip=["position:Q", f"{series}:N", alt.Tooltip(f"{value}:Q", format=".4g")],
         )
-        .properties(width=560, height=260)
+        .properties(width=560, height=240, autosize="pad")
     )
 
 

@@ -15,6 +15,7 @@ from circuits.charts import heatmaps, style
 from circuits.charts.parts import scale_for
 
 _NOTEBOOK_CELLS = 4250  # with the diagonals, under the 5,000 rows that Altair shows unasked
+_TOKEN_PIXELS = 10
 _GAP = 0.16  # between a grid's maps, as a share of their side
 _LINE_LETTERS, _LETTER_PIXELS, _LINE_PIXELS = 96, 7.5, 24
 
@@ -29,7 +30,11 @@ def token_map(
     """The cells that can be labelled, from the (query, key) `corner`, on the whole map's scale."""
     queries, keys = (range(len(pieces))[first:][: heatmaps.MAX_TOKENS_DRAWN] for first in corner)
     cells = heatmaps.token_cells(values, queries, keys)
-    return heatmaps.token_heatmap(cells, pieces, scale_for(values, signed), title, size=560)
+    size = min(24 * len(queries), max(480, _TOKEN_PIXELS * len(queries)))
+    chart = heatmaps.token_heatmap(cells, pieces, scale_for(values, signed), title, size)
+    for axis in (chart.encoding.x["axis"], chart.encoding.y["axis"]):
+        axis.labelOverlap = False  # every token has room for its label
+    return chart.properties(autosize="pad")
 
 
 def pooled_cells(values: np.ndarray, side: int) -> pd.DataFrame:
@@ -87,7 +92,7 @@ def map_grid(
     labels = alt.Chart(names).mark_text(align="left", baseline="bottom", dy=-3, color=style.GREY)
     pixels = min(240, 720 // columns)
     grid = squares + labels.encode(text="id:N", **place)
-    return grid.properties(width=pixels * columns, height=pixels * rows)
+    return grid.properties(width=pixels * columns, height=pixels * rows, autosize="pad")
 
 
 def painted_text(
@@ -117,7 +122,7 @@ def painted_text(
     )
     letters = letters.encode(text="shown:N", fill=alt.Fill("ink:N", scale=None), **place)
     return (boxes + letters).properties(
-        width=_LINE_LETTERS * _LETTER_PIXELS, height=lines * _LINE_PIXELS
+        width=_LINE_LETTERS * _LETTER_PIXELS, height=lines * _LINE_PIXELS, autosize="pad"
     )
 
 

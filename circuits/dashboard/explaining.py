@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
+import altair as alt
 import numpy as np
 import pandas as pd
 import streamlit as st
@@ -19,6 +20,7 @@ from circuits.tasks.prose import task_texts
 _QUICK_OPERATIONS = 4e11  # a few seconds on a laptop
 _GRID_CELLS = 16_000
 _PAINTED_TOKENS = 512
+_PROSE_TOKENS = 200
 _ADDRESS_LETTERS = 500
 _SOURCES = {"random": "Random tokens, twice", "prose": "Built-in prose", "typed": "Your own"}
 _EXAMPLE = "Pilot Ingrid Valtonen came aboard, and pilot Ingrid Valtonen took the helm."
@@ -84,12 +86,23 @@ def pick_text(model: Model) -> Prompt:
     sources = list(_SOURCES) if model.vocabulary.tokenizer is not None else ["random"]
     with st.container(horizontal=True, vertical_alignment="bottom"):
         source = address.choose(
-            st.radio, "Text", "source", sources, format_func=_SOURCES.get, horizontal=True
+            st.radio, "Text", "text_source", sources, format_func=_SOURCES.get, horizontal=True
         )
         options = pick_settings()
     if source != "random":
-        options["text"] = task_texts(model)[0] if source == "prose" else _typed_text(model)
+        options["text"] = _prose(model) if source == "prose" else _typed_text(model)
     return Prompt(options, len(read_text(model, **{"text": None} | options)))
+
+
+def _prose(model: Model) -> str:
+    """As many of the built-in paragraphs as make a text of moderate length."""
+    first, *others = task_texts(model)
+    for paragraph in others:
+        longer = f"{first} {paragraph}"
+        if len(model.vocabulary.encode(longer)) > min(model.context, _PROSE_TOKENS):
+            break
+        first = longer
+    return first
 
 
 def _typed_text(model: Model) -> str:
@@ -188,6 +201,12 @@ def pick_window(label: str, name: str, length: int, size: int) -> slice:
     spare = length - size
     first = address.choose_number(st.slider, label, name, 0, 0, spare) if spare > 0 else 0
     return slice(first, first + size)
+
+
+def half_width(head_heatmap: style.Chart, model: Weights) -> style.Chart:
+    """Shrinks a heatmap of heads so that two fit side by side."""
+    step = alt.Step(min(24, 260 // model.arch.n_heads, 420 // model.arch.n_layers))
+    return head_heatmap.properties(width=step, height=step)
 
 
 def long_form(matrix: pd.DataFrame) -> pd.DataFrame:

@@ -7,7 +7,7 @@ from circuits.api.explain import decompose
 from circuits.charts.parts import matrix_heatmap, ranked_bars
 from circuits.charts.style import token_label
 from circuits.core.heads import Head
-from circuits.dashboard import address, display, explaining
+from circuits.dashboard import address, display, explaining, pickers
 from circuits.dashboard.text import literal
 from circuits.explain.decomposition import Decomposition
 from circuits.models.model import Model
@@ -23,9 +23,13 @@ def show_pairs(model: Model, head: Head) -> None:
         "Lift is how far a part raises the scores where the head looks, over the row's mean."
     )
     lifts = result.part_lifts()
-    for column, side in zip(st.columns(2), ("query_lift", "key_lift"), strict=True):
+    for column, side, kind in zip(st.columns(2), ("query_lift", "key_lift"), "QK", strict=True):
         with column:
             display.show_chart(ranked_bars(lifts[side], 8), side, lifts.reset_index())
+            if head.layer > 0:
+                writer = lifts[side].filter(regex=r"^L\d").idxmax()
+                edge = f"{writer}:{head}:{kind}"
+                st.button(f"Verify {literal(edge)}", on_click=pickers.open_edge, args=(edge,))
 
     st.subheader("Pair by pair", anchor=False)
     with st.container(horizontal=True):
@@ -72,7 +76,7 @@ def show_cell(model: Model, head: Head) -> None:
     cell["pair"] = cell["query_part"] + " × " + cell["key_part"]
     for column, by in zip(st.columns(3), ("query_part", "key_part", "pair"), strict=True):
         with column:
-            bars = ranked_bars(cell.groupby(by)["lead"].sum(), 8).properties(width=140)
+            bars = ranked_bars(cell.groupby(by)["lead"].sum(), 8).properties(width=130)
             display.show_chart(bars, f"lead-by-{by}", cell)
     st.caption("The head's attention. Click a cell to explain it.")
     explaining.show_token_map(

@@ -74,8 +74,7 @@ class Channels:
 
     def chart(self, size: int = 64) -> style.Chart:
         """That matrix, for up to `size` directions a side."""
-        drawn = matrix_heatmap(self.matrix().iloc[:size, :size], "coupling")
-        return drawn.properties(width=320, height=320)
+        return matrix_heatmap(self.matrix().iloc[:size, :size], "coupling", most=320)
 
     def _highest(self, values: Float[Tensor, "vocab"]) -> list[str]:
         return self.vocabulary.pieces(values.topk(min(_LISTED, len(values))).indices.tolist())
