@@ -45,7 +45,8 @@ PUBLISHED = {"ioi": IOI_CLASSES, "greater-than": GREATER_THAN}
 
 
 def timed_search(model: Model, task: str) -> Discovery:
-    start, first_seen = time.perf_counter(), {}
+    start = time.perf_counter()
+    first_seen: dict[str, float] = {}
 
     def progress(label: str, done: float) -> None:
         first_seen.setdefault(label, time.perf_counter() - start)

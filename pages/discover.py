@@ -24,7 +24,7 @@ with frame.page(
     show_task_check(model, task)
     with st.expander("Search settings"), st.container(horizontal=True):
         number = partial(address.choose_number, st.number_input)
-        options = {
+        options: dict = {
             "target": number("KL to recover", "target", TARGET, 0.01, 1.0, step=0.05),
             "steps": number(
                 "Steps (0 for a quick answer)", "search_steps", STEPS, 0, 5000, step=50

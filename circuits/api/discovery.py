@@ -5,6 +5,7 @@ import os
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import networkx as nx
 import pandas as pd
 
 from circuits.api.graphs import load_graph
@@ -144,7 +145,7 @@ def _as_graph(circuit: CircuitLike) -> Graph:
         return circuit.graph
     if isinstance(circuit, str | os.PathLike):
         return load_graph(circuit)
-    if isinstance(circuit, Graph):
+    if isinstance(circuit, nx.MultiDiGraph):
         return circuit
     return new_graph({}, ((key, {}) for key in _edge_keys(circuit)))
 

@@ -56,7 +56,7 @@ def position_chart(
             tooltip=["layer:O", *_position_tooltip()],
         )
         .add_params(tokens)
-        .properties(width=_width(pieces), height=min(420, 26 * table["layer"].nunique()))
+        .properties(width=_width(pieces), height=alt.Step(min(26, 420 / table["layer"].nunique())))
     )
 
 
@@ -71,11 +71,12 @@ def edge_position_chart(table: pd.DataFrame, pieces: Sequence[str]) -> style.Cha
     base, title = alt.Chart(table).encode(x=x, tooltip=_position_tooltip()), "Effect of ablating"
     bars = base.mark_bar(color=style.BLUE).encode(y=alt.Y("effect:Q", title=title))
     errors = base.mark_rule(color=style.GREY).encode(y=alt.Y("low:Q", title=title), y2="high:Q")
-    return (bars + errors).add_params(tokens).properties(width=_width(pieces), height=240)
+    return (bars + errors).add_params(tokens).properties(width=_width(pieces), height=340)
 
 
 def _position_axis(pieces: Sequence[str]) -> tuple[alt.X, alt.Parameter]:
-    axis, tokens = style.token_axis(pieces, labelAngle=-90 if len(pieces) > 24 else -45)
+    angle, crowded = -90 if len(pieces) > 24 else -45, len(pieces) > 64
+    axis, tokens = style.token_axis(pieces, labelAngle=angle, labelOverlap=crowded)
     return alt.X("position:O", title="Position", axis=axis), tokens
 
 
@@ -84,5 +85,5 @@ def _position_tooltip() -> list:
     return ["position:O", "token:N", *numbers]
 
 
-def _width(pieces: Sequence[str]) -> int:
-    return min(720, 40 * len(pieces))
+def _width(pieces: Sequence[str]) -> alt.Step:
+    return alt.Step(min(40, 720 / len(pieces)))

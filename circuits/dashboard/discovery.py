@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Callable, Hashable
 from functools import partial
+from typing import Any
 
 import pandas as pd
 import streamlit as st
@@ -108,7 +109,7 @@ def pick_edits(graph: Graph, shortlist: pd.DataFrame) -> dict[str, list[str]]:
 
 
 def edited(
-    model: Model, key: Hashable, result: Discovery, size: int, edits: dict[str, list[str]]
+    model: Model, key: Hashable, result: Discovery, size: int, edits: dict[str, Any]
 ) -> Evaluation:
     graph = result.graphs[size]
     if not edits:
@@ -147,7 +148,7 @@ def show_circuit(model: Model, graph: Graph) -> None:
     if whole.number_of_edges() > count:
         st.caption(
             f"The {count} strongest of {whole.number_of_edges():,} edges, by EAP-IG score. Click a "
-            "node for all of its own. The downloads hold the whole circuit."
+            "head for all of its own. The downloads hold the whole circuit."
         )
     show_graph(graph, "circuit", drawn=queries.strongest(whole, count))
 

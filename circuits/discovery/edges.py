@@ -16,6 +16,7 @@ from circuits.discovery.ranking import Ranking
 from circuits.graph.build import Record
 from circuits.kernels.wiring import Circuit, EdgeKey, Wiring
 from circuits.models.model import Model
+from circuits.scores.origin import FromModel
 from circuits.tasks.task import Task
 
 EdgeLike = Any
@@ -99,14 +100,9 @@ def ranking_table(wiring: Wiring, edges: Ranking, scores: Attribution) -> pd.Dat
 
 def circuit_record(model: Model, task: Task, scale: Scale, figures: Figures) -> Mapping[str, Any]:
     """What a circuit's graph stores about the model, and about the prompts it was judged on."""
-    arch = model.arch
-    return task.record() | {
-        "model": model.name,
-        "fingerprint": model.fingerprint,
-        "n_layers": arch.n_layers,
-        "n_heads": arch.n_heads,
-        "d_model": arch.d_model,
-        "parallel_attn_mlp": arch.parallel,
+    return {
+        **FromModel(model.name, model.fingerprint, model.arch).origin(),
+        **task.record(),
         "ablation": "mean" if task.corrupt is None else "resample",
         "faithfulness": None if math.isnan(figures.faithfulness) else figures.faithfulness,
         "kl_recovered": figures.kl_recovered,

@@ -19,7 +19,8 @@ from circuits.discovery.ranking import Ranking
 
 PerCandidate = Float[Tensor, "candidate"]
 
-RAMP = 2.0  # a gate goes from shut to open over this much priority
+FIRST_RAMP, LAST_RAMP = 2.0, 0.7
+"""A gate goes from shut to open over this much priority. It narrows towards a real, hard cut."""
 LEARNING_RATE = 0.15
 BUDGET_RANGE = 150  # the largest budget over the smallest
 _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly over 0 to 1, from the first few on
@@ -35,7 +36,8 @@ def learn_order(
     smallest = min(largest, max(2.0, largest / BUDGET_RANGE))
     for step in track(range(steps), progress, "Learning gates"):
         budget = largest * (smallest / largest) ** (step * _GOLDEN % 1)
-        gates = open_gates(priority, budget)
+        ramp = FIRST_RAMP * (LAST_RAMP / FIRST_RAMP) ** (step / steps)
+        gates = open_gates(priority, budget, ramp)
         slope = _kl_slope(bench, bench.trials[step % len(bench.trials)], shortlist, gates)
         priority.grad = _within_budget(slope, gates)
         optimiser.param_groups[0]["lr"] = LEARNING_RATE * min(1, 2 * (1 - step / steps))
@@ -43,13 +45,13 @@ def learn_order(
     return shortlist[priority.argsort(descending=True, stable=True)]
 
 
-def open_gates(priority: PerCandidate, budget: float) -> PerCandidate:
+def open_gates(priority: PerCandidate, budget: float, ramp: float) -> PerCandidate:
     """Gates from 0 to 1 that rise with priority and add up to the budget."""
 
     def gates(cut: float) -> PerCandidate:
-        return ((priority - cut) / RAMP).clamp(0, 1)
+        return ((priority - cut) / ramp).clamp(0, 1)
 
-    low, high = float(priority.min()) - RAMP, float(priority.max())
+    low, high = float(priority.min()) - ramp, float(priority.max())
     return gates(_bisect(lambda cut: bool(gates(cut).sum() > budget), low, high))
 
 

@@ -157,7 +157,8 @@ def _provenance(task: Task, seen: Task, held_out: Task | None, options: Options)
     selection = {name: value for name, value in asdict(options).items() if value is not None}
     del selection["baselines"]  # they do not change the circuit
     counts = {"n_search": len(seen), "n_held_out": 0 if held_out is None else len(held_out)}
-    return task.record() | counts | {"seed": selection.pop("seed"), "selection": selection}
+    seeds = {"task_seed": task.seed, "seed": selection.pop("seed")}
+    return task.record() | counts | seeds | {"selection": selection}
 
 
 def _outcome(found: Found, options: Options) -> list[str]:

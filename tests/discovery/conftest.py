@@ -4,7 +4,6 @@ import pytest
 import torch
 
 from circuits.tasks.task import Task
-from tests.support.toy import toy, toy_cache  # noqa: F401
 
 
 @pytest.fixture(autouse=True)

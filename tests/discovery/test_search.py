@@ -212,7 +212,7 @@ def test_the_composition_baseline_ranks_edges_between_heads_by_their_score(small
 
 
 def test_gates_add_up_to_the_budget():
-    gates = open_gates(torch.tensor([9.0, 1.5, 0.5, -9.0]), budget=2)
+    gates = open_gates(torch.tensor([9.0, 1.5, 0.5, -9.0]), budget=2, ramp=2)
     assert gates.tolist() == pytest.approx([1, 0.75, 0.25, 0], abs=1e-5)
 
 
