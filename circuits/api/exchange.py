@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
 
+import networkx as nx
 import pandas as pd
 
 from circuits.api.figures import graph_chart
@@ -61,7 +62,7 @@ def export_graph(
             f"{', '.join(SUFFIXES)}, or choose the format."
         )
     opened = _open(graph)
-    if not isinstance(graph, Graph) and _same_file(graph, path):
+    if not isinstance(graph, nx.MultiDiGraph) and _same_file(graph, path):
         raise InputError(f"The export would replace {graph} itself. Choose another name.")
     write_file(path, export_bytes(opened if model is None else _shaped(opened, model), chosen))
 
@@ -156,7 +157,7 @@ def compare_graphs(
 def _open(graph: GraphLike) -> Graph:
     if isinstance(graph, str | os.PathLike):
         return load_graph(graph)
-    if not isinstance(graph, Graph):
+    if not isinstance(graph, nx.MultiDiGraph):
         raise InputError(
             f"A {type(graph).__name__} is not a graph. Give one from build_graph or load_graph, "
             "or a graph file's path."
@@ -165,7 +166,7 @@ def _open(graph: GraphLike) -> Graph:
 
 
 def _name(graph: GraphLike, otherwise: str) -> str:
-    return otherwise if isinstance(graph, Graph) else Path(graph).name
+    return otherwise if isinstance(graph, nx.MultiDiGraph) else Path(graph).name
 
 
 def _same_file(source: PathLike, target: PathLike) -> bool:

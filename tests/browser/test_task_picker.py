@@ -22,6 +22,12 @@ def type_in_cell(tab, row, text):
     return tab.settle()
 
 
+def shows(tab, tokens):
+    """A code block is drawn a moment after the script has finished."""
+    block = tab.page.locator('[data-testid="stCode"]').filter(has_text="clean").first
+    return tokens in block.inner_text()
+
+
 def reload(tab):
     tab.page.reload()
     tab.page.locator("h1").wait_for()
@@ -35,10 +41,10 @@ def test_an_uploaded_file_is_checked_and_follows_the_user(tab, small_folder):
     tab.press("Task options").fill("Column for clean", "satz")
     tab.page.keyboard.press("Escape")
     tokens = "[*][*][a][*][*][(]"
-    assert tokens in tab.text()
+    assert shows(tab, tokens)
     assert "does this task poorly" in tab.text()
-    assert tokens in tab.follow("Patching").text()
-    assert tokens in reload(tab).text()
+    assert shows(tab.follow("Patching"), tokens)
+    assert shows(reload(tab), tokens)
 
 
 def test_edits_to_the_table_are_kept_while_a_row_is_wrong_and_across_pages(tab, small_folder):
@@ -62,4 +68,4 @@ def test_typed_prompts_survive_a_look_at_another_task(tab, small_folder):
     box.press("Control+Enter")
     assert "3 prompts" in tab.settle().text()
     assert "one token each" in tab.fill("Task", "ioi").errors()[0]
-    assert "[o][n][e]" in tab.fill("Task", "My own text").text()
+    assert shows(tab.fill("Task", "My own text"), "[o][n][e]")
