@@ -14,6 +14,11 @@ if __name__ == "__main__":
         model = circuits.load(name)
         for task in ("text", "induction"):
             table = circuits.trust(model, task).frame()
-            columns[name, task] = table.groupby("measure", sort=False)["spearman"].mean()
-    print("Rank correlation with output_change, averaged over Q, K and V")
-    print(pd.DataFrame(columns).round(2).to_string())
+            columns[name, task] = table.groupby("measure", sort=False).mean(numeric_only=True)
+    for figure in ("spearman", "precision_at_100"):
+        print(f"{figure}, averaged over Q, K and V")
+        print(
+            pd.DataFrame({key: means[figure] for key, means in columns.items()})
+            .round(2)
+            .to_string()
+        )

@@ -1,9 +1,12 @@
 """Scores against effects: how far each measure can be trusted."""
 
+import math
+
 import streamlit as st
 
 from circuits.api.ablation import trust
 from circuits.charts.ablation import scatter
+from circuits.core.heads import KINDS
 from circuits.dashboard import address, display, experiments, frame, pickers
 from circuits.dashboard.jobs import compute
 from circuits.dashboard.models import require_model
@@ -39,6 +42,7 @@ with frame.page(
     )
     table = compute(experiment.key("trust table", repr(text)), lambda _: result.frame())
     wide = table.pivot(index="measure", columns="kind").reindex(list(result.scores))
+    wide = wide.reindex(columns=KINDS, level="kind")
     wide.columns = [f"{name.replace('_', ' ')}, {kind}" for name, kind in wide.columns]
     display.show_table(wide.round(2).reset_index(), "trust", result.frame)
 
@@ -46,7 +50,7 @@ with frame.page(
     with st.container(horizontal=True, vertical_alignment="bottom"):
         measure = address.choose(st.selectbox, "Measure", "measure", list(result.scores), width=170)
         suggested = result.suggested_threshold(measure)
-        default = max(0.0, round(suggested or 0.0, 4))
+        default = max(0.0, math.floor(1e4 * (suggested or 0.0)) / 1e4)
         threshold = address.choose_number(
             st.number_input,
             "Threshold on the excess",
@@ -63,13 +67,13 @@ with frame.page(
     else:
         st.markdown(
             f"An edge *survives* if ablating it changes its reader's output by {result.cutoff:.0%} "
-            f"or more. The threshold that best tells those from the rest is **{suggested:.4f}**."
+            f"or more. The threshold that best tells those from the rest is **{default:.4f}**."
         )
     for column, kept in zip(
         st.columns(3), result.survival(measure, threshold).itertuples(), strict=True
     ):
         share = f"{kept.survive:.0%}" if kept.edges else "none"
-        column.metric(f"Of {kept.edges:,} {kept.kind} edges at your threshold, survive", share)
+        column.metric(f"Survivors among the {kept.edges:,} {kept.kind} edges selected", share)
     points = result.points(measure)
     chart = scatter(points, measure, result.cutoff, threshold)
     display.show_chart(chart, "trust", points, pickers.open_edge)

@@ -44,9 +44,7 @@ def network_chart(
     nodes = drawing.nodes.assign(role=drawing.nodes["role"].map(style.drawable))
     edges = drawing.edges.sort_values("strength", kind="stable")
     kinds = [kind for kind in style.KIND_COLOURS if kind != "in" or (edges["kind"] == kind).any()]
-    colour = colour or alt.Color(
-        "kind:N", scale=style.kind_scale(kinds), title="Enters the reader's"
-    )
+    colour = colour or alt.Color("kind:N", scale=style.kind_scale(kinds), title="Reader's input")
     layers = _edge_layers(edges, half, x, y, colour, selected) if len(edges) else []
     layers += _node_layers(nodes, half, x, y, selected, half * width / drawing.n_columns)
     return (
@@ -117,7 +115,9 @@ def _edge_layers(
 def _marks(confirmed: pd.DataFrame, x: alt.X, y: alt.Y) -> style.Chart:
     found = [verdict for verdict in _MARKS if (confirmed["verdict"] == verdict).any()]
     shapes = alt.Scale(domain=found, range=[_MARKS[verdict] for verdict in found])
-    legend = _verdict_legend("Confirmed by ablation", found, symbolFillColor=style.VERMILION)
+    legend = _verdict_legend(
+        "Confirmed by ablation", found, symbolFillColor=style.VERMILION, symbolStrokeWidth=0
+    )
     return (
         alt.Chart(confirmed.rename(columns={"mark_x": "x", "mark_y": "y"}))
         .transform_calculate(shape="datum.verdict")  # one field would share the dashes' legend

@@ -37,6 +37,8 @@ def get(name: str, default: str | None = None) -> str | None:
 
 def put(**values: object) -> None:
     """None forgets a choice."""
+    if values.keys() & {"measure", "source"}:  # each has a scale of its own
+        _choices().pop("threshold", None)
     for name, value in values.items():
         if value is None:
             _choices().pop(name, None)

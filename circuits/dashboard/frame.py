@@ -74,7 +74,7 @@ def show_device(description: str) -> None:
 def _sidebar() -> None:
     with st.sidebar:
         with st.container(border=True, gap=None):
-            st.text(address.get("model") or "No model yet")
+            st.text((address.get("model") or "No model yet").rstrip("/").rsplit("/", 1)[-1])
             st.session_state["_device_slot"] = st.empty()
             if edge := address.get("edge"):
                 st.text(f"edge {edge}")

@@ -6,6 +6,7 @@ from functools import partial
 import streamlit as st
 
 from circuits.api.figures import graph_chart
+from circuits.charts.network import WIDTH
 from circuits.core.nodes import is_head
 from circuits.dashboard import address, display, frame, work
 from circuits.dashboard.pickers import open_edge, open_head
@@ -49,6 +50,8 @@ def show_graph(
     shown = work.annotated(shown, notes)
     if shown.number_of_edges():
         chart = graph_chart(shown, focus or address.get("edge"))
+        if chart.width > WIDTH:
+            st.caption("The later layers are to the right: scroll the drawing sideways.")
         display.show_chart(chart, name, queries.edge_table(shown), partial(_pick, graph, testable))
     else:
         st.info("No edge is selected. Lower the threshold, or allow more kinds and layers.")

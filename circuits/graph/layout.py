@@ -15,7 +15,7 @@ from circuits.core.nodes import node_order
 from circuits.graph.build import Graph, Key
 from circuits.graph.queries import members
 
-NODE_ROOM, LANE_ROOM = 40.0, 9.0  # the height that each takes, in pixels
+NODE_ROOM, LANE_ROOM = 42.0, 8.0  # the height that each takes, in pixels
 _SWEEPS = 12
 
 Slot = Hashable  # a node's name, or a lane as (writer, kind, column, direction)
@@ -84,7 +84,7 @@ def _place(
             y |= _spread(slots, [0.0] * len(slots))
         tried.append((_crossings(links, column, y), sweep, dict(y)))
     y = min(tried)[2]
-    for slots in (columns + columns[::-1]) * 6:  # straighten, keeping that order
+    for slots in (columns + columns[::-1]) * 3:  # straighten, keeping that order
         slots.sort(key=y.__getitem__)
         y |= _spread(slots, [pull(slot, 0) for slot in slots])
     return y

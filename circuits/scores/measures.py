@@ -25,11 +25,11 @@ MEASURES = {
         needs_text=True,
     ),
     "relative": Measure(
-        "Frobenius, relative to the reader's other writers. The best from weights alone.",
+        "Frobenius, relative to the reader's other writers.",
         adjusts="frobenius",
     ),
     "responsive": Measure(
-        "Calibrated, times how strongly the reader responds to that input. The best with text.",
+        "Calibrated, times how strongly the reader responds to that input.",
         needs_text=True,
         adjusts="calibrated",
     ),

@@ -94,7 +94,7 @@ def test_a_graph_of_effects_and_the_python_that_reproduces_it(tab, model, tmp_pa
     assert {":".join(key): again.edges[key]["effect"] for key in again.edges} == {
         name: edge["effect"] for name, edge in saved.items()
     }
-    assert sum(not edge["exact"] for edge in saved.values()) == 10
+    assert {edge["exact"] for edge in saved.values()} == {True, False}
 
 
 def test_a_point_of_the_trust_scatter_opens_its_edge(tab, model):

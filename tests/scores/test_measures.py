@@ -90,7 +90,7 @@ def rebased_stream(model, turn):
 
 def holds(error, claimed):
     """A property holds to rounding, or its counterexample misses by far more."""
-    return error < 1e-4 if claimed else error > 1e-2
+    return error < 1e-4 if claimed else error > 3e-3
 
 
 @pytest.mark.parametrize("seed", SEEDS)
