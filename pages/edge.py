@@ -1,6 +1,7 @@
 """One edge: its channels, its full circuit, and the paths and neurons between its heads."""
 
 from functools import partial
+from typing import Any
 
 import streamlit as st
 
@@ -29,7 +30,7 @@ FAR_SIDE = {
 }
 
 
-def pick_options(model: Model, edge: Edge) -> dict[str, object]:
+def pick_options(model: Model, edge: Edge) -> dict[str, Any]:
     layer = edge.writer.layer if edge.kind == "V" else edge.reader.layer
     return weight_views.pick_weight_options(model, layer, scores=edge.kind != "V")
 
@@ -70,7 +71,7 @@ def show_channel_ablation(model: Model, edge: Edge) -> None:
         channel = address.choose_number(
             st.number_input, "Channel", "channel", 0, 0, last, width=140
         )
-        options = {"ablate": channel, "ablation": pickers.pick_ablation(task)}
+        options: dict[str, Any] = {"ablate": channel, "ablation": pickers.pick_ablation(task)}
     options |= weight_views.pick_weight_options(model, layer=0, scores=edge.kind != "V")
     result: Channels | None = compute(
         ("channel", model_key(model), edge, task.digest, repr(options)),

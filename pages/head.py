@@ -1,5 +1,6 @@
 """One head: why it attends where it does, and what its weights do to tokens."""
 
+from collections.abc import Callable
 from functools import partial
 
 import streamlit as st
@@ -48,7 +49,7 @@ with frame.page(
 ):
     model = require_model()
     head = pickers.pick_head(model)
-    views = {
+    views: dict[str, Callable[[Model, Head], None]] = {
         "Why it attends": score_views.show_pairs,
         "One cell": score_views.show_cell,
         "Norms": score_views.show_norms,

@@ -11,6 +11,7 @@ import pandas as pd
 
 from circuits.ablation.edge import verify_edge
 from circuits.api.models import ModelLike, load, open_weights
+from circuits.api.scores import check_distance
 from circuits.api.tasks import TaskLike, make_task
 from circuits.core.devices import analysis_mode
 from circuits.core.errors import InputError, check_choice, check_count
@@ -28,7 +29,7 @@ from circuits.explain.text import TextLike, read_text
 from circuits.explain.token_circuits import TokenCircuit, full_circuit, ov_circuit, qk_circuit
 from circuits.explain.tokens import Tables
 from circuits.explain.viewer import Patterns, record_patterns
-from circuits.models.model import Model, Weights
+from circuits.models.model import Model
 from circuits.scores.paths import Paths, score_paths
 from circuits.tasks.replacement import choose_ablation
 from circuits.tasks.task import Task
@@ -137,7 +138,7 @@ def weight_circuit(
     """
     tables = Tables(load(model, progress=progress), extended, progress)
     model = tables.model
-    _check_distance(model, distance)
+    check_distance(model, distance)
     if isinstance(of, Edge) or (isinstance(of, str) and ":" in of):
         if circuit is not None:
             raise InputError(f"The edge {of} has one full circuit. Leave {circuit!r} out.")
@@ -179,7 +180,7 @@ def edge_channels(
     """
     tables = Tables(load(model, progress=progress), extended, progress)
     model, edge = tables.model, tables.model.arch.edge(edge)
-    _check_distance(model, distance)
+    check_distance(model, distance)
     tables.check_extends(edge.writer.layer if edge.kind == "V" else edge.reader.layer)
     channels = open_edge(tables, edge, distance)
     chosen = list(ablate) if isinstance(ablate, Iterable) else [ablate]
@@ -201,7 +202,7 @@ def rank_paths(
 ) -> Paths:
     """The three-head paths into `reader`, from every head or from `writer`, ranked by weights."""
     weights = open_weights(model, progress=progress)
-    _check_distance(weights, distance)
+    check_distance(weights, distance)
     start = None if writer is None else weights.arch.head(writer)
     return score_paths(weights, weights.arch.head(reader), start, distance, progress)
 
@@ -235,12 +236,6 @@ def _heads(model: Model, heads: Heads) -> list[Head]:
     if not chosen:
         raise InputError("No head was given. Name at least one, as in 'L4H11'.")
     return chosen
-
-
-def _check_distance(weights: Weights, distance: int) -> None:
-    check_count("The distance", distance, 0, weights.arch.n_ctx - 1)
-    if distance and weights.arch.positions != "rotary":
-        raise InputError(f"{weights.name} has no rotary positions, so leave the distance at 0.")
 
 
 def _ablate_channels(

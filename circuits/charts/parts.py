@@ -1,6 +1,7 @@
 """Charts of named things: a matrix with labelled rows, ranked bars, and lines by position."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import altair as alt
 import numpy as np
@@ -34,9 +35,10 @@ def matrix_heatmap(
     cells["id"] = cells[rows].astype(str) + ":" + cells[columns].astype(str)
     encodings, parameters, tooltip = {}, [style.pick()], []
     for channel, keys, angle in (("y", matrix.index, 0), ("x", matrix.columns, -90)):
-        name, look = str(keys.name), {"labelAngle": angle, "labelFontSize": 10}
+        name = str(keys.name)
+        look: dict[str, Any] = {"labelAngle": angle, "labelFontSize": 10, "labelFlush": False}
         look["labelOverlap"] = _ROW_PIXELS * len(keys) > most
-        axis = alt.Axis(**look)  # type: ignore[arg-type]
+        axis = alt.Axis(**look)
         tooltip.append(f"{name}:N")
         if len(pieces) and keys.dtype.kind == "i":
             axis, labels = style.token_axis(pieces, f"{channel}_tokens", **look)

@@ -33,7 +33,7 @@ def token_map(
     size = min(24 * len(queries), max(480, _TOKEN_PIXELS * len(queries)))
     chart = heatmaps.token_heatmap(cells, pieces, scale_for(values, signed), title, size)
     for axis in (chart.encoding.x["axis"], chart.encoding.y["axis"]):
-        axis.labelOverlap = False  # every token has room for its label
+        axis.labelOverlap = axis.labelFlush = False  # every token has room for its label
     return chart.properties(autosize="pad")
 
 

@@ -49,7 +49,7 @@ def run(
 ) -> tuple[Any, str]:
     """A verb's result and the call that gives it. Stops the page until any button is pressed."""
     code = display.call(verb.__name__, "model", *map(repr, arguments), **options)
-    result = compute(  # type: ignore[call-overload]
+    result = compute(
         (model_key(model), code),
         lambda progress: verb(model, *arguments, progress=progress, **options),
         button,
@@ -91,7 +91,7 @@ def pick_text(model: Model) -> Prompt:
         options = pick_settings()
     if source != "random":
         options["text"] = _prose(model) if source == "prose" else _typed_text(model)
-    return Prompt(options, len(read_text(model, **{"text": None} | options)))
+    return Prompt(options, len(read_text(model, options.get("text"), options.get("bos", True))))
 
 
 def _prose(model: Model) -> str:
