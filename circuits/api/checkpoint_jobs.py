@@ -3,6 +3,7 @@
 import dataclasses
 import gc
 import threading
+import weakref
 from dataclasses import dataclass
 
 from circuits.api.ablation import verify
@@ -69,18 +70,20 @@ class Job:
     ) -> Outcome:
         with _ONE_AT_A_TIME, analysis_mode():
             try:
-                outcome, size = self._answer(source, questions, progress)
+                outcome, lingers = self._answer(source, questions, progress)
             except InputError as error:
-                outcome, size = str(error), _WORTH_COLLECTING
+                outcome, lingers = str(error), True
             except (RuntimeError, LookupError, TypeError, ValueError, OSError) as error:
-                outcome, size = f"{type(error).__name__}: {first_line(error)}", _WORTH_COLLECTING
-            if size >= _WORTH_COLLECTING:
+                outcome, lingers = f"{type(error).__name__}: {first_line(error)}", True
+            if lingers:
                 gc.collect()  # TransformerLens's modules refer to each other, and so would linger
         return outcome
 
     def _answer(
         self, source: Source, questions: Questions, progress: Progress
-    ) -> tuple[Outcome, int]:
+    ) -> tuple[Outcome, bool]:
+        """Also says whether the model has left anything in memory that is worth collecting."""
+
         def downloading(label: str, done: float) -> None:
             if label.startswith("Downloading"):
                 progress(f"Downloading step {source.step}", done)
@@ -89,4 +92,6 @@ class Job:
         model = load(name, device=self.device, dtype=self.dtype, progress=downloading)
         model.name, arch = source.name, model.arch
         answers = {key: question(model) for key, question in questions.items()}
-        return answers, arch.d_model * (arch.d_vocab + 4 * arch.n_layers * arch.d_model)
+        size = arch.d_model * (arch.d_vocab + 4 * arch.n_layers * arch.d_model)
+        alive, model = weakref.ref(model), None  # type: ignore[assignment]
+        return answers, size >= _WORTH_COLLECTING or alive() is not None
