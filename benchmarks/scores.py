@@ -15,7 +15,8 @@ def peer(name: str, ours: Scores) -> tuple[float, float, float]:
     """Seconds, bytes, and the largest difference from ours. Folding is not timed."""
     bridge = TransformerBridge.boot_transformers(name, device="cpu")
     bridge.enable_compatibility_mode(disable_warnings=True)
-    found, start = [], time.perf_counter()
+    found: list[torch.Tensor] = []
+    start = time.perf_counter()
     with torch.no_grad():
         memory = extra_memory(
             lambda: found.extend(bridge.all_composition_scores(k).scores for k in "QKV")

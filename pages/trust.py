@@ -40,7 +40,8 @@ with frame.page(
         "The rank correlation of the scores with the change in the reader's output, and the share "
         "of the 100 highest scores that are among the 100 largest changes."
     )
-    table = compute(experiment.key("trust table", repr(text)), lambda _: result.frame())
+    tabulate = result.frame
+    table = compute(experiment.key("trust table", repr(text)), lambda _: tabulate())
     wide = table.pivot(index="measure", columns="kind").reindex(list(result.scores))
     wide = wide.reindex(columns=KINDS, level="kind")
     wide.columns = [f"{name.replace('_', ' ')}, {kind}" for name, kind in wide.columns]

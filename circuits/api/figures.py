@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import networkx as nx
+
 from circuits.charts import style
 from circuits.charts.network import Drawing, network_chart
 from circuits.charts.scores import overview_chart
@@ -15,7 +17,7 @@ from circuits.scores.result import Scores
 
 def chart(result: Any) -> style.Chart:
     """Takes a graph, or the result of another verb. Save it with `.save("figure.pdf")`."""
-    if isinstance(result, Graph):
+    if isinstance(result, nx.MultiDiGraph):
         return graph_chart(result)
     if isinstance(result, Scores):
         return overview_chart(result)

@@ -41,6 +41,8 @@ def load(
     a model in memory that does not come with one. A `Model` is returned as it is.
     """
     if isinstance(model, Model):
+        if device is not None and choose_device(device).type != model.device.type:
+            raise InputError(f"{model.name} is on {model.device}. Load it by name to use {device}.")
         return model
     chosen, precision = choose_device(device), choose_dtype(dtype)
     if not isinstance(model, str | os.PathLike):

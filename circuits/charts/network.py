@@ -10,7 +10,7 @@ import pandas as pd
 from circuits.charts import style
 
 WIDTH, COLUMN_WIDTH, BOX_HEIGHT = 940, 72, 22  # a deep model's drawing grows wider, and scrolls
-_DASHES = {"local": [7, 4], "weak": [1.5, 4]}
+_DASHES: dict[str, list[float]] = {"local": [7, 4], "weak": [1.5, 4]}
 _MARKS = {"confirmed": "circle", "missed": "diamond"}
 _VERDICT_LABELS = {
     "missed": "confirmed, but not selected",
@@ -78,7 +78,7 @@ def _edge_layers(
 ) -> list[style.Chart]:
     table = _points(edges, half)
     hidden = ("id", "route", "strength")
-    tooltip = [alt.Tooltip("id:N", title="edge")]
+    tooltip: list[Any] = [alt.Tooltip("id:N", title="edge")]
     tooltip += [f"{name}:N" for name in edges.columns if name not in hidden]
     curves = (
         alt.Chart(table)

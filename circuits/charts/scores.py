@@ -70,7 +70,9 @@ def heatmaps(table: pd.DataFrame, baseline: float, unit: str, title: str = "Scor
 def histogram_table(scores: Scores, bins: int = 120) -> pd.DataFrame:
     """Each series' share in each bin. The last bin takes the highest thousandth too."""
     real = scores.values.numpy()
-    series = {kind: real[..., i][~np.isnan(real[..., i])] for i, kind in enumerate(KINDS)}
+    series: dict[str, np.ndarray] = {
+        kind: real[..., i][~np.isnan(real[..., i])] for i, kind in enumerate(KINDS)
+    }
     top = max(float(np.quantile(values, 0.999)) for values in series.values())
     if len(scores.null):
         series["random heads"] = scores.null.numpy()

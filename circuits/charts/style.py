@@ -70,5 +70,5 @@ def token_axis(
     Encode the position, and add the parameter to the chart.
     """
     labels = alt.param(name=name, value=[token_label(piece) for piece in pieces])
-    settings = {"labelLimit": 90, "labelOverlap": True} | axis
+    settings: dict[str, Any] = {"labelLimit": 90, "labelOverlap": True} | axis
     return alt.Axis(labelExpr=f"{name}[datum.value]", **settings), labels

@@ -69,7 +69,8 @@ def graph(args: argparse.Namespace) -> None:
         model = _weights(args, ablates or args.roles or MEASURES[args.measure].needs_text, progress)
         if ablates:
             task = task_from_args(args, model)  # type: ignore[arg-type]
-            options = common.ablation_options(args) | {"cache": args.cache, "progress": progress}
+            options = common.ablation_options(args)
+            options.update(cache=args.cache, progress=progress)
         if args.roles:
             rules["labels"] = head_roles(model, seed=args.seed, bos=args.bos).labels()
         values = sweep(model, task, **options) if args.effects else _score(args, model, progress)

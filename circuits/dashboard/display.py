@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import pandas as pd
 import streamlit as st
@@ -66,10 +67,10 @@ def download(
     label: str, content: Callable[[], bytes], filename: str, mime: str, primary: bool = False
 ) -> None:
     """`content` runs only on a click, in a thread of its own."""
-    kind = "primary" if primary else "secondary"
+    kind: Any = "primary" if primary else "secondary"
     st.download_button(
         label, content, filename, mime, f"save_{filename}", on_click="ignore", type=kind
-    )  # type: ignore[arg-type]
+    )
 
 
 def show_code(*lines: str, model: bool = True) -> None:

@@ -1,7 +1,6 @@
 """The current model. Pages that only read weights never load the whole of it."""
 
 import gc
-import threading
 from collections.abc import Hashable
 from pathlib import Path
 
@@ -13,11 +12,9 @@ from circuits.core.progress import Progress
 from circuits.dashboard import address, frame
 from circuits.dashboard.jobs import compute
 from circuits.dashboard.store import MODELS
-from circuits.dashboard.text import literal
+from circuits.dashboard.text import literal, sentence
 from circuits.models.model import Model, Weights
 from circuits.models.presets import TOY
-
-_LOADING = threading.Lock()  # transformers sets global state while it imports and loads
 
 
 def require_model() -> Model:
@@ -26,11 +23,13 @@ def require_model() -> Model:
 
     def work(progress: Progress) -> Model:
         progress("Loading the model", 0.0)
-        with _LOADING:
-            gc.collect()  # an evicted model is held by reference cycles until then
-            return load(name, device=device, dtype=dtype, progress=progress)
+        gc.collect()  # an evicted model is held by reference cycles until then
+        return load(name, device=device, dtype=dtype, progress=progress)
 
-    return compute((name, device, dtype, _stamp(name)), work, store=MODELS)
+    model = compute((name, device, dtype, _stamp(name)), work, store=MODELS)
+    for note in model.notes:
+        st.warning(sentence(note))
+    return model
 
 
 def require_weights() -> Weights:
@@ -41,8 +40,7 @@ def require_weights() -> Weights:
 
     def work(progress: Progress) -> Weights | None:
         progress("Reading the weights", 0.0)
-        with _LOADING:
-            weights = open_weights(name, device=device, progress=progress)
+        weights = open_weights(name, device=device, progress=progress)
         if not isinstance(weights, Model) and weights.fingerprint:  # slow, so read with progress
             return weights
         MODELS.start(key, lambda _: weights)  # only that store may hold a whole model

@@ -7,6 +7,7 @@ from functools import cache
 from importlib import resources
 from typing import Any
 
+import networkx as nx
 import numpy as np
 
 from circuits.core.errors import InputError, first_line
@@ -21,7 +22,7 @@ _KEYS = ("Q", "K", "V", INTO)
 
 def graph_bytes(graph: Graph) -> bytes:
     """One node or edge a line. Refuses a graph that could not be read back."""
-    if not isinstance(graph, Graph):
+    if not isinstance(graph, nx.MultiDiGraph):
         raise InputError(f"A {type(graph).__name__} is not a graph. Give one from build_graph.")
     encode = json.JSONEncoder(allow_nan=False, sort_keys=True, default=_plain).encode
     try:

@@ -7,15 +7,13 @@ done in the activations' type, float32.
 import dataclasses
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
-
-Part = TypeVar("Part")
 
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "gelu": F.gelu,
@@ -205,10 +203,10 @@ def named_values(part: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
             yield prefix + name, value
 
 
-def map_tensors(part: Part, change: Callable[[Tensor], Tensor]) -> Part:
+def map_tensors(part: Any, change: Callable[[Tensor], Tensor]) -> Any:
     """A copy of a part with `change` applied to each of its tensors."""
     if isinstance(part, Tensor):
-        return change(part)  # type: ignore[return-value]
-    if dataclasses.is_dataclass(part):
-        return type(part)(**{name: map_tensors(v, change) for name, v in vars(part).items()})  # type: ignore[return-value]
-    return part
+        return change(part)
+    if not hasattr(part, "__dataclass_fields__"):
+        return part
+    return type(part)(**{name: map_tensors(value, change) for name, value in vars(part).items()})

@@ -23,7 +23,7 @@ def certify(name: str, bridge: Any, network: Network, length: int) -> None:
     tokens = torch.randint(len(table), (1, length), generator=torch.Generator().manual_seed(0))
     tokens = tokens.to(table.device)
     check = _Check(name, network, tokens)
-    hooks = [("ln_final.hook_in", check.enter_layer)]
+    hooks: list[tuple[str, Any]] = [("ln_final.hook_in", check.enter_layer)]
     for layer in range(len(network.blocks)):
         hooks.append((f"blocks.{layer}.hook_in", check.enter_layer))
         hooks.append((f"blocks.{layer}.attn.o.hook_in", check.leave_heads))

@@ -49,6 +49,7 @@ class Model:
     network: Network
     certify: Callable[[int], None]  # compares `network` with the model itself, at this length
     own_text: tuple[str, ...] = ()  # stands in for our prose, where a model cannot read English
+    notes: tuple[str, ...] = ()  # what had to be assumed in order to load it
     _certified: int = 0
     _lock: threading.Lock = field(default_factory=threading.Lock)
 

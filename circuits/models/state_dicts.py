@@ -30,11 +30,16 @@ _UNSUPPORTED = ("use_local_attn", "scale_attn_by_inverse_layer_idx", "parallel_a
 def load_state_dict(location: StateDictFile, device: torch.device, dtype: torch.dtype) -> Model:
     weights = _read(location)
     path = location.folder / "config.json"
-    config = read_json(path) if path.is_file() else _arena_config(location.name, weights)
+    notes: list[str] = []
+    config = read_json(path) if path.is_file() else _arena_config(location.name, weights, notes)
     settings = _settings(location.name, config)
     converted = _convert(location.name, weights, settings)
-    vocabulary = _vocabulary(location, config.get("tokenizer_name"), settings["d_vocab"])
-    return boot(location.name, settings, converted, vocabulary, device, dtype)
+    vocabulary = _vocabulary(location, config.get("tokenizer_name"), settings["d_vocab"], notes)
+    model = boot(location.name, settings, converted, vocabulary, device, dtype)
+    model.notes = tuple(notes)
+    for note in notes:
+        warnings.warn(note, stacklevel=2)
+    return model
 
 
 def _read(location: StateDictFile) -> dict[str, Tensor]:
@@ -54,7 +59,7 @@ def _read(location: StateDictFile) -> dict[str, Tensor]:
     return weights
 
 
-def _arena_config(name: str, weights: dict[str, Tensor]) -> dict[str, Any]:
+def _arena_config(name: str, weights: dict[str, Tensor], notes: list[str]) -> dict[str, Any]:
     """A file that comes with no config must be laid out as the ARENA course's model is."""
     ends = ("embed.W_E", "pos_embed.W_pos", "blocks.0.attn.W_Q")
     extra = any(".mlp." in key or "ln" in key or "rotary" in key for key in weights)
@@ -66,10 +71,9 @@ def _arena_config(name: str, weights: dict[str, Tensor]) -> dict[str, Any]:
     n_layers = sum(key.endswith(".attn.W_Q") for key in weights)
     sizes = (n_layers, *weights[ends[2]].shape, len(weights[ends[1]]), len(weights[ends[0]]))
     if sizes != _ARENA_SIZES:
-        warnings.warn(
+        notes.append(
             f"{name} has no config.json, so it is run as the ARENA course's model is: with "
-            "shortformer positions and no norms. If that is wrong, put a config.json beside it.",
-            stacklevel=2,
+            "shortformer positions and no norms. If that is wrong, put a config.json beside it."
         )
     return dict(zip(_SIZES, sizes, strict=True)) | {
         "attn_only": True,
@@ -111,16 +115,17 @@ def _convert(name: str, weights: dict[str, Tensor], settings: dict[str, Any]) ->
         ) from error
 
 
-def _vocabulary(location: StateDictFile, named: str | None, rows: int) -> Vocabulary:
+def _vocabulary(
+    location: StateDictFile, named: str | None, rows: int, notes: list[str]
+) -> Vocabulary:
     """The tokenizer beside the weights, else the one that the config names."""
     if named is None or hub.has_tokenizer(location.folder):
         return Vocabulary.from_folder(location.folder, rows)
     try:
         return Vocabulary.from_folder(hub.locate_tokenizer(named), rows)
     except InputError as error:
-        warnings.warn(
+        notes.append(
             f"{location.name} runs on token ids, with no start token, for want of its tokenizer. "
-            f"Save one in {location.folder}. {error}",
-            stacklevel=2,
+            f"Save one in {location.folder}. {error}"
         )
         return Vocabulary(None, rows)

@@ -100,7 +100,7 @@ def dask_executor(address: str) -> Iterator[futures.Executor]:
         from distributed import Client
     except ImportError:
         raise InputError(
-            "A scheduler needs Dask. Install it with: pip install 'head-circuits[dask]'."
+            "A scheduler needs Dask. Install it with: pip install 'dask[distributed]'."
         ) from None
     try:
         client = Client(address, timeout=CONNECT_TIMEOUT, set_as_default=False)

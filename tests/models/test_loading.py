@@ -105,6 +105,11 @@ def test_an_absent_device_is_named(folder, device):
         circuits.load(folder, device=device)
 
 
+def test_a_loaded_model_does_not_ignore_an_absent_device(small):
+    with pytest.raises(circuits.InputError, match="not available"):
+        circuits.score(small("llama"), device="cuda:99")
+
+
 def test_a_model_that_will_not_fit_is_refused_first_and_still_scored(folder, monkeypatch):
     monkeypatch.setattr(loading.psutil, "virtual_memory", lambda: SimpleNamespace(available=1000))
     with pytest.raises(circuits.InputError, match="will not fit.*bfloat16"):
