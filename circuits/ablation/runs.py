@@ -13,6 +13,7 @@ from circuits.core.verdicts import Ablation
 from circuits.kernels.edges import Changes
 from circuits.kernels.network import Trace
 from circuits.kernels.replay import Resid
+from circuits.models.memory import check_memory
 from circuits.models.model import Model
 from circuits.tasks.replacement import StandIns, stand_ins
 from circuits.tasks.task import Batch, Task
@@ -46,7 +47,7 @@ class CleanRun:
 
     @property
     def runs_at_once(self) -> int:
-        tokens = _tokens_at_once(self.model, self.batch.tokens.shape[1], self.scratch, layers=1)
+        tokens = self.scratch // _token_bytes(self.model, self.batch.tokens.shape[1], layers=1)
         return max(1, tokens // self.batch.tokens.numel())
 
 
@@ -54,7 +55,10 @@ def clean_runs(
     model: Model, task: Task, ablation: Ablation, stop: int, budget: int, progress: Progress
 ) -> Iterator[tuple[CleanRun, Progress]]:
     """One batch at a time, with its share of the progress. Writers are the layers before `stop`."""
-    tokens = _tokens_at_once(model, task.longest, budget // 2, model.arch.n_layers)
+    each = _token_bytes(model, task.longest, model.arch.n_layers)
+    what = f"Ablating on a prompt of {task.longest:,} tokens"
+    check_memory(each * task.longest, model.device, what, "Use shorter prompts.")
+    tokens = budget // 2 // each
     batches = task.batches(
         model, tokens if model.device.type == "cuda" else min(tokens, _CPU_TOKENS)
     )
@@ -68,12 +72,12 @@ def clean_runs(
         yield CleanRun(model, batch, trace, ablated, changes, budget // 4), share
 
 
-def _tokens_at_once(model: Model, length: int, budget: int, layers: int) -> int:
+def _token_bytes(model: Model, length: int, layers: int) -> int:
     """Counts what is kept for each of `layers`, and the working arrays of one."""
     arch = model.arch
     kept = 2 * arch.d_model + 6 * arch.n_heads * arch.d_head
     working = 32 * arch.d_model + 4 * arch.n_heads * length
-    return budget // (4 * (layers * kept + working))
+    return 4 * (layers * kept + working)
 
 
 def mean_and_error(values: Float[Tensor, "prompt"]) -> tuple[float, float | None]:

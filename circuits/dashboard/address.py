@@ -8,7 +8,7 @@ import streamlit as st
 T = TypeVar("T")
 N = TypeVar("N", int, float)
 
-_KEPT_ON_SWITCH = ("device", "dtype", "measure")
+_KEPT_ON_SWITCH = {"device", "dtype", "measure", "graph", "task_typed", "task_table", "task_file"}
 _MAX_LENGTH = 1000
 
 
@@ -50,8 +50,7 @@ def put(**values: object) -> None:
 def switch_model(name: str) -> None:
     """Makes this the current model, and forgets the choices that belonged to the last."""
     if name != get("model"):
-        kept = (*_KEPT_ON_SWITCH, "graph")
-        put(**dict.fromkeys(set(_choices()) - set(kept)) | {"model": name})
+        put(**dict.fromkeys(set(_choices()) - _KEPT_ON_SWITCH) | {"model": name})
 
 
 def bind(name: str, value: object, write: Callable[[Any], object] = lambda x: x) -> dict[str, Any]:

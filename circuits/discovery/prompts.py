@@ -2,14 +2,13 @@
 
 import random
 
-import psutil
 import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from circuits.core.devices import GB
-from circuits.core.errors import InputError, UnsupportedModelError
+from circuits.core.errors import UnsupportedModelError
 from circuits.kernels.recording import Recording, Window, mean_outputs, record
+from circuits.models.memory import check_memory
 from circuits.models.model import Model
 from circuits.tasks.task import Batch, Task
 
@@ -88,17 +87,5 @@ def check_fits(model: Model, task: Task, keep_all: bool) -> None:
         kept = kept * min(sum(spans), 2 * max(BATCH_TOKENS, *spans)) // sum(spans)
     token = 10 * arch.n_heads * stream + 2 * arch.n_layers * arch.n_heads * task.longest
     needed = 4 * (kept + max(BATCH_TOKENS, *spans) * (token + 4 * arch.d_vocab))
-    free = free_memory(model.device)
-    if needed > free:
-        raise InputError(
-            f"Running circuits on these {len(task):,} prompts of up to {task.longest:,} tokens "
-            f"needs about {needed / GB:.1f} GB, and {free / GB:.1f} GB is free. Use fewer or "
-            "shorter prompts."
-        )
-
-
-def free_memory(device: torch.device) -> int:
-    if device.type != "cuda":
-        return psutil.virtual_memory().available
-    cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
-    return torch.cuda.mem_get_info(device)[0] + cached
+    what = f"Running circuits on these {len(task):,} prompts of up to {task.longest:,} tokens"
+    check_memory(needed, model.device, what, "Use fewer or shorter prompts.")

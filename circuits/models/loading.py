@@ -6,17 +6,16 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
-import psutil
 import torch
 from torch import nn
 
-from circuits.core.devices import GB
 from circuits.core.errors import InputError, UnsupportedModelError, check_choice, first_line
 from circuits.models import native
 from circuits.models.architecture import check_supported
 from circuits.models.checkpoint import read_headers
 from circuits.models.folders import MERGE_ADVICE, Location, read_config, weight_files
 from circuits.models.hub import find_local
+from circuits.models.memory import check_memory
 from circuits.models.model import Model
 from circuits.models.state_dicts import load_state_dict
 from circuits.models.teaching import StateDictFile
@@ -113,14 +112,10 @@ def _check_fits(location: Location, device: torch.device, dtype: torch.dtype) ->
         needed = sum(math.prod(shape) for _, shape, _ in headers.values()) * dtype.itemsize
     else:  # a pickle does not say its type without being read: this is a lower bound
         needed = sum(file.stat().st_size for file in files) * dtype.itemsize // 4
-    on_gpu = device.type == "cuda"
-    free = torch.cuda.mem_get_info(device)[0] if on_gpu else psutil.virtual_memory().available
-    if needed > free:
-        halve = "The dtype bfloat16 needs half. " if dtype == torch.float32 else ""
-        raise InputError(
-            f"{location.name} will not fit: it needs {needed / GB:.1f} GB of memory, and {device} "
-            f"has {free / GB:.1f} GB free. {halve}Scores and graphs work without loading it."
-        )
+    halve = "The dtype bfloat16 needs half. " if dtype == torch.float32 else ""
+    check_memory(
+        needed, device, location.name, f"{halve}Scores and graphs work without loading it."
+    )
 
 
 def _read_module(location: Location, dtype: torch.dtype) -> Any:

@@ -78,6 +78,12 @@ def test_one_prompt_has_no_standard_error(planted):
     assert circuits.sweep(planted, task, exact=1).verification((0, 2, 1))["stderr"] is None
 
 
+def test_a_prompt_too_long_for_memory_is_refused_before_it_runs(planted, monkeypatch):
+    monkeypatch.setattr("circuits.models.memory.free_memory", lambda device: 1000)
+    with pytest.raises(circuits.InputError, match="50 tokens will not fit"):
+        circuits.verify(planted, "L0H0:L1H0:K")
+
+
 def test_resampling_needs_pairs(planted):
     with pytest.raises(circuits.InputError, match="no corrupt prompts"):
         circuits.verify(planted, "L0H0:L1H0:K", Task("one", ((1, 2, 3),)), ablation="resample")

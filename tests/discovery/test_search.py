@@ -177,7 +177,7 @@ def test_a_metric_that_never_moves_has_no_faithfulness(small, paired):
 
 
 def test_a_task_too_large_for_memory_is_refused(small, paired, monkeypatch):
-    monkeypatch.setattr("circuits.discovery.prompts.free_memory", lambda device: 1000)
+    monkeypatch.setattr("circuits.models.memory.free_memory", lambda device: 1000)
     with pytest.raises(circuits.InputError, match="Use fewer or shorter prompts"):
         circuits.discover(small("gpt2"), paired, baselines=False)
 

@@ -11,7 +11,6 @@ from safetensors.torch import load_file, save_file
 from transformer_lens.model_bridge import TransformerBridge
 
 import circuits
-from circuits.models import loading
 from tests.support.mock_hub import mock_hub  # noqa: F401
 from tests.support.small_models import byte_tokenizer, small_model
 
@@ -111,7 +110,7 @@ def test_a_loaded_model_does_not_ignore_an_absent_device(small):
 
 
 def test_a_model_that_will_not_fit_is_refused_first_and_still_scored(folder, monkeypatch):
-    monkeypatch.setattr(loading.psutil, "virtual_memory", lambda: SimpleNamespace(available=1000))
+    monkeypatch.setattr("circuits.models.memory.free_memory", lambda device: 1000)
     with pytest.raises(circuits.InputError, match="will not fit.*bfloat16"):
         circuits.load(folder, device="cpu")
     assert len(circuits.score(folder, device="cpu").frame()) == 144
