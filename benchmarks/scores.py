@@ -8,13 +8,17 @@ from transformer_lens.model_bridge import TransformerBridge
 
 import circuits
 from benchmarks.measuring import extra_memory, matmul_rate, score_operations, seconds
+from circuits.models.model import Model
 from circuits.scores.result import Scores
 
 
-def peer(name: str, ours: Scores) -> tuple[float, float, float]:
+def peer(model: Model, ours: Scores) -> tuple[float, float, float]:
     """Seconds, bytes, and the largest difference from ours. Folding is not timed."""
-    bridge = TransformerBridge.boot_transformers(name, device="cpu")
-    bridge.enable_compatibility_mode(disable_warnings=True)
+    if model.arch.family == "native":  # the toy has no norms to fold
+        bridge = model.certify.args[1]  # type: ignore[attr-defined]
+    else:
+        bridge = TransformerBridge.boot_transformers(model.name, device="cpu")
+        bridge.enable_compatibility_mode(disable_warnings=True)
     found: list[torch.Tensor] = []
     start = time.perf_counter()
     with torch.no_grad():
@@ -42,9 +46,9 @@ def run(name: str, with_peer: bool, rate: float) -> None:
         f"at {share:.0%} of that rate"
     )
     if with_peer:
-        their_time, their_memory, difference = peer(model.name, work())
+        their_time, their_memory, difference = peer(model, work())
         print(
-            f"  TransformerLens: {their_time:.1f} s and {their_memory / 1e6:.0f} MB, so "
+            f"  TransformerLens: {their_time:.3f} s and {their_memory / 1e6:.0f} MB, so "
             f"{their_time / elapsed:.0f} times as long; scores differ by at most {difference:.1e}"
         )
 

@@ -24,7 +24,7 @@ def output(small_folder, tmp_path, capsys):
 
 
 def read(path):
-    return pd.read_csv(path, float_precision="round_trip")
+    return pd.read_csv(path)
 
 
 @pytest.mark.parametrize("measure", MEASURES)
