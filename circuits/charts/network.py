@@ -78,8 +78,8 @@ def _edge_layers(
 ) -> list[style.Chart]:
     table = _points(edges, half)
     hidden = ("id", "route", "strength")
-    tooltip: list[Any] = [alt.Tooltip("id:N", title="edge")]
-    tooltip += [f"{name}:N" for name in edges.columns if name not in hidden]
+    tooltip = [alt.Tooltip("id:N", title="edge")]
+    tooltip += [alt.Tooltip(f"{name}:N") for name in edges.columns if name not in hidden]
     curves = (
         alt.Chart(table)
         .transform_calculate(point="split(datum.points, ' ')", step="sequence(length(datum.point))")
@@ -142,7 +142,11 @@ def _where(test: Any, then: object, otherwise: object) -> Any:
 def _node_layers(
     nodes: pd.DataFrame, half: float, x: alt.X, y: alt.Y, selected: str | None, half_pixels: float
 ) -> list[style.Chart]:
-    tooltip = [f"{name}:N" for name in nodes.columns if name not in ("column", "y", "text", "role")]
+    tooltip = [
+        alt.Tooltip(f"{name}:N")
+        for name in nodes.columns
+        if name not in ("column", "y", "text", "role")
+    ]
     base = alt.Chart(nodes.rename(columns={"column": "x"})).encode(x=x, y=y, tooltip=tooltip)
     fill = _where(alt.datum.id == (selected or ""), "#F7D9EA", "#F3F4F6")
     box = base.mark_rect(

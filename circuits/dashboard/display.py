@@ -6,6 +6,7 @@ from typing import Any
 
 import pandas as pd
 import streamlit as st
+from altair.utils import schemapi
 
 from circuits.charts import style
 from circuits.charts.export import MIME_TYPES, chart_bytes
@@ -13,6 +14,9 @@ from circuits.charts.tables import csv_bytes
 from circuits.dashboard import address
 
 MAX_ROWS = 2000
+
+# Altair would validate every piece of a chart as it is built, and then the whole of it again.
+schemapi.disable_debug_mode()
 
 
 def show_chart(

@@ -21,6 +21,7 @@ Readers = Float[Tensor, "reader d_head d_model"]
 Table = Float[Tensor, "writer reader"]
 Couplings = Float[Tensor, "writer d_head reader d_head"]
 
+_TILE_OVERHEAD = 1.3  # diagonal tiles are done whole, and small products run slower
 _DEAD = 1e-3  # the tiled form leaves a dead edge at about 2.5e-5, so these are redone
 
 
@@ -55,7 +56,7 @@ class Job(NamedTuple):
 def frobenius(job: Job) -> Table:
     _, m, d = job.writers.shape
     edges = sum((span.stop - span.start) * span.writers for span in job.spans)
-    tiled_cost = d * d * (edges + m * (len(job.writers) + len(job.readers)))
+    tiled_cost = _TILE_OVERHEAD * d * d * (edges + m * (len(job.writers) + len(job.readers)))
     if 2 * d * m * m * edges <= tiled_cost:
         return direct(job, coupling_norms)
     scores = _tiled_squares(job).clamp_(min=0).sqrt_()
@@ -134,7 +135,7 @@ def _tiled_squares(job: Job) -> Table:
     most = max(span.stop - span.start for span in spans)
     while width > 8 and 4 * width**2 * (len(writers) + most) > job.scratch:
         width //= 2
-    buffers = writers.new_empty(len(writers) * width**2), writers.new_empty(most * width**2)
+    buffers = [writers.new_empty(count * width**2) for count in (len(writers), most)]
     parts = math.gcd(tuning.parts, width, d)
     sums = [writers.new_zeros(parts, stop - start, count) for start, stop, count in spans]
     tiles = list(

@@ -67,7 +67,10 @@ class Norm:
 
     def fold(self, weight: Float[Tensor, "... width"]) -> Float[Tensor, "... width"]:
         """The rows that read `x / scale(x)` as `weight`'s rows read the norm's output."""
-        return self.centre(self.amplify(widen(weight)))
+        if self.kind != "layer" or self.gain is None:
+            return self.centre(self.amplify(widen(weight)))
+        rows = weight * self.gain
+        return rows.sub_(rows.mean(-1, keepdim=True))  # a second copy would double the time
 
     def __call__(self, x: Float[Tensor, "... width"]) -> Float[Tensor, "... width"]:
         if self.kind == "layer":
