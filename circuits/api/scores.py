@@ -12,10 +12,10 @@ from circuits.core.devices import analysis_mode
 from circuits.core.errors import InputError, check_choice, check_count
 from circuits.core.progress import Progress, silent
 from circuits.models.model import Model, Weights
-from circuits.scores.adjusted import relative, responsive
 from circuits.scores.calibrated import score_calibrated
 from circuits.scores.from_weights import score_weights
 from circuits.scores.measures import DEFAULT_MEASURE, MEASURES
+from circuits.scores.responsive import responsive
 from circuits.scores.result import Scores
 from circuits.tasks.task import Task
 
@@ -74,17 +74,13 @@ def _compute(
     progress: Progress,
 ) -> Entry:
     measure = MEASURES[name]
-    base = entry_of(measure.adjusts)["values"] if measure.adjusts else None
-    if task is not None and isinstance(weights, Model):
-        samples = [(batch.tokens, batch.after_first) for batch in task.batches(weights, 1024)]
-        if base is None:
-            values = score_calibrated(weights, samples, distance, progress)
-        else:
-            values = responsive(base, weights, samples, progress)
-    elif base is not None:
-        values = relative(base, weights.arch.d_model)
-    else:
+    if task is None or not isinstance(weights, Model):
         return score_weights(weights, measure, distance, progress)
+    samples = [(batch.tokens, batch.after_first) for batch in task.batches(weights, 1024)]
+    if measure.adjusts:
+        values = responsive(entry_of(measure.adjusts)["values"], weights, samples, progress)
+    else:
+        values = score_calibrated(weights, samples, distance, progress)
     return {"values": values, "z": None, "null": torch.empty(0)}  # a share's baseline is 0
 
 

@@ -24,10 +24,6 @@ MEASURES = {
         "The share of what the reader reads, on real text, that comes from the writer.",
         needs_text=True,
     ),
-    "relative": Measure(
-        "Frobenius, relative to the reader's other writers.",
-        adjusts="frobenius",
-    ),
     "responsive": Measure(
         "Calibrated, times how strongly the reader responds to that input.",
         needs_text=True,

@@ -164,15 +164,6 @@ def test_calibrated_is_its_ratio_of_traces(small, kind):
     assert result.frame()["z"].isna().all()
 
 
-def test_relative_scores_are_shares_of_their_readers_sum(small):
-    table = circuits.score(small("llama")).frame()
-    total = (table["score"] ** 2).groupby([table["reader"], table["kind"]]).transform("sum")
-
-    found = circuits.score(small("llama"), "relative").frame()["score"]
-
-    np.testing.assert_allclose(found, table["score"] / (total + 1 / 32) ** 0.5, rtol=1e-5)
-
-
 def test_responsive_is_on_the_scale_of_the_change_that_it_foretells(small):
     change = circuits.sweep(small("gpt2"), "text", exact=0).frame()["output_change"]
     found = circuits.score(small("gpt2"), "responsive").frame()["score"]
@@ -180,8 +171,8 @@ def test_responsive_is_on_the_scale_of_the_change_that_it_foretells(small):
 
 
 @pytest.mark.real
-def test_the_adjusted_measures_beat_those_they_start_from(real):
-    names = ["frobenius", "relative", "calibrated", "responsive"]
+def test_text_and_the_readers_gain_each_foretell_ablations_better(real):
+    names = ["frobenius", "calibrated", "responsive"]
     table = circuits.trust(real("distilgpt2"), "text", measures=names).frame()
     means = table.groupby("measure")["spearman"].mean()[names]
     assert means.is_monotonic_increasing

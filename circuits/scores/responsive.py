@@ -1,4 +1,4 @@
-"""Two measures that adjust another's scores for the reader, and so foretell ablations better."""
+"""`responsive`: the `calibrated` share, weighed by how strongly the reader responds."""
 
 from collections.abc import Sequence
 
@@ -16,14 +16,6 @@ from circuits.scores.calibrated import Sample
 from circuits.scores.table import PerEdge
 
 _NUDGE = 0.05
-
-
-def relative(frobenius: PerEdge, d_model: int) -> PerEdge:
-    """Each score over the root sum of squares of all its reader's, of the same kind.
-
-    One unrelated writer's `1/d` joins the sum, so a reader that reads no head scores 0 with all.
-    """
-    return frobenius / (frobenius.square().nansum(0) + 1 / d_model).sqrt()
 
 
 def responsive(
