@@ -46,7 +46,7 @@ def network_chart(
     kinds = [kind for kind in style.KIND_COLOURS if kind != "in" or (edges["kind"] == kind).any()]
     colour = colour or alt.Color("kind:N", scale=style.kind_scale(kinds), title="Reader's input")
     layers = _edge_layers(edges, half, x, y, colour, selected) if len(edges) else []
-    layers += _node_layers(nodes, half, x, y, selected, half * width / drawing.n_columns)
+    layers += _node_layers(nodes, 2 * half / drawing.n_columns, x, y, selected)
     return (
         alt.layer(*layers)
         .properties(width=width, height=max(60, round(drawing.height + 8)), autosize="pad")
@@ -140,8 +140,13 @@ def _where(test: Any, then: object, otherwise: object) -> Any:
 
 
 def _node_layers(
-    nodes: pd.DataFrame, half: float, x: alt.X, y: alt.Y, selected: str | None, half_pixels: float
+    nodes: pd.DataFrame, share: float, x: alt.X, y: alt.Y, selected: str | None
 ) -> list[style.Chart]:
+    """A box takes `share` of the width, so that a figure saved at another width still fits."""
+
+    def boxes(count: float, most: float = 1000) -> alt.ExprRef:
+        return alt.ExprRef(f"min({most}, width * {count * share:.5f})")
+
     tooltip = [
         alt.Tooltip(f"{name}:N")
         for name in nodes.columns
@@ -150,13 +155,12 @@ def _node_layers(
     base = alt.Chart(nodes.rename(columns={"column": "x"})).encode(x=x, y=y, tooltip=tooltip)
     fill = _where(alt.datum.id == (selected or ""), "#F7D9EA", "#F3F4F6")
     box = base.mark_rect(
-        width=2 * half_pixels, height=BOX_HEIGHT, cornerRadius=5, stroke="#6B7280", cursor="pointer"
+        width=boxes(1), height=BOX_HEIGHT, cornerRadius=5, stroke="#6B7280", cursor="pointer"
     ).encode(fill=fill, description="id")
-    size = min(12.0, half_pixels / 2.1)
     name = base.mark_text(
-        fontSize=size, color="#111827", cursor="pointer", limit=2 * half_pixels + 8
+        fontSize=boxes(0.24, 12), color="#111827", cursor="pointer", limit=boxes(1.2)
     )
     role = base.mark_text(
-        fontSize=9, dy=BOX_HEIGHT / 2 + 6, color="#7C8491", limit=3.3 * half_pixels
+        fontSize=boxes(0.2, 9), dy=BOX_HEIGHT / 2 + 6, color="#7C8491", limit=boxes(1.65)
     )
     return [box.add_params(style.pick()), name.encode(text="text:N"), role.encode(text="role:N")]
