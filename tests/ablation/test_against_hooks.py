@@ -127,3 +127,20 @@ def test_a_sample_of_gpt2s_edges(gpt2):
         record = result.verification(cell_of(edge, 12))
         found = [record[name] for name in ("effect", "pattern_change", "output_change")]
         assert found == pytest.approx(plain.edge(edge)[0].tolist(), abs=1e-4)
+
+
+@pytest.mark.real
+def test_a_padding_token_in_a_chat_prompt_counts_like_any_other(real):
+    from transformers import AutoModelForCausalLM
+
+    model = real("SmolLM2-135M-Instruct")
+    prompts = ["user\nHi<|im_end|>\nYes", "user\nName three rivers in Europe, please.<|im_end|>"]
+    task = circuits.make_task(model, prompts)
+    module = AutoModelForCausalLM.from_pretrained(model.name, dtype="float32")
+    alone = [torch.tensor([prompt]) for prompt in task.clean]
+
+    result = circuits.verify(model, "L16H0:L18H6:K", task)
+
+    assert model.vocabulary.tokenizer.pad_token_id in task.clean[0]
+    expected = [-module(tokens, labels=tokens).loss.item() for tokens in alone]
+    assert result.per_prompt["metric_clean"].tolist() == pytest.approx(expected, abs=1e-4)
