@@ -10,7 +10,6 @@ Ablation = Literal["zero", "mean", "resample"]
 ABLATIONS: tuple[Ablation, ...] = ("zero", "mean", "resample")
 
 Verdict = Literal["confirmed", "local", "weak"]
-VERDICTS: tuple[Verdict, ...] = ("confirmed", "local", "weak")
 
 
 @dataclass(frozen=True)
