@@ -14,7 +14,7 @@ import pandas as pd
 
 import circuits
 from circuits.core.devices import analysis_mode
-from circuits.core.nodes import is_head
+from circuits.core.parts import is_head
 from circuits.discovery.attribution import EAP, EAP_IG, attribute
 from circuits.discovery.bench import Bench
 from circuits.discovery.results import Discovery

@@ -12,7 +12,7 @@ import transformers
 
 import circuits
 from benchmarks.measuring import extra_memory, seconds
-from circuits.kernels.weights import soft_cap
+from circuits.engine.weights import soft_cap
 from circuits.models.model import Model
 from circuits.tasks.paragraphs import TASK
 from tests.support.observed import observe

@@ -6,12 +6,12 @@ import torch
 
 from benchmarks.measuring import matmul_rate, score_operations, seconds
 from circuits.core.devices import GB, analysis_mode, choose_device, describe_device, memory_budget
-from circuits.kernels import pairs, sweep
-from circuits.kernels.composition import Rule, compose
-from circuits.kernels.edges import Changes
-from circuits.kernels.folding import fold
-from circuits.kernels.network import Network
-from circuits.kernels.weights import MLP, Attention, Block, Embedding, Linear, Norm, Unembedding
+from circuits.engine import pairs, sweep
+from circuits.engine.composition import Rule, compose
+from circuits.engine.edges import Changes
+from circuits.engine.folding import fold
+from circuits.engine.network import Network
+from circuits.engine.weights import MLP, Attention, Block, Embedding, Linear, Norm, Unembedding
 
 SHAPES = {"gpt2": (12, 12, 768), "1b": (16, 32, 2048), "7b": (32, 32, 4096)}  # layers, heads, width
 

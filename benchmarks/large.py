@@ -17,7 +17,7 @@ from safetensors.torch import save_file
 import circuits
 from benchmarks.kernels import SHAPES, dense_score
 from benchmarks.measuring import matmul_rate, score_operations
-from circuits.api.models import open_weights
+from circuits.models.loading import open_weights
 
 VOCABULARY = 32_000
 

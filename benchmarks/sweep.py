@@ -12,8 +12,8 @@ from transformer_lens.model_bridge import TransformerBridge
 
 import circuits
 from benchmarks.measuring import extra_memory, seconds
-from circuits.core.heads import Edge
-from circuits.kernels import replay
+from circuits.core.parts import Edge
+from circuits.engine import replay
 from circuits.models.model import Model
 from circuits.scores.table import cell_of
 from circuits.tasks.task import Task

@@ -12,12 +12,12 @@ from circuits.core.version import __version__
 _HOMES = {
     "core.errors": ["InputError"],
     "core.verdicts": ["Cutoffs"],
-    "api.models": ["load"],
-    "api.tasks": ["make_task", "check_task"],
-    "api.scores": ["score"],
-    "api.graphs": ["build_graph", "save_graph", "load_graph"],
-    "api.ablation": ["verify", "sweep", "verify_graph", "trust"],
-    "api.explain": [
+    "models.loading": ["load"],
+    "tasks.making": ["make_task", "check_task"],
+    "scores.scoring": ["score"],
+    "graph.verbs": ["build_graph", "save_graph", "load_graph"],
+    "ablation.verification": ["verify", "sweep", "verify_graph", "trust"],
+    "explain.verbs": [
         "head_roles",
         "attention",
         "decompose",
@@ -28,10 +28,10 @@ _HOMES = {
         "rank_paths",
         "find_erasers",
     ],
-    "api.discovery": ["discover", "evaluate_circuit", "patch_activations"],
-    "api.exchange": ["export_graph", "compare_graphs"],
-    "api.training": ["train", "timeline"],
-    "api.figures": ["chart"],
+    "discovery.verbs": ["discover", "evaluate_circuit", "patch_activations"],
+    "reporting.exchange": ["export_graph", "compare_graphs"],
+    "training.verbs": ["train", "timeline"],
+    "charts.figures": ["chart"],
 }
 _MODULES = {name: module for module, names in _HOMES.items() for name in names}
 

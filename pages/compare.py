@@ -2,10 +2,10 @@
 
 import streamlit as st
 
-from circuits.api.exchange import DRAWN, compare_graphs
 from circuits.dashboard import address, comparing, display, frame
 from circuits.dashboard.text import sentence
 from circuits.graph.drawing import MAX_DRAWN
+from circuits.reporting.exchange import DRAWN, compare_graphs
 from circuits.scores.measures import MEASURES
 
 with frame.page(

@@ -4,7 +4,6 @@ from functools import partial
 
 import streamlit as st
 
-from circuits.api.discovery import discover
 from circuits.charts.discovery import curve_chart
 from circuits.dashboard import address, display, frame
 from circuits.dashboard import discovery as parts
@@ -12,6 +11,7 @@ from circuits.dashboard.models import model_key, require_model
 from circuits.dashboard.task_picker import pick_task, show_task_check, task_code
 from circuits.dashboard.text import sentence
 from circuits.discovery.options import MAX_PROMPTS, STEPS, TARGET, search_prompts
+from circuits.discovery.verbs import discover
 from circuits.graph.queries import edge_table
 
 with frame.page(

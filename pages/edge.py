@@ -5,10 +5,9 @@ from typing import Any
 
 import streamlit as st
 
-from circuits.api.explain import edge_channels, find_erasers
 from circuits.charts.parts import ranked_bars
 from circuits.charts.style import token_label
-from circuits.core.heads import Edge
+from circuits.core.parts import Edge
 from circuits.dashboard import (
     address,
     display,
@@ -21,6 +20,7 @@ from circuits.dashboard import (
 from circuits.dashboard.jobs import compute
 from circuits.dashboard.models import model_key, require_model
 from circuits.explain.channels import Channels
+from circuits.explain.verbs import edge_channels, find_erasers
 from circuits.models.model import Model
 
 FAR_SIDE = {

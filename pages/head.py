@@ -5,29 +5,29 @@ from functools import partial
 
 import streamlit as st
 
-from circuits.api.explain import weight_circuit
-from circuits.core.heads import Head
+from circuits.core.parts import Node, parse_head
 from circuits.dashboard import display, explaining, frame, pickers, score_views, weight_views
 from circuits.dashboard.models import require_model
+from circuits.explain.verbs import weight_circuit
 from circuits.models.model import Model
 
 
-def show_ov(model: Model, head: Head) -> None:
+def show_ov(model: Model, head: Node) -> None:
     st.caption("The OV circuit: which tokens the head promotes when it attends to a token.")
     others = [str(other) for other in model.arch.heads if other != head]
     added = st.multiselect("Sum it with these heads", others, width=420)
-    heads = [head, *map(Head.parse, added)]
+    heads = [head, *map(parse_head, added)]
     options = weight_views.pick_weight_options(model, min(heads).layer, scores=False)
     weight_views.show_token_circuit(model, [str(each) for each in heads], "OV", **options)
 
 
-def show_qk(model: Model, head: Head) -> None:
+def show_qk(model: Model, head: Node) -> None:
     st.caption("The token QK circuit: which key token each query token seeks, context aside.")
     options = weight_views.pick_weight_options(model, head.layer, scores=True)
     weight_views.show_token_circuit(model, str(head), "QK", **options)
 
 
-def show_positions(model: Model, head: Head) -> None:
+def show_positions(model: Model, head: Node) -> None:
     st.caption(
         "The positional QK circuit: where the head would attend if it saw only the position "
         "embedding. It is flat for a head that learns of positions through earlier layers."
@@ -49,7 +49,7 @@ with frame.page(
 ):
     model = require_model()
     head = pickers.pick_head(model)
-    views: dict[str, Callable[[Model, Head], None]] = {
+    views: dict[str, Callable[[Model, Node], None]] = {
         "Why it attends": score_views.show_pairs,
         "One cell": score_views.show_cell,
         "Norms": score_views.show_norms,

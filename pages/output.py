@@ -4,7 +4,6 @@ from functools import partial
 
 import streamlit as st
 
-from circuits.api.explain import ablate_heads, attribute_logits
 from circuits.charts.parts import matrix_heatmap, ranked_bars
 from circuits.charts.style import token_label
 from circuits.core.verdicts import ABLATIONS
@@ -12,6 +11,7 @@ from circuits.dashboard import address, display, explaining, frame, pickers
 from circuits.dashboard.models import require_model
 from circuits.dashboard.score_views import largest_rows
 from circuits.explain.damage import Damage
+from circuits.explain.verbs import ablate_heads, attribute_logits
 from circuits.models.model import Model
 
 

@@ -2,12 +2,12 @@
 
 import streamlit as st
 
-from circuits.api.discovery import patch_activations
 from circuits.dashboard import address, display, frame, pickers
 from circuits.dashboard.jobs import compute
 from circuits.dashboard.models import model_key, require_model
 from circuits.dashboard.task_picker import pick_task, show_task_check, task_code
 from circuits.discovery.options import SITES
+from circuits.discovery.verbs import patch_activations
 
 VIEWS = {
     "residual": "Residual stream",

@@ -5,13 +5,13 @@ from functools import partial
 import pandas as pd
 import streamlit as st
 
-from circuits.api.explain import attention, head_roles
 from circuits.charts import heatmaps, style
 from circuits.charts.parts import position_lines
-from circuits.core.heads import Head
+from circuits.core.parts import parse_head
 from circuits.dashboard import address, display, explaining, frame, pickers
 from circuits.dashboard.models import require_model
 from circuits.explain.roles import RESPELLED
+from circuits.explain.verbs import attention, head_roles
 from circuits.explain.viewer import Patterns
 from circuits.models.model import Model
 
@@ -103,7 +103,7 @@ def show_layer(model: Model) -> None:
 
 
 def enlarge(head: str) -> None:
-    address.put(head=Head.parse(head), roles_view="One head's attention")
+    address.put(head=parse_head(head), roles_view="One head's attention")
 
 
 def show_search(model: Model) -> None:

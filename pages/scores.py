@@ -2,11 +2,11 @@
 
 import streamlit as st
 
-from circuits.api.graphs import build_graph
 from circuits.charts import scores as charts
 from circuits.dashboard import address, display, frame, pickers
 from circuits.dashboard.models import require_weights
 from circuits.graph.queries import edge_table
+from circuits.graph.verbs import build_graph
 from circuits.scores.measures import MEASURES
 
 with frame.page(

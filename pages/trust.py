@@ -4,9 +4,9 @@ import math
 
 import streamlit as st
 
-from circuits.api.ablation import trust
+from circuits.ablation.verification import trust
 from circuits.charts.ablation import scatter
-from circuits.core.heads import KINDS
+from circuits.core.parts import KINDS
 from circuits.dashboard import address, display, experiments, frame, pickers
 from circuits.dashboard.jobs import compute
 from circuits.dashboard.models import require_model

@@ -2,10 +2,10 @@
 
 import streamlit as st
 
-from circuits.api.explain import edge_share
 from circuits.dashboard import address, display, experiments, frame, pickers, verdict_view
 from circuits.dashboard.jobs import compute
 from circuits.dashboard.models import require_model
+from circuits.explain.verbs import edge_share
 
 SCOPES = {"edge": "Only this edge", "head": "The whole writer"}
 

@@ -11,10 +11,10 @@ from circuits.ablation import exact
 from circuits.ablation.edge import PerPrompt, Scope, local_effects
 from circuits.ablation.runs import CPU_BUDGET, CleanRun, clean_runs
 from circuits.core.devices import memory_budget, shrinking
-from circuits.core.heads import Edge, all_heads
+from circuits.core.parts import Edge, all_heads
 from circuits.core.progress import Progress, track
 from circuits.core.verdicts import Ablation
-from circuits.kernels.sweep import backward
+from circuits.engine.sweep import backward
 from circuits.models.model import Model
 from circuits.tasks.task import Task
 

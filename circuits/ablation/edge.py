@@ -15,11 +15,11 @@ from circuits.charts import style
 from circuits.charts.ablation import patterns_chart
 from circuits.charts.heatmaps import MAX_TOKENS_DRAWN, token_cells
 from circuits.core.devices import memory_budget, shrinking
-from circuits.core.heads import Edge
+from circuits.core.parts import Edge
 from circuits.core.progress import Progress, silent
 from circuits.core.verdicts import Ablation, Cutoffs, Verdict
-from circuits.kernels.edges import Changes, Gauge, Readers, Response
-from circuits.kernels.patterns import BEHAVIOURS, behaviour
+from circuits.engine.edges import Changes, Gauge, Readers, Response
+from circuits.engine.patterns import BEHAVIOURS, behaviour
 from circuits.models.model import Model
 from circuits.tasks.replacement import choose_ablation
 from circuits.tasks.task import Task

@@ -14,10 +14,10 @@ from circuits.charts import style
 from circuits.charts.scores import heatmaps, layer_table
 from circuits.core.cache import Entry
 from circuits.core.devices import memory_budget, shrinking
-from circuits.core.heads import Edge
+from circuits.core.parts import Edge
 from circuits.core.progress import Progress, portion
 from circuits.core.verdicts import Ablation, Cutoffs
-from circuits.kernels.sweep import backward, layer_effects
+from circuits.engine.sweep import backward, layer_effects
 from circuits.models.model import Model
 from circuits.scores.origin import FromModel
 from circuits.scores.table import Cell, PerEdge, cell_of, edge_at, edge_frame, edge_mask

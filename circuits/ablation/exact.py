@@ -8,11 +8,11 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits.ablation.runs import CleanRun
-from circuits.core.heads import Edge, Head
+from circuits.core.parts import Edge, Node
 from circuits.core.progress import Progress, track
-from circuits.kernels import replay
-from circuits.kernels.edges import Changes, Readers, Response
-from circuits.kernels.replay import PerHead, Resid
+from circuits.engine import replay
+from circuits.engine.edges import Changes, Readers, Response
+from circuits.engine.replay import PerHead, Resid
 
 
 def readers_at(run: CleanRun, layer: int) -> Readers:
@@ -20,7 +20,7 @@ def readers_at(run: CleanRun, layer: int) -> Readers:
     return Readers(attention, resid, replay.attend(attention, resid))
 
 
-def writer_change(run: CleanRun, writer: Head) -> Changes:
+def writer_change(run: CleanRun, writer: Node) -> Changes:
     return run.changes[[writer.layer * run.model.arch.n_heads + writer.head]]
 
 
@@ -28,7 +28,7 @@ def edge_response(readers: Readers, edge: Edge, change: Changes) -> Response:
     return readers.respond(edge.kind, change, readers.scales(change))
 
 
-def spliced(readers: Readers, reader: Head, response: Response) -> PerHead:
+def spliced(readers: Readers, reader: Node, response: Response) -> PerHead:
     """The layer's `z` with one head changed: its group's other heads do not see the ablation."""
     z = readers.states.z.clone()
     z[:, reader.head] += response.z[:, reader.head, :, 0]
@@ -65,7 +65,7 @@ def _run_together(run: CleanRun, edges: list[Edge]) -> Resid:
     return network.resume(stack, reached)  # type: ignore[arg-type]
 
 
-def without_head(run: CleanRun, writer: Head, stop: int) -> Resid:
+def without_head(run: CleanRun, writer: Node, stop: int) -> Resid:
     """The input of layer `stop`, with one head ablated for everything downstream."""
     rewrites = run.stand_ins.rewrites([writer])
     return run.model.network.resume(run.trace.resid[writer.layer], writer.layer, stop, rewrites)

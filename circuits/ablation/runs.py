@@ -10,13 +10,14 @@ from torch import Tensor
 from circuits.core.devices import GB
 from circuits.core.progress import Progress, portion
 from circuits.core.verdicts import Ablation
-from circuits.kernels.edges import Changes
-from circuits.kernels.network import Trace
-from circuits.kernels.replay import Resid
+from circuits.engine.edges import Changes
+from circuits.engine.network import Trace
+from circuits.engine.replay import Resid
 from circuits.models.memory import check_memory
 from circuits.models.model import Model
+from circuits.tasks.batching import Batch
 from circuits.tasks.replacement import StandIns, stand_ins
-from circuits.tasks.task import Batch, Task
+from circuits.tasks.task import Task
 
 CPU_BUDGET = 2 * GB
 _CPU_TOKENS = 512  # larger batches fall out of cache, and are no faster

@@ -8,7 +8,7 @@ import pandas as pd
 from circuits.ablation.every_edge import Sweep
 from circuits.charts import style
 from circuits.charts.ablation import scatter
-from circuits.core.heads import KINDS
+from circuits.core.parts import KINDS
 from circuits.scores.result import Scores
 from circuits.scores.table import edge_at, edge_mask
 

@@ -3,8 +3,7 @@
 import copy
 
 from circuits.ablation.every_edge import Sweep
-from circuits.core.heads import Edge
-from circuits.core.nodes import is_head
+from circuits.core.parts import Edge, is_head
 from circuits.graph.build import EdgeValues, Graph, add_edges, add_verification
 from circuits.scores.table import cell_of, edge_at
 

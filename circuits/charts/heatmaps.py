@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 
 from circuits.charts import style
-from circuits.core.heads import Head
+from circuits.core.parts import parse_head
 
 MAX_TOKENS_DRAWN = 64
 
@@ -16,7 +16,7 @@ def head_heatmap(
     table: pd.DataFrame, value: str, scale: alt.Scale, title: str | None = None
 ) -> style.Chart:
     """Layers down, heads across. `table` has a `head` column; a click picks that head."""
-    heads = [Head.parse(name) for name in table["head"]]
+    heads = [parse_head(name) for name in table["head"]]
     cells = pd.DataFrame(
         {
             "id": [str(head) for head in heads],

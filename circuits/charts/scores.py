@@ -5,7 +5,7 @@ import numpy as np
 import pandas as pd
 
 from circuits.charts import style
-from circuits.core.heads import KINDS, Edge, Head
+from circuits.core.parts import KINDS, Edge, Node
 from circuits.scores.result import Scores
 from circuits.scores.table import PerEdge
 
@@ -33,7 +33,7 @@ def head_table(scores: Scores, writer_layer: int, reader_layer: int) -> pd.DataF
     n = scores.n_heads
     block = scores.values.view(scores.n_layers, n, scores.n_layers, n, 3)
     rows = [
-        (str(Edge(Head(writer_layer, w), Head(reader_layer, r), KINDS[k])), w, r, KINDS[k], score)
+        (str(Edge(Node(writer_layer, w), Node(reader_layer, r), KINDS[k])), w, r, KINDS[k], score)
         for (w, r, k), score in np.ndenumerate(
             block[writer_layer, :, reader_layer].double().numpy()
         )

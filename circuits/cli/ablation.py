@@ -4,7 +4,7 @@ import argparse
 
 from circuits.cli import common
 from circuits.cli.task_flags import add_task_flags, task_from_args
-from circuits.core.heads import Edge
+from circuits.core.parts import Edge
 from circuits.scores.measures import MEASURES
 
 
@@ -32,7 +32,7 @@ def register(commands: common.Commands) -> None:
 def verify(args: argparse.Namespace) -> None:
     """Ablate one edge, and say whether it is real."""
     edge, options = Edge.parse(args.edge), common.ablation_options(args)
-    from circuits.api.ablation import verify
+    from circuits.ablation.verification import verify
 
     with common.progress_bar() as progress:
         model = common.load_model(args, progress)
@@ -54,7 +54,7 @@ def verify(args: argparse.Namespace) -> None:
 
 def sweep(args: argparse.Namespace) -> None:
     """Ablate every edge: exact local effects, and estimated effects on the task."""
-    from circuits.api.ablation import sweep
+    from circuits.ablation.verification import sweep
 
     options = common.ablation_options(args) | {"exact": args.exact, "cache": args.cache}
     with common.progress_bar() as progress:
@@ -69,7 +69,7 @@ def sweep(args: argparse.Namespace) -> None:
 
 def trust(args: argparse.Namespace) -> None:
     """Compare each measure's scores with what ablation finds."""
-    from circuits.api.ablation import trust
+    from circuits.ablation.verification import trust
 
     options = common.ablation_options(args) | {"measures": args.measure, "text": args.calibration}
     with common.progress_bar() as progress:

@@ -101,8 +101,8 @@ def progress_bar() -> Iterator[Progress]:
 
 
 def load_model(args: argparse.Namespace, progress: Progress) -> "Model":
-    from circuits.api.models import load
     from circuits.core.devices import describe_device
+    from circuits.models.loading import load
 
     model = load(args.model, device=args.device, dtype=args.dtype, progress=progress)
     progress(f"Running on {describe_device(model.device)}", 0.0)

@@ -48,8 +48,8 @@ def discover(args: argparse.Namespace) -> None:
     options = Options(
         args.edges, args.target, args.steps, args.max_prompts, args.output is None, args.seed
     )
-    from circuits.api import discovery
-    from circuits.api.graphs import save_graph
+    from circuits.discovery import verbs as discovery
+    from circuits.graph.verbs import save_graph
 
     with progress_bar() as progress:
         model = load_model(args, progress)

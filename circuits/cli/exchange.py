@@ -34,16 +34,16 @@ def export(args: argparse.Namespace) -> None:
     """Convert a graph to EAP-IG/MIB JSON, GraphML, DOT or an interactive HTML file."""
     if args.output is None:
         raise InputError("export needs a file to write. Add one, as in: -o circuit.graphml")
-    from circuits.api.exchange import export_graph
+    from circuits.reporting.exchange import export_graph
 
     export_graph(args.graph, args.output, format=args.format, model=args.model)
 
 
 def compare(args: argparse.Namespace) -> None:
     """List the edges that two graphs share, and those where they differ."""
-    from circuits.api.exchange import compare_graphs
     from circuits.charts.export import chart_bytes
     from circuits.core.files import write_file
+    from circuits.reporting.exchange import compare_graphs
 
     result = compare_graphs(args.first, args.second, heads_only=args.heads_only)
     if args.figure is not None:

@@ -10,7 +10,7 @@ from circuits.cli.common import (
     progress_bar,
     write_table,
 )
-from circuits.core.heads import Head
+from circuits.core.parts import parse_head
 
 
 def register(commands: Commands) -> None:
@@ -22,7 +22,7 @@ def register(commands: Commands) -> None:
 
 def heads(args: argparse.Namespace) -> None:
     """Find previous-token, duplicate-token and induction heads from their behaviour."""
-    from circuits.api.explain import head_roles
+    from circuits.explain.verbs import head_roles
 
     with progress_bar() as progress:
         model = load_model(args, progress)
@@ -40,9 +40,9 @@ def heads(args: argparse.Namespace) -> None:
 
 def decompose(args: argparse.Namespace) -> None:
     """Split one head's attention scores by the parts of its query and key."""
-    from circuits.api import explain
+    from circuits.explain import verbs as explain
 
-    head = Head.parse(args.head)
+    head = parse_head(args.head)
     with progress_bar() as progress:
         model = load_model(args, progress)
         result = explain.decompose(

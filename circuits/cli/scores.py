@@ -57,10 +57,10 @@ def scores(args: argparse.Namespace) -> None:
 
 def graph(args: argparse.Namespace) -> None:
     """Select edges into a graph, and optionally verify them."""
-    from circuits.api.ablation import sweep, verify_graph
-    from circuits.api.explain import head_roles
-    from circuits.api.graphs import build_graph, save_graph
+    from circuits.ablation.verification import sweep, verify_graph
+    from circuits.explain.verbs import head_roles
     from circuits.graph.queries import edge_table
+    from circuits.graph.verbs import build_graph, save_graph
 
     names = ("threshold", "top_k", "edges", "standout", "kinds", "layers")
     rules = {name: getattr(args, name) for name in names}
@@ -86,8 +86,8 @@ def graph(args: argparse.Namespace) -> None:
 
 
 def _weights(args: argparse.Namespace, must_run: bool, progress: Progress) -> "Weights":
-    from circuits.api.models import open_weights
     from circuits.core.devices import describe_device
+    from circuits.models.loading import open_weights
 
     if must_run:
         return common.load_model(args, progress)
@@ -97,7 +97,7 @@ def _weights(args: argparse.Namespace, must_run: bool, progress: Progress) -> "W
 
 
 def _score(args: argparse.Namespace, weights: "Weights", progress: Progress) -> "Scores":
-    from circuits.api.scores import score
+    from circuits.scores.scoring import score
 
     options = {"distance": args.distance, "text": args.calibration, "bos": args.bos}
     return score(weights, args.measure, cache=args.cache, progress=progress, **options)

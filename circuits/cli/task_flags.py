@@ -51,7 +51,7 @@ def task_from_args(
     How a file was read, and whether the model can do its task, is printed on standard error; with
     `check`, also for a built-in task.
     """
-    from circuits.api.tasks import check_task
+    from circuits.tasks.making import check_task
 
     task = read_task_flags(args, model, n_prompts)
     if check or built_in_name(args.task) is None:
@@ -62,7 +62,7 @@ def task_from_args(
 def read_task_flags(
     args: argparse.Namespace, model: "Model", n_prompts: int | None = None
 ) -> "Task":
-    from circuits.api.tasks import make_task
+    from circuits.tasks.making import make_task
 
     if args.prompts is not None and built_in_name(args.task) is None:
         raise InputError("--prompts sizes a built-in task; a file is used whole. Leave it out.")

@@ -12,7 +12,7 @@ def register(commands: Commands) -> None:
 
 def task(args: argparse.Namespace) -> None:
     """Show how a task's prompts and answers tokenise, and whether the model can do it."""
-    from circuits.api.tasks import check_task
+    from circuits.tasks.making import check_task
 
     with progress_bar() as progress:
         model = load_model(args, progress)

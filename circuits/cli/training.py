@@ -59,7 +59,7 @@ def train(args: argparse.Namespace) -> None:
     if args.output is None:
         raise InputError("train needs a folder for its checkpoints. Give one with -o FOLDER.")
     recipe = Recipe(**{name: getattr(args, name) for name in (*_SETTINGS, "seed")})
-    from circuits.api.training import train
+    from circuits.training.verbs import train
 
     with progress_bar() as progress:
         options = {"device": args.device, "watch": _report, "progress": progress}
@@ -69,7 +69,7 @@ def train(args: argparse.Namespace) -> None:
 
 def timeline(args: argparse.Namespace) -> None:
     """Follow loss, head behaviour and scores over a model's checkpoints."""
-    from circuits.api.training import timeline
+    from circuits.training.verbs import timeline
 
     names = "edge task ablation at_most scheduler seed bos device dtype"
     options = {name: getattr(args, name) for name in names.split()}

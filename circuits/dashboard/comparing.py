@@ -5,7 +5,6 @@ from typing import NamedTuple
 
 import streamlit as st
 
-from circuits.api.graphs import build_graph, graph_from_bytes
 from circuits.core.errors import InputError
 from circuits.dashboard import address, display, work
 from circuits.dashboard.models import require_weights
@@ -13,6 +12,7 @@ from circuits.dashboard.opening import opened_graph
 from circuits.dashboard.pickers import cached_scores
 from circuits.dashboard.text import sentence
 from circuits.graph.build import Graph
+from circuits.graph.verbs import build_graph, graph_from_bytes
 from circuits.scores.measures import DEFAULT_MEASURE, MEASURES
 
 _FILE, _OPENED = "file", "opened"

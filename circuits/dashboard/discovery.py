@@ -8,8 +8,6 @@ from typing import Any
 import pandas as pd
 import streamlit as st
 
-from circuits.api.discovery import evaluate_circuit
-from circuits.api.explain import head_roles
 from circuits.core.progress import Progress
 from circuits.dashboard import address, display
 from circuits.dashboard.graph_view import show_graph
@@ -17,6 +15,8 @@ from circuits.dashboard.jobs import compute
 from circuits.dashboard.models import model_key
 from circuits.dashboard.store import RESULTS, CancelledError
 from circuits.discovery.results import Discovery, Evaluation
+from circuits.discovery.verbs import evaluate_circuit
+from circuits.explain.verbs import head_roles
 from circuits.graph import queries
 from circuits.graph.build import Graph
 from circuits.graph.drawing import MAX_DRAWN

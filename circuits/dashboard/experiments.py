@@ -6,13 +6,12 @@ from typing import Any
 
 import streamlit as st
 
+from circuits.ablation import verification as ablation
 from circuits.ablation.controls import other_writers
 from circuits.ablation.edge import Verification
 from circuits.ablation.every_edge import Sweep
-from circuits.api import ablation
-from circuits.api.explain import head_roles
 from circuits.core.devices import analysis_mode
-from circuits.core.heads import Edge
+from circuits.core.parts import Edge
 from circuits.core.progress import Progress
 from circuits.core.verdicts import Ablation, Cutoffs
 from circuits.dashboard import address, pickers, work
@@ -20,6 +19,7 @@ from circuits.dashboard.display import call
 from circuits.dashboard.jobs import compute
 from circuits.dashboard.models import model_key, require_model
 from circuits.dashboard.task_picker import pick_task, task_code
+from circuits.explain.verbs import head_roles
 from circuits.graph.build import Graph
 from circuits.graph.queries import subgraph
 from circuits.models.model import Model, Weights

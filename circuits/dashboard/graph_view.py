@@ -5,9 +5,9 @@ from functools import partial
 
 import streamlit as st
 
-from circuits.api.figures import graph_chart
+from circuits.charts.figures import graph_chart
 from circuits.charts.network import WIDTH
-from circuits.core.nodes import is_head
+from circuits.core.parts import is_head
 from circuits.dashboard import address, display, frame, work
 from circuits.dashboard.pickers import open_edge, open_head
 from circuits.graph import queries
@@ -107,7 +107,7 @@ def _edge_list(shown: Graph, graph: Graph, name: str) -> None:
 
 
 def _downloads(build: Callable[[], Graph], name: str) -> None:
-    from circuits.api.exchange import export_bytes
+    from circuits.reporting.exchange import export_bytes
 
     content = lambda: graph_bytes(build())  # noqa: E731
     display.download("Download JSON", content, f"{name}.json", "application/json", primary=True)

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import streamlit as st
 
-from circuits.api.models import is_at_hand, load, open_weights
 from circuits.core.devices import choose_device, describe_device
 from circuits.core.progress import Progress
 from circuits.dashboard import address, frame
 from circuits.dashboard.jobs import compute
 from circuits.dashboard.store import MODELS
 from circuits.dashboard.text import literal, sentence
+from circuits.models.loading import is_at_hand, load, open_weights
 from circuits.models.model import Model, Weights
 from circuits.models.presets import TOY
 

@@ -4,13 +4,13 @@ import hashlib
 
 import streamlit as st
 
-from circuits.api.graphs import graph_from_bytes
 from circuits.core.errors import InputError
 from circuits.dashboard import address, frame, work
 from circuits.dashboard.graph_view import show_graph
 from circuits.dashboard.models import require_weights
 from circuits.dashboard.text import literal, sentence
 from circuits.graph.build import Graph, check_same_model
+from circuits.graph.verbs import graph_from_bytes
 
 
 def offer_upload() -> None:

@@ -5,9 +5,7 @@ from typing import Any
 
 import streamlit as st
 
-from circuits.api.graphs import build_graph
-from circuits.api.scores import score
-from circuits.core.heads import Edge, Head
+from circuits.core.parts import Edge, Node, parse_head
 from circuits.core.verdicts import ABLATIONS, Ablation, Cutoffs
 from circuits.dashboard import address, frame
 from circuits.dashboard.display import call
@@ -15,9 +13,11 @@ from circuits.dashboard.jobs import compute
 from circuits.dashboard.models import model_key, require_model
 from circuits.graph.build import Graph
 from circuits.graph.queries import edge_name, strength
+from circuits.graph.verbs import build_graph
 from circuits.models.model import Weights
 from circuits.scores.measures import DEFAULT_MEASURE, MEASURES
 from circuits.scores.result import Scores
+from circuits.scores.scoring import score
 from circuits.tasks.replacement import choose_ablation
 from circuits.tasks.task import Task
 
@@ -91,13 +91,13 @@ def pick_edge(weights: Weights) -> Edge:
     return weights.arch.edge(name)
 
 
-def pick_head(weights: Weights) -> Head:
+def pick_head(weights: Weights) -> Node:
     """The selected head: by default the selected edge's reader, else the last layer's first."""
     names = [str(head) for head in weights.arch.heads]
     reader = (address.get("edge") or "").split(":")[1:2]
     fallback = next((name for name in reader if name in names), names[-weights.arch.n_heads])
     current = str(weights.arch.head(address.get("head") or fallback))
-    return Head.parse(st.selectbox("Head", names, width=140, **address.bind("head", current)))
+    return parse_head(st.selectbox("Head", names, width=140, **address.bind("head", current)))
 
 
 def open_edge(name: str, page: str = "verify") -> None:

@@ -3,20 +3,20 @@
 import pandas as pd
 import streamlit as st
 
-from circuits.api.explain import decompose
 from circuits.charts.parts import matrix_heatmap, ranked_bars
 from circuits.charts.style import token_label
-from circuits.core.heads import Head
+from circuits.core.parts import Node
 from circuits.dashboard import address, display, explaining, pickers
 from circuits.dashboard.text import literal
 from circuits.explain.decomposition import Decomposition
+from circuits.explain.verbs import decompose
 from circuits.models.model import Model
 
 _STATISTICS = {"lift": "Lift", "std": "Spread", "centred_std": "Row-centred spread"}
 _STRONGEST, _MOST_PARTS, _POSITIONS, _GRID = 24, 150, 52, 6
 
 
-def show_pairs(model: Model, head: Head) -> None:
+def show_pairs(model: Model, head: Node) -> None:
     result, code = _decomposed(model, head)
     st.subheader("Which parts steer it", anchor=False)
     st.caption(
@@ -62,7 +62,7 @@ def show_pairs(model: Model, head: Head) -> None:
     display.show_code(code, "result.part_lifts()", f"result.chart({statistic!r})", pair)
 
 
-def show_cell(model: Model, head: Head) -> None:
+def show_cell(model: Model, head: Node) -> None:
     result, code = _decomposed(model, head)
     pieces, pattern = result.text.pieces, result.pattern.numpy().copy()
     pattern[~result.visible.numpy()] = float("nan")
@@ -85,7 +85,7 @@ def show_cell(model: Model, head: Head) -> None:
     display.show_code(code, f"result.cell({query}, {key})")
 
 
-def show_norms(model: Model, head: Head) -> None:
+def show_norms(model: Model, head: Node) -> None:
     result, code = _decomposed(model, head)
     every = _pick_every_part()
     positions = explaining.pick_window("First token", "first_token", len(result.text), _POSITIONS)
@@ -106,7 +106,7 @@ def largest_rows(matrix: pd.DataFrame) -> pd.DataFrame:
     return matrix[matrix.index.isin(matrix.abs().mean(axis=1).nlargest(_STRONGEST).index)]
 
 
-def _decomposed(model: Model, head: Head) -> tuple[Decomposition, str]:
+def _decomposed(model: Model, head: Node) -> tuple[Decomposition, str]:
     prompt = explaining.pick_text(model)
     button = explaining.if_slow("Decompose", model, 3 * prompt.length)
     result, code = explaining.run(decompose, model, str(head), button=button, **prompt.options)

@@ -6,7 +6,7 @@ from typing import Any
 import streamlit as st
 import torch
 
-from circuits.core.heads import KINDS, Edge, Head
+from circuits.core.parts import KINDS, Edge, parse_head
 from circuits.dashboard import address
 from circuits.graph.build import EdgeValues, Graph, add_edges, graph_of
 from circuits.graph.drawing import MAX_DRAWN
@@ -110,7 +110,7 @@ class Selected:
         return self._graph(self.kept, self.missed, len(self))
 
     def around(self, name: str) -> Graph:
-        head, touching = Head.parse(name), torch.zeros_like(self.kept)
+        head, touching = parse_head(name), torch.zeros_like(self.kept)
         index = head.layer * self.values.n_heads + head.head
         touching[index] = touching[:, index] = True
         missed = tuple(edge for edge in self.missed if head in edge[:2])

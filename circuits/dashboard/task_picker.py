@@ -5,7 +5,6 @@ from typing import Any
 
 import streamlit as st
 
-from circuits.api.tasks import check_task, make_task
 from circuits.dashboard import address, display, task_drafts
 from circuits.dashboard.jobs import compute
 from circuits.dashboard.models import model_key
@@ -13,6 +12,7 @@ from circuits.dashboard.text import sentence
 from circuits.models.model import Model
 from circuits.tasks.check import describe
 from circuits.tasks.files import parse_table
+from circuits.tasks.making import check_task, make_task
 from circuits.tasks.registry import DEFAULT_TASK, METRICS, TASKS
 from circuits.tasks.task import Task
 

@@ -4,7 +4,6 @@ from typing import Any
 
 import streamlit as st
 
-from circuits.api.training import timeline
 from circuits.core.progress import Progress, silent
 from circuits.core.verdicts import ABLATIONS
 from circuits.dashboard import address, frame
@@ -17,6 +16,7 @@ from circuits.scores.measures import MEASURES
 from circuits.tasks.registry import TASKS
 from circuits.training.series import MAX_CHECKPOINTS, find_series
 from circuits.training.timeline import Timeline
+from circuits.training.verbs import timeline
 
 _ASKED = "timeline_asked"  # a click elsewhere has already asked for the work
 _OURS = ("run", "train_", "timeline_")

@@ -5,7 +5,6 @@ from typing import Any
 
 import streamlit as st
 
-from circuits.api.training import train
 from circuits.core.files import cache_folder
 from circuits.dashboard import address
 from circuits.dashboard.store import RESULTS, CancelledError, Job
@@ -13,6 +12,7 @@ from circuits.models.hub import local_path
 from circuits.training import runs
 from circuits.training.recipe import DATA, LIMITS, MAX_SEED, POSITIONS, Recipe
 from circuits.training.runs import Run
+from circuits.training.verbs import train
 
 _HINTS = {
     "positions": "shortformer adds positions to queries and keys only; learned adds them to the "

@@ -7,10 +7,10 @@ from circuits.ablation.edge import Verification
 from circuits.charts import style
 from circuits.charts.ablation import controls_chart
 from circuits.charts.heatmaps import MAX_TOKENS_DRAWN, head_heatmap
-from circuits.core.heads import Edge
+from circuits.core.parts import Edge
 from circuits.dashboard import display, pickers
 from circuits.dashboard.text import sentence
-from circuits.kernels.patterns import BEHAVIOURS
+from circuits.engine.patterns import BEHAVIOURS
 
 
 def show_verdict(result: Verification, edge: Edge, share: float) -> None:

@@ -4,11 +4,11 @@ from typing import Any
 
 import streamlit as st
 
-from circuits.api.explain import rank_paths, weight_circuit
 from circuits.charts import style
-from circuits.core.heads import Head
+from circuits.core.parts import Node
 from circuits.dashboard import address, display, explaining, frame
 from circuits.explain.token_circuits import TokenCircuit
+from circuits.explain.verbs import rank_paths, weight_circuit
 from circuits.models.model import Model
 
 _QUICK_ENTRIES = 1e8  # of a vocabulary × vocabulary matrix
@@ -75,7 +75,7 @@ def _pick_word(circuit: TokenCircuit) -> str | int:
     return typed or example
 
 
-def show_paths(model: Model, reader: Head, writer: Head | None = None) -> None:
+def show_paths(model: Model, reader: Node, writer: Node | None = None) -> None:
     st.caption(
         "A writer can reach a reader through a head between them. `score` is the path's, from "
         f"weights alone (unrelated heads score about {1 / model.arch.d_model:.4f}); `direct` is "

@@ -11,11 +11,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from circuits.api.graphs import load_graph, save_graph
 from circuits.core.errors import InputError
 from circuits.core.files import cache_folder
-from circuits.core.nodes import node_fields
+from circuits.core.parts import node_fields
 from circuits.graph.build import Graph, Key, Record, add_edges, add_verification, new_graph
+from circuits.graph.verbs import load_graph, save_graph
 
 NODE_NOTES = ("label", "name", "note")
 

@@ -12,7 +12,7 @@ import torch
 
 from circuits.core.progress import Progress, silent, track
 from circuits.discovery.bench import Bench
-from circuits.kernels.gated import EdgeValues
+from circuits.engine.gated import EdgeValues
 
 EAP = (1.0,)
 EAP_IG = tuple(k / 5 for k in range(5))

@@ -10,11 +10,12 @@ from torch import Tensor
 from circuits.core.errors import InputError
 from circuits.core.progress import Progress, silent, track
 from circuits.discovery.prompts import ablated_run, check_fits, task_means, window_batches
-from circuits.kernels.gated import EdgeValues, GatedRun, Route
-from circuits.kernels.recording import Stream
-from circuits.kernels.wiring import Circuit, Wiring
+from circuits.engine.gated import EdgeValues, GatedRun, Route
+from circuits.engine.recording import Stream
+from circuits.engine.wiring import Circuit, Wiring
 from circuits.models.model import Model
-from circuits.tasks.task import Batch, Task
+from circuits.tasks.batching import Batch
+from circuits.tasks.task import Task
 
 NO_DIFFERENCE = 1e-6  # a metric or a KL below this is float32's rounding
 

@@ -8,13 +8,12 @@ from typing import Any
 import pandas as pd
 
 from circuits.core.errors import InputError
-from circuits.core.heads import KINDS, Head
-from circuits.core.nodes import EMBED, INTO, LOGITS, is_head, mlp_name
+from circuits.core.parts import EMBED, INTO, KINDS, LOGITS, Node, is_head, parse_head
 from circuits.discovery.attribution import Attribution
 from circuits.discovery.bench import Figures, Scale
 from circuits.discovery.ranking import Ranking
+from circuits.engine.wiring import Circuit, EdgeKey, Wiring
 from circuits.graph.build import Record
-from circuits.kernels.wiring import Circuit, EdgeKey, Wiring
 from circuits.models.model import Model
 from circuits.scores.origin import FromModel
 from circuits.tasks.task import Task
@@ -23,7 +22,7 @@ EdgeLike = Any
 """`L4H11:L5H1:K`, `embed:MLP0:in`, `L9H9:logits`, or a graph's (source, target, key)."""
 
 _MLP = re.compile("m(?:lp)?([0-9]{1,6})")
-_ENDS = {EMBED: EMBED, "input": EMBED, LOGITS: LOGITS}
+_ENDS = {str(EMBED): str(EMBED), "input": str(EMBED), str(LOGITS): str(LOGITS)}
 
 
 def parse_edge(edge: EdgeLike) -> EdgeKey:
@@ -42,9 +41,9 @@ def parse_edge(edge: EdgeLike) -> EdgeKey:
 
 def _node(edge: EdgeLike, name: str) -> str:
     if mlp := _MLP.fullmatch(name):
-        return mlp_name(int(mlp[1]))
+        return str(Node.mlp(int(mlp[1])))
     try:
-        return _ENDS.get(name) or str(Head.parse(name))
+        return _ENDS.get(name) or str(parse_head(name))
     except InputError:
         raise _not_an_edge(edge) from None
 
@@ -60,7 +59,7 @@ def locate(wiring: Wiring, key: EdgeKey) -> tuple[int, int]:
     """An edge's (reader, writer), checked against the model."""
     source, target, kind = key
     for node in (source, target):
-        if node != LOGITS and node not in wiring.writer_index:
+        if node != str(LOGITS) and node not in wiring.writer_index:
             raise InputError(
                 f"This model has no {node}. Its nodes run from {wiring.writers[1]} to "
                 f"{wiring.writers[-1]}, between embed and logits."

@@ -19,7 +19,7 @@ from circuits.charts import style
 from circuits.charts.discovery import edge_position_chart, position_chart
 from circuits.charts.heatmaps import head_heatmap
 from circuits.core.errors import InputError
-from circuits.core.heads import Head
+from circuits.core.parts import Node
 from circuits.core.progress import Progress, portion, track
 from circuits.discovery.bench import NO_DIFFERENCE
 from circuits.discovery.edges import locate
@@ -30,12 +30,13 @@ from circuits.discovery.prompts import (
     window_batches,
     window_span,
 )
-from circuits.kernels.gated import Step, stage_change, stage_input
-from circuits.kernels.patching import after_stage, before_layer
-from circuits.kernels.recording import Recording, Stream, record
-from circuits.kernels.wiring import EdgeKey, Stage, Wiring
+from circuits.engine.gated import Step, stage_change, stage_input
+from circuits.engine.patching import after_stage, before_layer
+from circuits.engine.recording import Recording, Stream, record
+from circuits.engine.wiring import EdgeKey, Stage, Wiring
 from circuits.models.model import Model
-from circuits.tasks.task import Batch, Task
+from circuits.tasks.batching import Batch
+from circuits.tasks.task import Task
 
 DEFAULT_TOKENS = 48  # unless told, as many prompts are used as have this many window tokens
 _RUN_TOKENS = 512  # run at once
@@ -193,7 +194,7 @@ def _table(
 ) -> pd.DataFrame:
     cells = [(row, column) for row in range(len(effects)) for column in range(effects.shape[1])]
     if by == "head":
-        table = pd.DataFrame({"head": [str(Head(*cell)) for cell in cells]})
+        table = pd.DataFrame({"head": [str(Node(*cell)) for cell in cells]})
     else:
         table = pd.DataFrame(cells, columns=["layer", "position"])
         table["token"] = [pieces[position] for _, position in cells]

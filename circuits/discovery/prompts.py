@@ -7,10 +7,11 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from circuits.core.errors import UnsupportedModelError
-from circuits.kernels.recording import Recording, Window, mean_outputs, record
+from circuits.engine.recording import Recording, Window, mean_outputs, record
 from circuits.models.memory import check_memory
 from circuits.models.model import Model
-from circuits.tasks.task import Batch, Task
+from circuits.tasks.batching import Batch
+from circuits.tasks.task import Task
 
 BATCH_TOKENS = 100  # the window tokens in one step of the search
 

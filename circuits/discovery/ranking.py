@@ -6,10 +6,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuits.core.heads import KINDS
-from circuits.core.nodes import is_head
-from circuits.kernels.gated import EdgeValues
-from circuits.kernels.wiring import Circuit, Wiring
+from circuits.core.parts import KINDS, is_head
+from circuits.engine.gated import EdgeValues
+from circuits.engine.wiring import Circuit, Wiring
 
 Ranking = Int[Tensor, "edge"]
 """Edges, best first, as indices into the flattened (reader, writer) matrix."""

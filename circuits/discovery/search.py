@@ -16,8 +16,8 @@ from circuits.discovery.options import SHORTLIST, SIZES, SIZES_IF_SHORT, Options
 from circuits.discovery.prompts import split
 from circuits.discovery.ranking import Ranking, composition_ranking, grow, random_ranking, rank
 from circuits.discovery.results import Discovery
+from circuits.engine.wiring import Circuit
 from circuits.graph.build import Graph, new_graph
-from circuits.kernels.wiring import Circuit
 from circuits.models.model import Model
 from circuits.tasks.task import Task
 

@@ -9,10 +9,10 @@ from torch import Tensor
 from circuits.charts import style
 from circuits.charts.parts import matrix_heatmap
 from circuits.core.errors import check_count
-from circuits.core.heads import Edge
+from circuits.core.parts import Edge
+from circuits.engine.folding import fold
+from circuits.engine.weights import map_tensors
 from circuits.explain.tokens import Table, Tables
-from circuits.kernels.folding import fold
-from circuits.kernels.weights import map_tensors
 from circuits.models.vocabulary import Vocabulary
 from circuits.scores.channels import EdgeChannels, bandwidth, edge_channels
 

@@ -14,12 +14,12 @@ from circuits.charts.heatmaps import head_heatmap
 from circuits.charts.parts import scale_for
 from circuits.charts.token_views import painted_text
 from circuits.core.errors import InputError, check_count
-from circuits.core.heads import Head
+from circuits.core.parts import Node, parse_head
 from circuits.core.progress import Progress, track
 from circuits.core.verdicts import Ablation
+from circuits.engine.replay import PerHead, run_layer
 from circuits.explain.losses import in_context_score, token_losses
 from circuits.explain.text import Text
-from circuits.kernels.replay import PerHead, run_layer
 from circuits.models.model import Model
 from circuits.tasks.replacement import StandIns, stand_ins
 from circuits.tasks.task import Task
@@ -63,7 +63,7 @@ class Damage:
         }
         return pd.DataFrame({"head": self.runs} | {k: v.numpy() for k, v in columns.items()})
 
-    def by_token(self, head: str | Head | None = None) -> pd.DataFrame:
+    def by_token(self, head: str | Node | None = None) -> pd.DataFrame:
         """The loss on each token, with the tokens before it. Name the head if there are several."""
         ablated, pieces = self.ablated[self._run(head)], self.text.pieces
         positions = range(1, len(pieces))
@@ -77,11 +77,11 @@ class Damage:
         }
         return pd.DataFrame(columns)
 
-    def most_hurt(self, head: str | Head | None = None, count: int = 10) -> pd.DataFrame:
+    def most_hurt(self, head: str | Node | None = None, count: int = 10) -> pd.DataFrame:
         check_count("count", count)
         return self.by_token(head).nlargest(count, "loss_change").reset_index(drop=True)
 
-    def chart(self, head: str | Head | None = None) -> style.Chart:
+    def chart(self, head: str | Node | None = None) -> style.Chart:
         """One run's change painted on the text; or, if there are several, each head's change."""
         if head is None and len(self.runs) > 1:
             return self.head_chart()
@@ -92,10 +92,10 @@ class Damage:
         table = self.frame()
         return head_heatmap(table, column, scale_for(table[column].to_numpy()))
 
-    def _run(self, head: str | Head | None) -> int:
+    def _run(self, head: str | Node | None) -> int:
         if head is None and len(self.runs) == 1:
             return 0
-        name = head if head is None or head in self.runs else str(Head.parse(head))
+        name = head if head is None or head in self.runs else str(parse_head(head))
         if name not in self.runs:
             raise InputError(f"Name one of the heads that were ablated, such as {self.runs[-1]}.")
         return self.runs.index(name)
@@ -105,7 +105,7 @@ def measure_damage(
     model: Model,
     text: Text,
     task: Task,
-    heads: Sequence[Head] | None,
+    heads: Sequence[Node] | None,
     ablation: Ablation,
     progress: Progress,
 ) -> Damage:

@@ -14,12 +14,12 @@ from torch import Tensor
 from circuits.charts import style
 from circuits.charts.parts import matrix_heatmap
 from circuits.core.errors import InputError, check_choice, check_count
-from circuits.core.heads import Head
+from circuits.core.parts import Node
 from circuits.core.progress import Progress, portion
+from circuits.engine.replay import attend, raw_scores, visible
 from circuits.explain.spread import Pairs, Split, lifts, spreads
 from circuits.explain.stream import in_order, part_index, split_inputs
 from circuits.explain.text import Text
-from circuits.kernels.replay import attend, raw_scores, visible
 from circuits.models.model import Model
 
 STATISTICS = ("std", "lift", "centred_std")
@@ -31,7 +31,7 @@ class Decomposition:
     """The term of parts `a` and `b` is `scale * q[a] @ k[b].T`. Soft caps apply after the sum."""
 
     model: str
-    head: Head
+    head: Node
     text: Text
     parts: tuple[str, ...]
     q: Split
@@ -121,7 +121,7 @@ class Decomposition:
         return pd.DataFrame(flat, pairs).reset_index()
 
 
-def decompose_head(model: Model, head: Head, text: Text, progress: Progress) -> Decomposition:
+def decompose_head(model: Model, head: Node, text: Text, progress: Progress) -> Decomposition:
     _check_size(model, head, text)
     attention, tokens = model.attention(head.layer), text.tensor(model.device)
     sides, resid = split_inputs(model.network, tokens, head, "QK", portion(progress, 0, 0.6))
@@ -151,7 +151,7 @@ def decompose_head(model: Model, head: Head, text: Text, progress: Progress) -> 
     )
 
 
-def _check_size(model: Model, head: Head, text: Text) -> None:
+def _check_size(model: Model, head: Node, text: Text) -> None:
     n_parts = 3 + head.layer * (model.arch.n_heads + 1)
     most = MAX_NUMBERS // (n_parts * model.arch.d_head)
     if len(text) > most:

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from circuits.core.errors import InputError
 from circuits.core.progress import Progress, track
-from circuits.kernels.weights import MLP, widen
+from circuits.engine.weights import MLP, widen
 from circuits.models.model import Model
 
 

@@ -11,9 +11,9 @@ from torch import Tensor
 from circuits.charts import style
 from circuits.charts.parts import ranked_bars
 from circuits.core.progress import Progress
+from circuits.engine.weights import Linear, soft_cap, widen
 from circuits.explain.stream import BIAS, add_part, in_order, split_stream
 from circuits.explain.text import Text
-from circuits.kernels.weights import Linear, soft_cap, widen
 from circuits.models.model import Model
 
 

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuits.kernels.weights import Unembedding
+from circuits.engine.weights import Unembedding
 
 _LOGIT_ROWS = 256  # positions unembedded at once
 _EARLY, _LATE = 50, 500

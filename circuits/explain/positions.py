@@ -12,10 +12,10 @@ from circuits.charts import style
 from circuits.charts.parts import position_lines
 from circuits.charts.token_views import token_map
 from circuits.core.errors import InputError
-from circuits.core.heads import Head
-from circuits.kernels.folding import fold
-from circuits.kernels.replay import raw_scores, softmax, visible
-from circuits.kernels.weights import Norm, widen
+from circuits.core.parts import Node
+from circuits.engine.folding import fold
+from circuits.engine.replay import raw_scores, softmax, visible
+from circuits.engine.weights import Norm, widen
 from circuits.models.model import Model
 
 COMPONENTS = 5
@@ -25,7 +25,7 @@ COMPONENTS = 5
 class PositionCircuit:
     """`pattern` is `W_pos QK W_posᵀ` scaled, masked (NaN) and softmaxed."""
 
-    head: Head
+    head: Node
     pattern: np.ndarray
     components: Float[Tensor, "pos component"]  # the position embedding's principal components
     variance: Float[Tensor, "component"]  # each one's share
@@ -57,7 +57,7 @@ class PositionCircuit:
         return position_lines(self.component_frame(), "value", "component")
 
 
-def position_circuit(model: Model, head: Head) -> PositionCircuit:
+def position_circuit(model: Model, head: Node) -> PositionCircuit:
     attention, table = model.attention(head.layer), model.embedding().positions
     if attention.positions is not None:  # these are added after the norm, so it is not folded
         attention, table = replace(attention, norm=Norm()), attention.positions

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from circuits.charts import heatmaps, style
 from circuits.core.errors import check_choice
-from circuits.core.heads import Head
+from circuits.core.parts import Node
 from circuits.core.progress import Progress, portion, track
+from circuits.engine.patterns import behaviour
+from circuits.engine.replay import Resid, attend, finish_layer
 from circuits.explain.losses import token_losses
-from circuits.kernels.patterns import behaviour
-from circuits.kernels.replay import Resid, attend, finish_layer
 from circuits.models.model import Model
 from circuits.models.vocabulary import Vocabulary
 from circuits.tasks.induction import induction
@@ -41,7 +41,7 @@ class Roles:
     """`respelled_induction` is NaN where the vocabulary has too few words spelt in two ways."""
 
     model: str
-    heads: tuple[Head, ...]
+    heads: tuple[Node, ...]
     scores: dict[str, Float[Tensor, "head"]]
     loss: Float[Tensor, "pos-1"]  # on each token after the first, averaged over prompts
     period: int
@@ -81,7 +81,7 @@ class Roles:
 def find_roles(model: Model, seed: int, bos: bool, progress: Progress) -> Roles:
     task = induction(model, seed, bos)
     period = task.period or 0
-    model.admit(task.longest)
+    model.certify_length(task.longest)
     tokens = torch.tensor(task.clean, device=model.device)
     scores, resid = _behaviours(model, tokens, period, portion(progress, 0, 0.5))
     loss = token_losses(model.network.unembedding, resid, tokens).mean(0).cpu()

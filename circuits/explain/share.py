@@ -4,10 +4,10 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuits.core.heads import Edge
+from circuits.core.parts import Edge
+from circuits.engine.replay import attend, combine, visible
 from circuits.explain.spread import lifts
 from circuits.explain.stream import split_inputs
-from circuits.kernels.replay import attend, combine, visible
 from circuits.models.model import Model
 from circuits.tasks.task import Task
 

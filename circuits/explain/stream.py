@@ -12,12 +12,11 @@ from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuits.core.errors import InputError
-from circuits.core.heads import Head
-from circuits.core.nodes import EMBED, mlp_name
+from circuits.core.parts import EMBED, Node
 from circuits.core.progress import Progress, silent, track
-from circuits.kernels.network import Network
-from circuits.kernels.replay import Resid, attend, combine, project
-from circuits.kernels.weights import Attention, Norm, widen
+from circuits.engine.network import Network
+from circuits.engine.replay import Resid, attend, combine, project
+from circuits.engine.weights import Attention, Norm, widen
 
 POS = "pos"
 BIAS = "bias"
@@ -38,7 +37,7 @@ def split_stream(
     Each part is read as it is made, so no part is kept at the stream's full width.
     """
     embedding = network.embedding
-    parts = {EMBED: read(embedding.of_tokens(tokens[0]))}
+    parts = {str(EMBED): read(embedding.of_tokens(tokens[0]))}
     if embedding.positions is not None:
         parts[POS] = read(widen(embedding.positions[: tokens.shape[-1]]))
     resid = embedding(tokens)
@@ -47,12 +46,12 @@ def split_stream(
         z = attend(attention, resid).z
         added, scale = combine(attention, z)
         for head, weights in enumerate(attention.output_weights()):
-            parts[str(Head(layer, head))] = read((z[0, head] / scale[0, 0]) @ weights)
+            parts[str(Node(layer, head))] = read((z[0, head] / scale[0, 0]) @ weights)
         if attention.o.bias is not None:
             add_part(parts, BIAS, read(attention.post_norm.amplify(attention.o.bias) / scale[0, 0]))
         if block.mlp is not None:
             output = block.mlp(resid if block.mlp.parallel else resid + added)
-            parts[mlp_name(layer)] = read(output[0])
+            parts[str(Node.mlp(layer))] = read(output[0])
             # In the model's own order, since Pythia's later layers magnify a last-bit change.
             resid = output + added + resid if block.mlp.parallel else resid + added + output
         else:
@@ -61,12 +60,12 @@ def split_stream(
 
 
 def add_part(parts: Parts, name: str, value: Tensor) -> None:
-    parts[name] = parts.get(name, torch.zeros_like(parts[EMBED])) + value
+    parts[name] = parts.get(name, torch.zeros_like(parts[str(EMBED)])) + value
 
 
 def in_order(parts: Parts) -> list[str]:
     """The embeddings and the bias, then heads and MLPs as the model computes them."""
-    first = [name for name in (EMBED, POS, BIAS) if name in parts]
+    first = [name for name in (str(EMBED), POS, BIAS) if name in parts]
     return first + [name for name in parts if name not in first]
 
 
@@ -137,7 +136,7 @@ class HeadInput:
 def split_inputs(
     network: Network,
     tokens: Int[Tensor, "1 pos"],
-    head: Head,
+    head: Node,
     kinds: str,
     progress: Progress = silent,
 ) -> tuple[list[Parts], Resid]:

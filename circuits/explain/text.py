@@ -55,7 +55,7 @@ def read_text(model: Model, text: TextLike, bos: bool = True, seed: int = 0) -> 
             f"The text {problem}, so there is no earlier token to attend to or predict from. "
             "Give at least two tokens."
         )
-    model.admit(len(ids))
+    model.certify_length(len(ids))
     return Text(tuple(ids), tuple(model.vocabulary.pieces(ids)), bool(start))
 
 

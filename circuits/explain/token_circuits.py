@@ -16,10 +16,10 @@ from torch import Tensor
 from circuits.charts import style
 from circuits.charts.parts import matrix_heatmap
 from circuits.core.errors import check_count
-from circuits.core.heads import Edge, Head
+from circuits.core.parts import Edge, Node
 from circuits.core.progress import Progress, track
+from circuits.engine.folding import fold
 from circuits.explain.tokens import Table, Tables, find_token
-from circuits.kernels.folding import fold
 from circuits.models.vocabulary import Vocabulary
 
 _ROWS = 2048
@@ -76,7 +76,7 @@ class TokenCircuit:
         return matrix_heatmap(centred, "less row mean", self.vocabulary.pieces(list(sample.index)))
 
 
-def ov_circuit(tables: Tables, heads: Sequence[Head], progress: Progress) -> TokenCircuit:
+def ov_circuit(tables: Tables, heads: Sequence[Node], progress: Progress) -> TokenCircuit:
     """`W_E OV W_U`, with `OV` summed over the heads."""
     folded = {
         layer: fold(tables.model.attention(layer)) for layer in {head.layer for head in heads}
@@ -90,7 +90,7 @@ def ov_circuit(tables: Tables, heads: Sequence[Head], progress: Progress) -> Tok
     return _measured(name, ("attended", "promoted"), left, right, tables, progress)
 
 
-def qk_circuit(tables: Tables, head: Head, distance: int, progress: Progress) -> TokenCircuit:
+def qk_circuit(tables: Tables, head: Node, distance: int, progress: Progress) -> TokenCircuit:
     """`W_E QK W_Eᵀ`, scaled as the head scales its scores."""
     attention = tables.model.attention(head.layer)
     folded = fold(attention, distance)

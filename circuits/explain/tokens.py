@@ -9,7 +9,7 @@ from torch import Tensor
 
 from circuits.core.errors import InputError, check_count
 from circuits.core.progress import Progress, silent, track
-from circuits.kernels.weights import widen
+from circuits.engine.weights import widen
 from circuits.models.model import Model
 from circuits.models.vocabulary import Vocabulary
 

@@ -14,11 +14,11 @@ from torch import Tensor
 
 from circuits.charts import style, token_views
 from circuits.core.errors import check_count
-from circuits.core.heads import Head
+from circuits.core.parts import Node
 from circuits.core.progress import Progress, track
+from circuits.engine.replay import attend, finish_layer, raw_scores, softmax, visible
+from circuits.engine.weights import Attention, map_tensors
 from circuits.explain.text import Text
-from circuits.kernels.replay import attend, finish_layer, raw_scores, softmax, visible
-from circuits.kernels.weights import Attention, map_tensors
 from circuits.models.architecture import Architecture
 from circuits.models.model import Model
 
@@ -45,7 +45,7 @@ class Patterns:
     def __repr__(self) -> str:
         return f"<Patterns of {self.model} on {len(self.text)} tokens>"
 
-    def pattern(self, head: str | Head) -> np.ndarray:
+    def pattern(self, head: str | Node) -> np.ndarray:
         """The head's (query, key) pattern, NaN where masked."""
         layer, index = self.arch.head(head)
         return self._layers[layer].rows(slice(index, index + 1), slice(None))[0].numpy()
@@ -76,7 +76,7 @@ class Patterns:
             tables.append(pd.DataFrame(columns))
         return pd.concat(tables, ignore_index=True)
 
-    def chart(self, head: str | Head = "L0H0", corner: tuple[int, int] = (0, 0)) -> style.Chart:
+    def chart(self, head: str | Node = "L0H0", corner: tuple[int, int] = (0, 0)) -> style.Chart:
         """One head, with tokens on the axes: up to 64 a side, from the (query, key) `corner`."""
         self.text.check_cell(*corner)
         return token_views.token_map(

@@ -14,8 +14,7 @@ from typing import Any, Protocol, TypeAlias
 import networkx as nx
 
 from circuits.core.errors import InputError
-from circuits.core.heads import KINDS, all_heads
-from circuits.core.nodes import node_fields, node_order
+from circuits.core.parts import KINDS, all_heads, node_fields, node_order
 from circuits.core.version import __version__
 from circuits.graph.selection import Kept, Selection
 from circuits.scores.table import Cell, PerEdge

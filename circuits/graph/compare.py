@@ -2,7 +2,7 @@
 
 import pandas as pd
 
-from circuits.core.nodes import is_head, node_order
+from circuits.core.parts import is_head, node_order
 from circuits.graph.build import Graph, Key, new_graph
 from circuits.graph.queries import strength, subgraph
 

@@ -14,8 +14,17 @@ from numbers import Real
 from typing import Any
 
 from circuits.core.errors import InputError
-from circuits.core.heads import KINDS, all_heads
-from circuits.core.nodes import EMBED, INTO, LOGITS, is_head, mlp_name, node_fields, node_order
+from circuits.core.parts import (
+    EMBED,
+    INTO,
+    KINDS,
+    LOGITS,
+    Node,
+    all_heads,
+    is_head,
+    node_fields,
+    node_order,
+)
 from circuits.graph.build import Graph, Key, Record, new_graph
 
 MAX_HEADS = 100_000
@@ -35,14 +44,14 @@ class _Wiring:
 
     @classmethod
     def of(cls, shape: Record) -> "_Wiring":
-        names = {EMBED: "input", LOGITS: "logits"}
+        names = {str(EMBED): "input", str(LOGITS): "logits"}
         for head in all_heads(shape["n_layers"], shape["n_heads"]):
             names[str(head)] = f"a{head.layer}.h{head.head}"
-            names[mlp_name(head.layer)] = f"m{head.layer}"
+            names[str(Node.mlp(head.layer))] = f"m{head.layer}"
         names = {name: names[name] for name in sorted(names, key=node_order)}
         depths = {name: node_order(name)[0] for name in names}
         if shape["parallel_attn_mlp"]:  # an MLP does not read its own layer's heads
-            depths |= {mlp_name(layer): layer for layer in range(shape["n_layers"])}
+            depths |= {str(Node.mlp(layer)): layer for layer in range(shape["n_layers"])}
         return cls(names, depths, frozenset(filter(is_head, names)))
 
     def has(self, key: Key) -> bool:

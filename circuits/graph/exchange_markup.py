@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from networkx.readwrite.graphml import GraphMLWriter
 
-from circuits.core.nodes import node_order
+from circuits.core.parts import node_order
 from circuits.graph.build import Graph, Key, Record
 from circuits.graph.queries import latest_verification, strength
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from circuits.core.errors import InputError, first_line
 from circuits.core.files import check_size
-from circuits.core.nodes import INTO, is_head, node_fields, node_order
+from circuits.core.parts import INTO, is_head, node_fields, node_order
 from circuits.graph.build import FORMAT, VERSION, Graph, Record
 
 MAX_BYTES = 512_000_000  # all 1.5 million edges of a 7B model take 220 MB

@@ -11,7 +11,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from circuits.core.nodes import node_order
+from circuits.core.parts import node_order
 from circuits.graph.build import Graph, Key
 from circuits.graph.queries import members
 

@@ -8,7 +8,7 @@ from typing import Literal
 
 import pandas as pd
 
-from circuits.core.nodes import is_head, node_order
+from circuits.core.parts import is_head, node_order
 from circuits.graph.build import Graph, Key, Record
 
 Folding = Literal["role", "layer"]

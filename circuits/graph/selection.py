@@ -11,7 +11,7 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from circuits.core.errors import InputError, check_choice, check_count
-from circuits.core.heads import KINDS
+from circuits.core.parts import KINDS
 from circuits.scores.table import PerEdge
 
 DEFAULT_EDGES = 60

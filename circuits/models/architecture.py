@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from circuits.core.errors import InputError, UnsupportedModelError
-from circuits.core.heads import Edge, Head, all_heads
+from circuits.core.parts import Edge, Node, all_heads, parse_head
 
 Config = Mapping[str, Any]
 
@@ -40,22 +40,23 @@ class Architecture:
     rope_context: int | None = None  # the context before rotary scaling
 
     @property
-    def heads(self) -> list[Head]:
+    def heads(self) -> list[Node]:
         return all_heads(self.n_layers, self.n_heads)
 
     @property
     def n_edges(self) -> int:
         return 3 * self.n_heads**2 * self.n_layers * (self.n_layers - 1) // 2
 
-    def head(self, name: str | Head) -> Head:
+    def head(self, name: str | Node) -> Node:
         """The named head, checked against this model."""
-        head = Head.parse(name)
+        head = parse_head(name)
         if not (0 <= head.layer < self.n_layers and 0 <= head.head < self.n_heads):
-            last = Head(self.n_layers - 1, self.n_heads - 1)
+            last = Node(self.n_layers - 1, self.n_heads - 1)
             raise InputError(f"This model has no head {head}. Its heads run from L0H0 to {last}.")
         return head
 
     def edge(self, name: str | Edge | tuple[str, str, str]) -> Edge:
+        """An edge between two of this model's heads."""
         edge = Edge.parse(name)
         return Edge(self.head(edge.writer), self.head(edge.reader), edge.kind)
 

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from transformer_lens.model_bridge.sources import build_bridge_from_module
 
 from circuits.core.errors import InputError, UnsupportedModelError, first_line
-from circuits.kernels.weights import ACTIVATIONS, Rotary
+from circuits.engine.weights import ACTIVATIONS, Rotary
 from circuits.models.architecture import Architecture, read_architecture
 from circuits.models.certify import certify
 from circuits.models.layouts import LAYOUTS
@@ -39,7 +39,7 @@ def from_bridge(name: str, bridge: Any, vocabulary: Vocabulary) -> Model:
         device = network.embedding.tokens.device
         check = partial(certify, name, bridge, network)
         model = Model(name, arch, device, fingerprint(name, parts), vocabulary, network, check)
-        model.admit(min(PROBE_LENGTH, arch.n_ctx))
+        model.certify_length(min(PROBE_LENGTH, arch.n_ctx))
     except (InputError, torch.OutOfMemoryError):
         raise
     except (LookupError, AttributeError, RuntimeError, TypeError, ValueError) as error:

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from circuits.core.devices import analysis_mode
 from circuits.core.errors import UnsupportedModelError
-from circuits.kernels import replay
-from circuits.kernels.network import Network
+from circuits.engine import replay
+from circuits.engine.network import Network
 
 TOLERANCE = 1e-4
 ROUNDING = 3e-7  # float32's error in a score, relative to the score

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from circuits.core.cache import cached
 from circuits.core.errors import InputError, first_line
-from circuits.kernels.weights import Attention, Embedding, Rotary, map_tensors
+from circuits.engine.weights import Attention, Embedding, Rotary, map_tensors
 from circuits.models.architecture import Architecture, Config, read_architecture, rope_settings
 from circuits.models.folders import Location, read_config, weight_files
 from circuits.models.layouts import COMMON_SETTINGS, LAYOUTS

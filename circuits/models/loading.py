@@ -1,164 +1,118 @@
-"""Loads a whole model, from a folder or from an object in memory."""
+"""From whatever names a model to the object that a verb needs."""
 
-import copy
-import math
-from collections.abc import Iterator
-from contextlib import contextmanager
+import os
+import threading
+from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
-from circuits.core.errors import InputError, UnsupportedModelError, check_choice, first_line
-from circuits.models import native
-from circuits.models.architecture import check_supported
-from circuits.models.checkpoint import read_headers
-from circuits.models.folders import MERGE_ADVICE, Location, read_config, weight_files
-from circuits.models.hub import find_local
-from circuits.models.memory import check_memory
-from circuits.models.model import Model
-from circuits.models.state_dicts import load_state_dict
-from circuits.models.teaching import StateDictFile
-from circuits.models.vocabulary import Vocabulary
+from circuits.core.devices import analysis_mode, choose_device
+from circuits.core.errors import InputError, check_choice
+from circuits.core.progress import Progress, silent
+from circuits.models import hub, teaching
+from circuits.models.checkpoint import Checkpoint, open_checkpoint
+from circuits.models.folders import Location
+from circuits.models.model import Model, Weights
+from circuits.models.presets import TOY
+from circuits.models.pretrained import choose_dtype, load_folder, load_object
+from circuits.training import runs, toy
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
+ModelLike = Any
+"""A hub name, a path, `toy`, a `Model`, a transformers model or a `TransformerBridge`."""
 
+Device = str | torch.device | None
 
-def choose_dtype(name: str | torch.dtype) -> torch.dtype:
-    name = str(name).removeprefix("torch.")
-    check_choice("dtype", name, DTYPES)
-    return DTYPES[name]
+_BUILDING = threading.Lock()  # transformers changes global state while it builds a model
 
 
-def load_folder(location: Location, device: torch.device, dtype: torch.dtype) -> Model:
-    if isinstance(location, StateDictFile):
-        return load_state_dict(location, device, dtype)
-    config = read_config(location)
-    if config.get("format") == native.FORMAT:
-        with _quiet_transformers():
-            return native.load_native(location, device, dtype)
-    check_supported(location.name, config)
-    _check_fits(location, device, dtype)
-    # These take seconds to import, so what can be refused without them is refused first.
-    from circuits.models.bridge import from_bridge, wrap
+@analysis_mode()
+def load(
+    model: ModelLike,
+    *,
+    device: Device = None,
+    dtype: str | torch.dtype = "float32",
+    tokenizer: Any = None,
+    progress: Progress = silent,
+) -> Model:
+    """Loads a hub name, a folder, a `.pth` file, `toy`, or a copy of a model in memory.
 
-    with _quiet_transformers():
-        module = _read_module(location, dtype).to(device)
-        vocabulary = Vocabulary.from_folder(location.folder, _embedding_rows(module))
-        return from_bridge(location.name, wrap(location.name, module), vocabulary)
-
-
-def load_object(module: Any, tokenizer: Any, device: torch.device, dtype: torch.dtype) -> Model:
-    """Works on a copy, so the caller's model keeps its mode, type and weights."""
-    from transformer_lens.model_bridge import TransformerBridge
-    from transformers import PreTrainedModel
-
-    from circuits.models.bridge import from_bridge, wrap
-
-    if isinstance(module, nn.Module) and any("lora_" in key for key in module.state_dict()):
-        raise InputError(f"This model has an unmerged adapter (LoRA). {MERGE_ADVICE}")
-    if isinstance(module, TransformerBridge):
-        name, rows = str(module.cfg.model_name), module.cfg.d_vocab
-        bridge = _cast(copy.deepcopy(module).to(device, print_details=False), dtype)
-        bridge.reset_hooks(including_permanent=True)
-        # Where a tokenizer was made without a start token, TransformerLens makes one up.
-        own = bridge.tokenizer
-        has_start = tokenizer is not None or bool(
-            own is not None and own.init_kwargs.get("bos_token")
-        )
-        vocabulary = Vocabulary(own if tokenizer is None else tokenizer, rows, has_start)
-        return from_bridge(name, bridge, vocabulary)
-    if not isinstance(module, PreTrainedModel):
-        raise InputError(
-            f"A {type(module).__name__} is not a model. Give a hub name, a folder, a transformers "
-            "model or a TransformerBridge."
-        )
-    name, rows = module.name_or_path or type(module).__name__, _embedding_rows(module)
-    check_supported(name, module.config.to_dict())
-    if module.get_output_embeddings() is None:
-        raise InputError(f"{name} has no output layer. Load it with AutoModelForCausalLM.")
-    home = find_local(module.name_or_path) if tokenizer is None else None
-    with _quiet_transformers():
-        vocabulary = (
-            Vocabulary.from_folder(home.folder, rows) if home else Vocabulary(tokenizer, rows)
-        )
-        copied = _cast(copy.deepcopy(module).to(device), dtype)
-        copied.set_attn_implementation("eager")
-        return from_bridge(home.name if home else name, wrap(name, copied), vocabulary)
+    `dtype="bfloat16"` halves the weights' memory; the arithmetic stays float32. `tokenizer` is for
+    a model in memory that does not come with one. A `Model` is returned as it is.
+    """
+    if isinstance(model, Model):
+        if device is not None and choose_device(device).type != model.device.type:
+            raise InputError(f"{model.name} is on {model.device}. Load it by name to use {device}.")
+        return model
+    chosen, precision = choose_device(device), choose_dtype(dtype)
+    if not isinstance(model, str | os.PathLike):
+        with _BUILDING:
+            return load_object(model, tokenizer, chosen, precision)
+    location = find(os.fspath(model), progress)
+    progress("Loading the model", 0.0)
+    with _BUILDING:
+        loaded = load_folder(location, chosen, precision)
+    progress("Loading the model", 1.0)
+    return loaded
 
 
-def _cast(module: Any, dtype: torch.dtype) -> Any:
-    for parameter in module.parameters():  # buffers, such as rotary frequencies, stay exact
-        parameter.data = parameter.data.to(dtype)
-    return module
+def open_weights(
+    model: ModelLike,
+    *,
+    device: Device = None,
+    dtype: str | torch.dtype = "float32",
+    progress: Progress = silent,
+) -> Weights:
+    """What scores need: a checkpoint's files where we can read them, else the loaded model."""
+    if isinstance(model, Checkpoint):
+        return model
+    if isinstance(model, str | os.PathLike):
+        choose_dtype(dtype)
+        chosen = choose_device(device)
+        location = find(os.fspath(model), progress)
+        is_pickle = isinstance(location, teaching.StateDictFile)
+        if not is_pickle and (checkpoint := open_checkpoint(location, chosen)):
+            return checkpoint
+    return load(model, device=device, dtype=dtype, progress=progress)
 
 
-def _embedding_rows(module: Any) -> int:
-    return len(module.get_input_embeddings().weight)
+def find(name: str, progress: Progress = silent) -> Location:
+    """Where the named model is, once it has been downloaded or trained."""
+    if _is_toy(name):
+        return _checkpoint_of(name, toy.ensure_toy(progress))
+    if hub.is_folder(name) and runs.is_run(folder := hub.local_path(name)):
+        return _checkpoint_of(name, folder)
+    if found := teaching.find_local(name):
+        return found
+    if teaching.repository(name) and not hub.is_folder(name):
+        return teaching.download(name, progress)
+    if name.endswith(teaching.SUFFIXES) and not hub.is_folder(name):
+        raise InputError(f"There is no file {name!r}. Check the path.")
+    return hub.locate(name, progress)
 
 
-def _check_fits(location: Location, device: torch.device, dtype: torch.dtype) -> None:
-    files = weight_files(location)
-    if files[0].suffix == ".safetensors":
-        headers = read_headers(files)
-        if any(
-            len(shape) == 2 and kind not in ("F64", "F32", "F16", "BF16")
-            for _, shape, kind in headers.values()
-        ):
-            raise UnsupportedModelError(
-                f"{location.name} cannot be analysed: its weights are quantised. "
-                "Use the checkpoint in float32, bfloat16 or float16."
-            )
-        needed = sum(math.prod(shape) for _, shape, _ in headers.values()) * dtype.itemsize
-    else:  # a pickle does not say its type without being read: this is a lower bound
-        needed = sum(file.stat().st_size for file in files) * dtype.itemsize // 4
-    halve = "The dtype bfloat16 needs half. " if dtype == torch.float32 else ""
-    check_memory(
-        needed, device, location.name, f"{halve}Scores and graphs work without loading it."
-    )
+def is_at_hand(name: str) -> bool:
+    """Whether the model can be used without a download or a training run."""
+    if _is_toy(name):
+        return toy.find_toy() is not None
+    return (teaching.find_local(name) or hub.find_local(name)) is not None
 
 
-def _read_module(location: Location, dtype: torch.dtype) -> Any:
-    from transformers import AutoModelForCausalLM
-
-    try:
-        module, report = AutoModelForCausalLM.from_pretrained(
-            location.folder,
-            dtype=dtype,
-            attn_implementation="eager",
-            local_files_only=True,
-            trust_remote_code=False,
-            weights_only=True,
-            output_loading_info=True,
-            ignore_mismatched_sizes=True,  # so that they reach the report, and our message
-        )
-    except Exception as error:  # configs, pickles and safetensors each fail in their own way
-        raise InputError(
-            f"{location.name} cannot be loaded as a decoder-only language model: "
-            f"{first_line(error)} Save or download it again, or use another model."
-        ) from error
-    # transformers would fill these with random numbers.
-    missing = sorted({*report["missing_keys"], *(key for key, *_ in report["mismatched_keys"])})
-    if missing:
-        raise InputError(
-            f"{location.name} is missing weights, or holds them in another shape than its config "
-            f"says: {', '.join(missing[:3])}{', …' * (len(missing) > 3)}. "
-            "Save or download it again."
-        )
-    return module
+def _is_toy(name: str) -> bool:
+    """`toy`, or `toy@STEP`. A folder of that name is `./toy`."""
+    return hub.split_revision(name)[0] == TOY
 
 
-@contextmanager
-def _quiet_transformers() -> Iterator[None]:
-    """We report progress and faults ourselves."""
-    from transformers.utils import logging
-
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
-    logging.set_verbosity_error()
-    logging.disable_progress_bar()
-    try:
-        yield
-    finally:
-        logging.set_verbosity(verbosity)
-        if bars:
-            logging.enable_progress_bar()
+def _checkpoint_of(name: str, folder: Path) -> Location:
+    """A run stands for its latest checkpoint."""
+    checkpoints = runs.open_run(folder).checkpoints
+    if not checkpoints:
+        raise InputError(f"The run {name} has no checkpoint yet. Train it first.")
+    latest = checkpoints[max(checkpoints)]
+    if not _is_toy(name):
+        return Location(str(latest.resolve()), latest)
+    step = hub.split_revision(name)[1]
+    if step is None:
+        return Location(TOY, latest)
+    check_choice("step of the toy", step, [str(saved) for saved in checkpoints])
+    return Location(name, checkpoints[int(step)])

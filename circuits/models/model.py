@@ -10,8 +10,8 @@ from jaxtyping import Int
 from torch import Tensor
 
 from circuits.core.errors import InputError
-from circuits.kernels.network import Network, Trace
-from circuits.kernels.weights import Attention, Embedding
+from circuits.engine.network import Network, Trace
+from circuits.engine.weights import Attention, Embedding
 from circuits.models.architecture import Architecture
 from circuits.models.vocabulary import Vocabulary
 
@@ -67,7 +67,7 @@ class Model:
     def embedding(self) -> Embedding:
         return self.network.embedding
 
-    def admit(self, length: int) -> None:
+    def certify_length(self, length: int) -> None:
         """Call before running `network` on prompts this long: checks that it may be trusted."""
         if length > self.context:
             raise InputError(
@@ -81,5 +81,5 @@ class Model:
                 self._certified = length
 
     def trace(self, tokens: Int[Tensor, "batch pos"], stop: int | None = None) -> Trace:
-        self.admit(tokens.shape[-1])
+        self.certify_length(tokens.shape[-1])
         return self.network.trace(tokens.to(self.device), stop)

@@ -8,8 +8,8 @@ import xxhash
 from torch import Tensor
 
 from circuits.core.errors import InputError
-from circuits.kernels.network import Network
-from circuits.kernels.weights import (
+from circuits.engine.network import Network
+from circuits.engine.weights import (
     MLP,
     Attention,
     Block,

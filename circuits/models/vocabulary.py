@@ -1,5 +1,6 @@
 """Text to token ids and back, under the product's rule for the start token."""
 
+from collections.abc import Iterable
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -47,6 +48,13 @@ class Vocabulary:
         if self.tokenizer is not None:
             reserved = {*self.tokenizer.all_special_ids, *self.tokenizer.added_tokens_decoder}
         return [token for token in range(self.size) if token not in reserved]
+
+    def spellings(self, ids: Iterable[int]) -> dict[int, str] | None:
+        """The tokenizer's own name for each token. None without a tokenizer."""
+        if self.tokenizer is None:
+            return None
+        ids = list(ids)
+        return dict(zip(ids, self.tokenizer.convert_ids_to_tokens(ids), strict=True))
 
     def start(self, bos: bool = True) -> list[int]:
         return [self.bos] if bos and self.bos is not None else []

@@ -13,12 +13,12 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from circuits.core.devices import GB, memory_budget, shrinking, wide
-from circuits.core.heads import KINDS
+from circuits.core.parts import KINDS
 from circuits.core.progress import Progress, portion, track
-from circuits.kernels import pairs
-from circuits.kernels.factors import psd_root
-from circuits.kernels.folding import FoldedHeads, fold
-from circuits.kernels.moments import Moments
+from circuits.engine import pairs
+from circuits.engine.factors import psd_root
+from circuits.engine.folding import FoldedHeads, fold
+from circuits.engine.moments import Moments
 from circuits.models.model import Model
 from circuits.scores.from_weights import row_covariance
 

@@ -11,10 +11,10 @@ from circuits.core.cache import Entry
 from circuits.core.devices import GB, memory_budget, shrinking, wide
 from circuits.core.errors import InputError
 from circuits.core.progress import Progress
-from circuits.kernels import pairs
-from circuits.kernels.composition import Rule, compose, null_scores, z_scores
-from circuits.kernels.folding import FoldedHeads, fold
-from circuits.kernels.moments import Moments
+from circuits.engine import pairs
+from circuits.engine.composition import Rule, compose, null_scores, z_scores
+from circuits.engine.folding import FoldedHeads, fold
+from circuits.engine.moments import Moments
 from circuits.models.model import Weights
 from circuits.scores.measures import Measure
 

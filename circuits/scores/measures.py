@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 class Measure(NamedTuple):
     sees: str
-    comparison: str = "frobenius"  # a function of `kernels.pairs`
+    comparison: str = "frobenius"  # a function of `engine.pairs`
     whitened: bool = False
     needs_text: bool = False
     adjusts: str | None = None  # the measure whose scores it starts from

@@ -13,18 +13,18 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits.core.errors import InputError
-from circuits.core.heads import KINDS, Head, all_heads
+from circuits.core.parts import KINDS, Node, all_heads
 from circuits.core.progress import Progress, track
-from circuits.kernels.factors import product
-from circuits.kernels.folding import FoldedHeads, fold
+from circuits.engine.factors import product
+from circuits.engine.folding import FoldedHeads, fold
 from circuits.models.model import Weights
 
 
 @dataclass(frozen=True, repr=False)
 class Paths:
-    reader: Head
-    writers: tuple[Head, ...]
-    middles: tuple[Head, ...]
+    reader: Node
+    writers: tuple[Node, ...]
+    middles: tuple[Node, ...]
     scores: Float[Tensor, "writer middle kind"]  # NaN where the middle is not after the writer
     direct: Float[Tensor, "writer kind"]  # the score of the edge that skips the middle
 
@@ -47,7 +47,7 @@ class Paths:
 
 
 def score_paths(
-    weights: Weights, reader: Head, writer: Head | None, distance: int, progress: Progress
+    weights: Weights, reader: Node, writer: Node | None, distance: int, progress: Progress
 ) -> Paths:
     """From every earlier head, or from `writer` alone."""
     first = 0 if writer is None else writer.layer

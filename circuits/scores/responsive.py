@@ -6,11 +6,11 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from circuits.core.heads import KINDS
+from circuits.core.parts import KINDS
 from circuits.core.progress import Progress, track
-from circuits.kernels import replay
-from circuits.kernels.edges import Gauge, Response
-from circuits.kernels.weights import Attention
+from circuits.engine import replay
+from circuits.engine.edges import Gauge, Response
+from circuits.engine.weights import Attention
 from circuits.models.model import Model
 from circuits.scores.calibrated import Sample
 from circuits.scores.table import PerEdge

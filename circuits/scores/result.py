@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.kernels.composition import BASELINE_SEED
+from circuits.engine.composition import BASELINE_SEED
 from circuits.scores.origin import FromModel
 from circuits.scores.table import Cell, PerEdge, edge_frame
 

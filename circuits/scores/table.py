@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Bool, Shaped
 from torch import Tensor
 
-from circuits.core.heads import KINDS, Edge, Head, all_heads
+from circuits.core.parts import KINDS, Edge, Node, all_heads
 
 PerEdge = Shaped[Tensor, "writer reader kind"]
 Cell = tuple[int, int, int]
@@ -24,7 +24,7 @@ def cell_of(edge: Edge, n_heads: int) -> Cell:
 
 def edge_at(cell: Cell | list[int], n_heads: int) -> Edge:
     writer, reader, kind = cell
-    return Edge(Head(*divmod(writer, n_heads)), Head(*divmod(reader, n_heads)), KINDS[kind])
+    return Edge(Node(*divmod(writer, n_heads)), Node(*divmod(reader, n_heads)), KINDS[kind])
 
 
 def edge_frame(n_layers: int, n_heads: int, **columns: PerEdge | float) -> pd.DataFrame:

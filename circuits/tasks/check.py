@@ -8,8 +8,9 @@ import pandas as pd
 from circuits.core.errors import InputError
 from circuits.core.progress import Progress, silent, track
 from circuits.models.model import Model
+from circuits.tasks.batching import Batch
 from circuits.tasks.encoding import show
-from circuits.tasks.task import Batch, Task
+from circuits.tasks.task import Task
 
 MOST_PROMPTS = 64
 MOST_TOKENS = 4096

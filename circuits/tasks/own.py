@@ -1,25 +1,19 @@
 """A user's own rows as a `Task` for one model."""
 
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
-from circuits.core.errors import InputError, check_choice
+from circuits.core.errors import InputError
 from circuits.models.model import Model
 from circuits.tasks.check import check_ids_are_meant
 from circuits.tasks.encoding import Encoded, Encoder
 from circuits.tasks.greater_than import later_and_earlier, two_digit_tokens
-from circuits.tasks.registry import METRICS, YEARS
 from circuits.tasks.rows import Row, Rows
-from circuits.tasks.task import Metric, Task
+from circuits.tasks.task import Task
 
 _MOST_PROBLEMS = 6
 
 
-@dataclass(frozen=True, repr=False)
-class OwnTask(Task):
-    notes: tuple[str, ...] = ()  # how the user's table was read
-
-
-def own_task(model: Model, rows: Rows, bos: bool, chat: bool, verbatim: bool) -> OwnTask:
+def own_task(model: Model, rows: Rows, bos: bool, chat: bool, verbatim: bool) -> Task:
     """Tokenises every row. The metric follows from the columns that there are."""
     encoder = Encoder(model, bos, chat, verbatim)
     notes = rows.notes
@@ -31,7 +25,7 @@ def own_task(model: Model, rows: Rows, bos: bool, chat: bool, verbatim: bool) ->
         for column in zip(*_encode_all(encoder, rows), strict=True)
     )
     typed = any(isinstance(row.clean, str) for row in rows.rows)
-    task = OwnTask(
+    task = Task(
         rows.source,
         clean or (),
         corrupt,
@@ -47,28 +41,7 @@ def own_task(model: Model, rows: Rows, bos: bool, chat: bool, verbatim: bool) ->
     return task
 
 
-def with_metric(task: Task, metric: str | None) -> Task:
-    """The same prompts, judged in another way."""
-    if metric is None or metric == task.metric:
-        return task
-    check_choice("metric", metric, METRICS)
-    if metric == YEARS:
-        if task.metric == "probability-difference":
-            return task
-        raise InputError(f"The task {task.name} has no start years. Choose another metric.")
-    if metric == "next-token":
-        return replace(task, metric="next-token", answers=None, wrong=None)
-    if task.answers is None or (task.wrong is None and metric != "log-probability"):
-        needed = "a right" if metric == "log-probability" else "a right and a wrong"
-        raise InputError(
-            f"The metric {metric} needs {needed} answer for each prompt, which {task.name} lacks. "
-            "Add the columns answer and wrong, or choose another metric."
-        )
-    wrong = None if metric == "log-probability" else task.wrong
-    return replace(task, metric=metric, wrong=wrong)  # type: ignore[arg-type]
-
-
-def _default_metric(rows: Rows) -> Metric:
+def _default_metric(rows: Rows) -> str:
     first = rows.rows[0]
     if first.answer is None:
         return "next-token"

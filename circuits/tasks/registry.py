@@ -52,6 +52,7 @@ METRICS = {
     "probability-difference": "The right answers' summed probability minus the wrong ones'.",
     "log-probability": "The right answer's log-probability.",
     "next-token": "The mean log-probability of each next token of the prompt.",
+    "kl": "Minus the KL divergence from the model's own prediction on the clean prompt.",
     YEARS: "The answers are start years: the probability of later years minus the others'.",
 }
 

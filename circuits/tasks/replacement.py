@@ -10,12 +10,13 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from circuits.core.errors import InputError, check_choice
-from circuits.core.heads import Head
+from circuits.core.parts import Node
 from circuits.core.verdicts import ABLATIONS, Ablation
-from circuits.kernels.network import Rewrites, Trace
-from circuits.kernels.replay import PerHead
+from circuits.engine.network import Rewrites, Trace
+from circuits.engine.replay import PerHead
 from circuits.models.model import Model
-from circuits.tasks.task import Batch, Task
+from circuits.tasks.batching import Batch
+from circuits.tasks.task import Task
 
 
 def choose_ablation(task: Task, ablation: str | None) -> Ablation:
@@ -47,11 +48,11 @@ class StandIns:
         layers = range(len(self.values))
         return torch.cat([self.change(i, trace.written[i]).transpose(0, 1) for i in layers])
 
-    def rewrites(self, heads: Collection[Head]) -> Rewrites:
+    def rewrites(self, heads: Collection[Node]) -> Rewrites:
         """Ablates these heads for everything downstream, in `Network.resume`."""
 
         def rewrite(layer: int, written: PerHead) -> PerHead:
-            chosen = [Head(layer, head) in heads for head in range(written.shape[-3])]
+            chosen = [Node(layer, head) in heads for head in range(written.shape[-3])]
             mask = torch.tensor(chosen, device=written.device)[:, None, None]
             return written + self.change(layer, written) * mask
 

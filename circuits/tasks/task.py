@@ -1,38 +1,44 @@
 """A task: prompts as token ids, their corrupt pairs, and a metric on which higher is better."""
 
 import hashlib
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal
-
-import torch
-from jaxtyping import Bool, Float, Int
-from torch import Tensor
-from torch.utils.checkpoint import checkpoint
+from typing import Any
 
 from circuits.core.errors import InputError
-from circuits.kernels.weights import Unembedding
 from circuits.models.model import Model
 
 Ids = tuple[int, ...]
-Metric = Literal["logit-difference", "probability-difference", "log-probability", "next-token"]
+Answers = tuple[int | Ids, ...]
+"""A prompt's alternatives. Each is one token, or a tuple of several that follow one another."""
+Spans = tuple[tuple[str, Ids], ...]
+"""A prompt's named positions, in the user's order: each name with the tokens that it covers."""
 
-_LOGIT_ROWS = 256  # positions unembedded at once
+UNNAMED = "unnamed function"
+_BY_PROMPT = ("clean", "corrupt", "answers", "wrong", "positions")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)
 class Task:
+    """Prompts tokenised for one tokenizer. Make one with `circuits.make_task`."""
+
     name: str
     clean: tuple[Ids, ...]
-    corrupt: tuple[Ids, ...] | None = None  # each as long as its clean prompt
-    answers: tuple[Ids, ...] | None = None  # for each prompt, the right next tokens
-    wrong: tuple[Ids, ...] | None = None
-    metric: Metric = "next-token"
-    first_scored: int = 0  # `next-token` counts the predictions made from this position on
+    corrupt: tuple[Ids, ...] | None = None  # each prompt's pair, which may differ in length
+    answers: tuple[Answers, ...] | None = None
+    wrong: tuple[Answers, ...] | None = None
+    metric: str = "next-token"  # one of ours, or the name of `function`
+    first_scored: int = 0  # without answers, the predictions from this position on are scored
     period: int | None = None  # the length of the repeated block, if prompts are such a block twice
     start_token: bool = False  # whether one was added
     seed: int | None = None
+    positions: tuple[Spans, ...] | None = None  # None where the user named none
+    function: Callable[..., Any] | None = None  # the user's own metric
+    notes: tuple[str, ...] = ()  # how the user's table was read
+    spellings: Mapping[int, str] | None = field(default=None, compare=False)
+    """What each of its token ids means to the tokenizer that it was made with."""
 
     def __post_init__(self) -> None:
         if not self.clean:
@@ -43,11 +49,6 @@ class Task:
                     f"Prompt {number} has fewer than two tokens, so there is nothing to attend "
                     "to. Make it longer."
                 )
-            if self.corrupt is not None and len(self.corrupt[number - 1]) != len(prompt):
-                raise InputError(
-                    f"Prompt {number} has {len(prompt)} tokens and its corrupt pair has "
-                    f"{len(self.corrupt[number - 1])}. Reword one so that they line up."
-                )
 
     def __len__(self) -> int:
         return len(self.clean)
@@ -55,15 +56,51 @@ class Task:
     def __repr__(self) -> str:
         return f"<Task {self.name}: {len(self)} prompts, {self.metric}>"
 
+    @property
+    def cacheable(self) -> bool:
+        """Nothing identifies an unnamed function, so results that depend on one are not stored."""
+        return self.metric != UNNAMED
+
     @cached_property
     def digest(self) -> str:
         """Identifies the prompts and the metric, whatever the task is called."""
-        content = self.clean, self.corrupt, self.answers, self.wrong, self.metric, self.first_scored
-        return hashlib.sha256(repr(content).encode()).hexdigest()[:16]
+        metric = self.metric if self.cacheable else uuid.uuid4().hex
+        content = [self.clean, self.corrupt, self.answers, self.wrong, metric, self.first_scored]
+        content += [] if self.positions is None else [self.positions]
+        return hashlib.sha256(repr(tuple(content)).encode()).hexdigest()[:16]
 
     @property
     def longest(self) -> int:
-        return max(map(len, self.clean))
+        """The most tokens that are run at once: a prompt or its pair, and most of an answer."""
+        return max(
+            max(len(self.clean[row]), len(self.corrupt[row]) if self.corrupt else 0)
+            + max(map(len, self.continuations(row)))
+            for row in range(len(self))
+        )
+
+    def continuations(self, row: int) -> list[Ids]:
+        """The tokens to run after a prompt so that each of its answers can be read from one run.
+
+        That is each answer less its last token. The first is that of the first right answer.
+        """
+        groups = [column[row] for column in (self.answers, self.wrong) if column is not None]
+        starts = dict.fromkeys(tokens_of(answer)[:-1] for group in groups for answer in group)
+        first, *others = starts or [()]
+        return [first] + [
+            start
+            for start in others
+            if not any(other != start and other[: len(start)] == start for other in starts)
+        ]
+
+    def token_ids(self) -> set[int]:
+        return set(self._tokens())
+
+    def _tokens(self) -> Iterator[int]:
+        for prompt in (*self.clean, *(self.corrupt or ())):
+            yield from prompt
+        for group in (*(self.answers or ()), *(self.wrong or ())):
+            for answer in group:
+                yield from tokens_of(answer)
 
     def record(self) -> dict[str, Any]:
         """What a result stores, to say which task it came from."""
@@ -80,17 +117,30 @@ class Task:
         """The same task on some of its prompts."""
         columns: dict[str, Any] = {
             name: tuple(column[row] for row in rows)
-            for name in ("clean", "corrupt", "answers", "wrong")
+            for name in _BY_PROMPT
             if (column := getattr(self, name)) is not None
         }
         return replace(self, **columns)
 
-    def batches(self, model: Model, max_tokens: int = 2048) -> list["Batch"]:
-        """The prompts, longest first, in groups of at most `max_tokens` padded tokens."""
-        model.admit(self.longest)
-        columns = self.clean, self.corrupt, self.answers, self.wrong
-        if any(max(ids) >= model.arch.d_vocab for column in columns for ids in column or ()):
-            raise InputError(f"The task {self.name} was made for another model. Make it again.")
+    def made_for(self, model: Model) -> "Task":
+        """The same task, knowing the model's tokenizer as its own."""
+        return replace(self, spellings=model.vocabulary.spellings(self.token_ids()))
+
+    def check_fits(self, model: Model) -> None:
+        """Refuses a model to which the task's token ids mean something else, or are too many."""
+        ids = self.token_ids()
+        ours = {token: name for token, name in (self.spellings or {}).items() if token in ids}
+        if model.vocabulary.spellings(ours) not in (None, ours) or max(ids) >= model.arch.d_vocab:
+            raise InputError(
+                f"The task {self.name} was made for another model, whose tokenizer is not that of "
+                f"{model.name}. Make it again, with make_task, for this model."
+            )
+        model.certify_length(self.longest)
+
+    def batches(self, model: Model, max_tokens: int = 2048) -> Any:
+        from circuits.tasks.batching import Batch
+
+        self.check_fits(model)
         waiting = sorted(range(len(self)), key=lambda row: -len(self.clean[row]))
         batches = []
         while waiting:
@@ -100,88 +150,5 @@ class Task:
         return batches
 
 
-class Batch:
-    """Prompts padded on the right. Padding is known from lengths, never from ids."""
-
-    def __init__(self, task: Task, rows: list[int], device: torch.device) -> None:
-        self.task = task
-        self.rows = rows  # each prompt's index in the whole task
-        self.tokens: Int[Tensor, "batch pos"] = _padded(task.clean, device)
-        self.corrupt = None if task.corrupt is None else _padded(task.corrupt, device)
-        self.lengths = torch.tensor([len(prompt) for prompt in task.clean], device=device)
-        positions, last = torch.arange(task.longest, device=device), self.lengths[:, None] - 1
-        self.real: Bool[Tensor, "batch pos"] = positions <= last
-        self.after_first: Bool[Tensor, "batch pos"] = self.real & (positions > 0)
-        self.scored: Bool[Tensor, "batch pos"] = (
-            (positions >= task.first_scored) & (positions < last)
-            if task.metric == "next-token"
-            else positions == last
-        )
-        """The positions whose logits the metric reads."""
-
-    def metric(
-        self, unembedding: Unembedding, resid: Float[Tensor, "*run batch pos d_model"]
-    ) -> Float[Tensor, "*run batch"]:
-        """Each prompt's metric, from the last layer's output. Differentiable."""
-        read = resid[..., self.scored, :]
-        if self.task.metric != "next-token":
-            return self.metric_from_logits(unembedding(read))
-
-        def log_probability(rows: Tensor, targets: Tensor) -> Tensor:
-            return _log_probability(unembedding(rows), targets)
-
-        rows = read.flatten(0, -2).split(_LOGIT_ROWS)
-        targets = self._targets().expand(read.shape[:-1]).flatten().split(_LOGIT_ROWS)
-        # With many positions, logits are recomputed on the way back rather than all kept.
-        recompute = resid.requires_grad and len(rows) > 1
-        values = [
-            checkpoint(log_probability, *chunk, use_reentrant=False)
-            if recompute
-            else log_probability(*chunk)
-            for chunk in zip(rows, targets, strict=True)
-        ]
-        return self.prompt_means(torch.cat(values).view(read.shape[:-1]))
-
-    def metric_from_logits(
-        self, logits: Float[Tensor, "*run scored vocab"]
-    ) -> Float[Tensor, "*run batch"]:
-        """The same, from the logits at the `scored` positions."""
-        task = self.task
-        if task.metric == "next-token":
-            return self.prompt_means(_log_probability(logits, self._targets()))
-        right = _pick(logits, task.answers or ())
-        total = logits.logsumexp(-1)
-        if task.metric == "log-probability":
-            return right - total
-        wrong = _pick(logits, task.wrong or ())
-        if task.metric == "logit-difference":
-            return right - wrong
-        return (right - total).exp() - (wrong - total).exp()
-
-    def prompt_means(self, values: Float[Tensor, "*run scored"]) -> Float[Tensor, "*run batch"]:
-        """Averages values at the `scored` positions within each prompt."""
-        spread = values.new_zeros(*values.shape[:-1], *self.scored.shape)
-        spread[..., self.scored] = values
-        return spread.sum(-1) / self.scored.sum(-1)
-
-    def _targets(self) -> Int[Tensor, "scored"]:
-        return self.tokens.roll(-1, -1)[self.scored]
-
-
-def _padded(rows: Sequence[Ids], device: torch.device, filler: int = 0) -> Int[Tensor, "batch pos"]:
-    width = max(map(len, rows))
-    return torch.tensor([[*row, *[filler] * (width - len(row))] for row in rows], device=device)
-
-
-def _log_probability(
-    logits: Float[Tensor, "*run row vocab"], targets: Int[Tensor, "row"]
-) -> Float[Tensor, "*run row"]:
-    return logits.log_softmax(-1).gather(-1, targets.expand(logits.shape[:-1])[..., None])[..., 0]
-
-
-def _pick(
-    logits: Float[Tensor, "*run batch vocab"], choices: Sequence[Ids]
-) -> Float[Tensor, "*run batch"]:
-    """The log-sum-exp of each prompt's chosen logits: for one token, its logit."""
-    ids = _padded(choices, logits.device, filler=-1).expand(*logits.shape[:-1], -1)
-    return logits.gather(-1, ids.clamp(min=0)).masked_fill(ids < 0, -torch.inf).logsumexp(-1)
+def tokens_of(answer: int | Ids) -> Ids:
+    return answer if isinstance(answer, tuple) else (answer,)

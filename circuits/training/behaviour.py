@@ -4,9 +4,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuits.kernels import replay
-from circuits.kernels.network import Network
-from circuits.kernels.patterns import behaviour
+from circuits.engine import replay
+from circuits.engine.network import Network
+from circuits.engine.patterns import behaviour
 
 WATCHED = ("previous_token", "induction")
 

@@ -6,8 +6,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits.core.errors import InputError
-from circuits.kernels.network import Network
-from circuits.kernels.weights import Attention, Block, Embedding, Linear, Norm, Rotary, Unembedding
+from circuits.engine.network import Network
+from circuits.engine.weights import Attention, Block, Embedding, Linear, Norm, Rotary, Unembedding
 from circuits.training.language import CONTEXT, TOKENS, training_batch
 from circuits.training.recipe import Recipe
 

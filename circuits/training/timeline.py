@@ -15,8 +15,7 @@ from torch import Tensor
 from circuits.charts import style, timelines
 from circuits.charts.network import Drawing, network_chart
 from circuits.core.errors import InputError
-from circuits.core.heads import KINDS, Edge, Head, all_heads
-from circuits.core.nodes import node_fields
+from circuits.core.parts import KINDS, Edge, Node, all_heads, node_fields, parse_head
 from circuits.explain.roles import ROLE_CUTOFF
 from circuits.graph.build import Graph, new_graph
 from circuits.graph.drawing import drawing
@@ -63,8 +62,8 @@ def induction_edge(behaviour: Float[Tensor, "watched layer head"]) -> Edge | Non
     if len(previous) < 2:
         return None
     n_heads = previous.shape[1]
-    reader = Head(*divmod(n_heads + int(induction[1:].argmax()), n_heads))
-    return Edge(Head(*divmod(int(previous[: reader.layer].argmax()), n_heads)), reader, "K")
+    reader = Node(*divmod(n_heads + int(induction[1:].argmax()), n_heads))
+    return Edge(Node(*divmod(int(previous[: reader.layer].argmax()), n_heads)), reader, "K")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -147,7 +146,7 @@ class Timeline:
         above = [pair for pair in zip(keys, records, strict=True) if pair[1]["score"] > chance]
         graph = new_graph(scores.record(), above)
         for name in self._outline:
-            best, role = point.behaviour[:, *Head.parse(name)].max(0)
+            best, role = point.behaviour[:, *parse_head(name)].max(0)
             label = {"label": WATCHED[role].replace("_", "-")} if best >= ROLE_CUTOFF else {}
             graph.add_node(name, **node_fields(name), **label)
         return graph

@@ -9,8 +9,8 @@ from torch import Tensor
 from circuits.core.cache import Entry
 from circuits.core.devices import wide
 from circuits.core.errors import InputError
+from circuits.engine.folding import Rows, fold
 from circuits.explain.losses import in_context_score, token_losses
-from circuits.kernels.folding import Rows, fold
 from circuits.models.model import Model
 from circuits.tasks.induction import induction
 from circuits.tasks.paragraphs import CALIBRATION, TASK
@@ -30,7 +30,7 @@ _RING, _STRIDE = 1200, 150
 def read_vitals(model: Model, data: str | None, seed: int, bos: bool) -> Entry:
     """`data` names the training data of a run of ours. Other models are given text."""
     arch, task = model.arch, induction(model, seed, bos)
-    model.admit(task.longest)
+    model.certify_length(task.longest)
     repeated = torch.tensor(task.clean)
     behaviour = watch_heads(model.network, repeated.to(model.device), task.period or 0)
     if data is None:
@@ -82,7 +82,7 @@ def _text(model: Model, bos: bool) -> tuple[Int[Tensor, "batch pos"], str] | Non
 
 
 def _losses(model: Model, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos-1"]:
-    model.admit(tokens.shape[1])
+    model.certify_length(tokens.shape[1])
     network, losses = model.network, []
     for batch in tokens.to(model.device).split(max(1, _BATCH_TOKENS // tokens.shape[1])):
         resid = network.resume(network.embedding(batch), 0)

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import circuits
-from circuits.core.heads import Edge
+from circuits.core.parts import Edge
 from circuits.scores.table import cell_of
 from circuits.tasks.task import Task
 from tests.support.plain_ablation import PlainAblation

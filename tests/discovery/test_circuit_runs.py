@@ -8,8 +8,8 @@ import torch
 import circuits
 from circuits.discovery.attribution import EAP, EAP_IG, attribute
 from circuits.discovery.bench import Bench
-from circuits.kernels.weights import map_tensors
-from circuits.kernels.wiring import Wiring
+from circuits.engine.weights import map_tensors
+from circuits.engine.wiring import Wiring
 from tests.support import circuit_oracle
 from tests.support.patched import PatchedRun
 from tests.support.small_models import small_model, small_native

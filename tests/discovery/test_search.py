@@ -9,8 +9,8 @@ import circuits
 from circuits.discovery.gates import open_gates
 from circuits.discovery.prompts import split
 from circuits.discovery.ranking import composition_ranking, grow, random_ranking
+from circuits.engine.wiring import Wiring
 from circuits.graph.files import graph_bytes
-from circuits.kernels.wiring import Wiring
 from tests.support import circuit_oracle
 from tests.support.small_models import small_model
 

@@ -4,9 +4,9 @@ import torch
 import transformers
 
 import circuits
-from circuits.api.explain import edge_share
+from circuits.engine.weights import soft_cap
 from circuits.explain import decomposition
-from circuits.kernels.weights import soft_cap
+from circuits.explain.verbs import edge_share
 from circuits.tasks.task import Task
 from tests.support.observed import observe, output_projections
 from tests.support.small_models import small_model, small_native

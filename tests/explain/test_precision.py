@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import circuits
-from circuits.api.explain import edge_share
+from circuits.explain.verbs import edge_share
 from tests.support.small_models import byte_tokenizer, small_model
 
 EDGE = "L0H1:L2H3:V"

@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 
 import circuits
 from circuits import InputError
-from circuits.api.exchange import export_bytes
-from circuits.api.graphs import graph_from_bytes
 from circuits.cli import main
 from circuits.graph.build import new_graph
 from circuits.graph.exchange import from_eap
 from circuits.graph.files import graph_bytes
+from circuits.graph.verbs import graph_from_bytes
+from circuits.reporting.exchange import export_bytes
 from tests.support.mutations import json_values, mutate
 
 QUICK = settings(max_examples=100, deadline=None, derandomize=True, database=None)

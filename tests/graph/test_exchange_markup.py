@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 import circuits
-from circuits.api.exchange import export_bytes
 from circuits.graph.build import new_graph
+from circuits.reporting.exchange import export_bytes
 
 NOTE = 'a "quoted" <b>note</b> & more; é\x1b\nline \\'
 VERIFICATION = {"task": "ioi", "verdict": "local", "stderr": None, "cutoffs": {"z": np.int64(3)}}

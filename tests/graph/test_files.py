@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import circuits
-from circuits.api.graphs import graph_from_bytes
 from circuits.graph import files
+from circuits.graph.verbs import graph_from_bytes
 from tests.support.mutations import json_values, mutate
 
 VERSION_1 = Path(__file__).parents[1] / "fixtures/graph-v1.json"

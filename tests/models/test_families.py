@@ -7,9 +7,9 @@ import pytest
 import torch
 
 import circuits
-from circuits.api.models import open_weights
 from circuits.core.errors import UnsupportedModelError
 from circuits.models.checkpoint import Checkpoint
+from circuits.models.loading import open_weights
 from circuits.models.model import Model
 from tests.support.small_models import save_small_model, small_model
 
@@ -130,16 +130,16 @@ def test_the_check_is_repeated_past_the_rotary_scalings_first_context():
     rope |= {"short_factor": [1.0] * 6, "long_factor": [4.0] * 6}
     model = circuits.load(small_model("llama", rope_parameters=rope))
 
-    model.admit(32)
+    model.certify_length(32)
     with pytest.raises(UnsupportedModelError, match="on 33 tokens"):
-        model.admit(33)
+        model.certify_length(33)
 
 
 def test_the_check_is_repeated_once_past_a_sliding_window():
     model, lengths = circuits.load(small_model("mistral", sliding_window=30)), []
     certify, model.certify = model.certify, lambda n: lengths.append(n) or certify(n)
     for length in (30, 35, 50):
-        model.admit(length)
+        model.certify_length(length)
     assert lengths == [35]
 
 
@@ -147,7 +147,7 @@ def test_the_check_is_repeated_once_past_a_sliding_window():
 def test_pythias_huge_scores_leak_nothing_to_later_tokens(real):
     from transformers import AutoModelForCausalLM
 
-    from circuits.kernels.replay import attend
+    from circuits.engine.replay import attend
 
     model = real("pythia-70m")
     tokens = torch.tensor([model.vocabulary.encode("Hello, world! Pad Pad Pad")])

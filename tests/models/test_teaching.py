@@ -8,7 +8,7 @@ import torch
 
 import circuits
 from circuits import InputError
-from circuits.api.models import is_at_hand
+from circuits.models.loading import is_at_hand
 from tests.support.mock_hub import mock_hub  # noqa: F401
 from tests.support.small_models import byte_tokenizer
 

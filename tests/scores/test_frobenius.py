@@ -4,7 +4,7 @@ import torch
 from transformer_lens.model_bridge import TransformerBridge
 
 import circuits
-from circuits.kernels.folding import fold
+from circuits.engine.folding import fold
 from circuits.scores.measures import MEASURES
 from tests.support.small_models import small_model, small_native
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 
 import circuits
-from circuits.kernels.folding import fold
-from circuits.kernels.weights import Linear
+from circuits.engine.folding import fold
+from circuits.engine.weights import Linear
 from circuits.scores.measures import MEASURES
 from circuits.tasks.task import Task
 from tests.support.small_models import small_model, small_native

@@ -7,7 +7,7 @@ import pytest
 
 import circuits
 from circuits import InputError
-from circuits.api.tasks import calibration_task, check_task
+from circuits.tasks.making import calibration_task, check_task
 from circuits.tasks.prose import calibration_texts, task_texts
 from circuits.tasks.registry import MAX_GENERATED
 from tests.support.small_models import CONTEXT, small_native

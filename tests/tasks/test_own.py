@@ -10,9 +10,9 @@ from tokenizers import Tokenizer, decoders, models, normalizers, processors
 
 import circuits
 from circuits import InputError
-from circuits.api.tasks import check_task
 from circuits.cli import main
 from circuits.models.vocabulary import Vocabulary
+from circuits.tasks.making import check_task
 from tests.support.small_models import VOCAB, byte_tokenizer, small_model, small_native
 
 IOI = "When Mary and John went to the store, {} gave a drink to"

@@ -33,7 +33,7 @@ def cluster(tmp_path):
         }
         try:
             client.wait_for_workers(2, timeout=120)
-            client.run(exec, "import circuits.api.training, circuits.models.bridge")
+            client.run(exec, "import circuits.training.verbs, circuits.models.bridge")
             yield client, workers
         finally:
             for worker in workers.values():

@@ -10,8 +10,8 @@ import torch.nn.functional as F
 
 import circuits
 from circuits import InputError
-from circuits.api import checkpoint_jobs
 from circuits.tasks.paragraphs import CALIBRATION, TASK
+from circuits.training import checkpoint_jobs
 from tests.support.mock_hub import mock_hub  # noqa: F401
 from tests.support.small_models import byte_tokenizer, save_small_model, small_model
 

@@ -7,7 +7,7 @@ import pytest
 
 import circuits
 from circuits import InputError
-from circuits.api.models import is_at_hand
+from circuits.models.loading import is_at_hand
 from circuits.training import toy as toy_module
 from circuits.training.recipe import Recipe
 

@@ -1,1 +1,0 @@
-"""The public verbs. They turn names into objects, check input and call the layers below."""

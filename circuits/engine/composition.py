@@ -1,0 +1,115 @@
+"""Every edge's score, from heads read one layer at a time, within a memory budget."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from circuits.engine import pairs
+from circuits.engine.factors import product
+from circuits.engine.folding import FoldedHeads
+
+BASELINE_SEED = 0
+BASELINE_WRITERS, BASELINE_READERS = 15, 20
+
+
+class Rule(NamedTuple):
+    """How a measure compares factors, and what it first does to them in place."""
+
+    compare: Callable[[pairs.Job], pairs.Table]
+    prepare: Callable[[pairs.Writers], None] = lambda factors: None
+
+
+class Composition(NamedTuple):
+    scores: Float[Tensor, "writer reader kind"]  # Q, K, V; NaN where the reader is not later
+    fourth_powers: Float[Tensor, "head 2"]  # Σσ⁴ of QK and of OV, at unit norm
+
+
+def compose(
+    read: Callable[[int], FoldedHeads],
+    n_layers: int,
+    rule: Rule,
+    budget: int,
+    report: Callable[[float], None] = lambda done: None,
+) -> Composition:
+    """Holds as many layers' factors as `budget` bytes allow, and reads layers again if it must."""
+    heads = read(0)
+    n, m, d = heads.q.shape
+    scratch, layer_bytes = budget // 16, heads.q.element_size() * n * m * d
+    room = (budget - scratch) // layer_bytes
+    writer_room = max(1, min(n_layers - 1, room * 3 // 5))
+    reader_room = max(1, min(n_layers - 1, (room - writer_room) // 3))
+    writers, readers = (
+        heads.q.new_empty(writer_room, n, m, d),
+        heads.q.new_empty(reader_room, 3, n, m, d),
+    )
+    scores = heads.q.new_full((n_layers, n, n_layers, n, 3), torch.nan)
+    fourth_powers = heads.q.new_zeros(n_layers, n, 2)
+    total, finished = n_layers * (n_layers - 1) // 2, 0
+
+    for first in range(0, n_layers - 1, writer_room):
+        last = min(first + writer_room, n_layers - 1)
+        waiting: list[int] = []
+        for layer in range(first, n_layers):
+            heads = read(layer) if layer else heads
+            qk, ov = product(heads.q, heads.k), product(heads.v, heads.o)
+            fourth_powers[layer] = torch.stack([qk.fourth_powers(), ov.fourth_powers()], -1)
+            if layer < last:
+                rule.prepare(ov.side_b(writers[layer - first]))
+            if layer > first:
+                for side, out in zip(
+                    (qk.side_a, qk.side_b, ov.side_a), readers[len(waiting)], strict=True
+                ):
+                    rule.prepare(side(out))
+                waiting.append(layer)
+            if len(waiting) < reader_room and layer < n_layers - 1:
+                continue
+            counts = [min(reader, last) - first for reader in waiting]
+            job = pairs.Job(
+                writers[: counts[-1]].flatten(0, 1),
+                readers[: len(waiting)].flatten(0, 2),
+                [pairs.Span(3 * n * i, 3 * n * (i + 1), n * c) for i, c in enumerate(counts)],
+                scratch,
+                partial(_report_part, report, finished / total, sum(counts) / total),
+            )
+            table = rule.compare(job).unflatten(0, (-1, n)).unflatten(2, (-1, 3, n))
+            for index, (reader, count) in enumerate(zip(waiting, counts, strict=True)):
+                scores[first : first + count, :, reader] = table[:count, :, index].mT
+            finished, waiting = finished + sum(counts), []
+    return Composition(scores.view(n_layers * n, n_layers * n, 3), fourth_powers.flatten(0, 1))
+
+
+def _report_part(report: Callable[[float], None], start: float, share: float, done: float) -> None:
+    report(start + share * done)
+
+
+def null_scores(rule: Rule, d_model: int, d_head: int) -> Float[Tensor, "pair"]:
+    """The scores of 300 pairs of random heads: always the same, since drawn on the CPU.
+
+    They are all pairs of 15 writers and 20 readers. A random head has no favoured direction, so
+    pairs that share one are still uncorrelated, at a seventeenth of the drawing.
+    """
+    generator = torch.Generator().manual_seed(BASELINE_SEED)
+    drawn = torch.empty(2, BASELINE_WRITERS + BASELINE_READERS, d_head, d_model)
+    torch.nn.init.kaiming_uniform_(drawn.view(-1, d_model), a=math.sqrt(5), generator=generator)
+    factors = product(*drawn).side_a()
+    rule.prepare(factors)
+    writers, readers = factors.split([BASELINE_WRITERS, BASELINE_READERS])
+    span = pairs.Span(0, BASELINE_READERS, BASELINE_WRITERS)
+    return rule.compare(pairs.Job(writers, readers, [span], 2**28)).flatten()
+
+
+def z_scores(composition: Composition, d: int) -> Float[Tensor, "writer reader kind"]:
+    """How far a Frobenius score is from that of the same two heads, one turned at random.
+
+    It is 0 where turning changes nothing: for a zero head, or a multiple of an orthogonal map.
+    """
+    spread = composition.fourth_powers - 1 / d
+    spread = torch.where(spread > 1e-6 / d, spread, 0.0)
+    variance = spread[:, None, 1:] * spread[:, [0, 0, 1]] * (2 / max(1, (d - 1) * (d + 2)))
+    deviation = composition.scores.square() - 1 / d
+    return torch.where(variance > 0, deviation / variance.sqrt(), deviation * 0)

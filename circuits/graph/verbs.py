@@ -1,0 +1,60 @@
+"""Graphs: selected from scores or effects, saved, and opened."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from circuits.core.errors import InputError
+from circuits.core.files import PathLike, read_file, write_file
+from circuits.core.parts import parse_head
+from circuits.graph import exchange, files
+from circuits.graph.build import EdgeValues, Graph, graph_of
+from circuits.graph.selection import DEFAULT_EDGES, Selection
+
+
+def build_graph(
+    scores: EdgeValues,
+    *,
+    threshold: float | None = None,
+    top_k: int | None = None,
+    edges: int | None = None,
+    standout: int | None = None,
+    kinds: Sequence[str] | None = None,
+    layers: tuple[int, int] | None = None,
+    labels: Mapping[str, str] | None = None,
+) -> Graph:
+    """Selects edges from `score`'s result by excess, or from `sweep`'s by the effect's size.
+
+    `threshold`, `top_k` (for each reader and kind), `edges` (in all) and `standout` each narrow the
+    graph, in that order. Given none of them, it keeps the edges that stand out most. `labels` names
+    heads' roles, as `head_roles(model).labels()` does.
+    """
+    if not hasattr(scores, "edge_records"):
+        raise InputError("build_graph takes the result of circuits.score or of circuits.sweep.")
+    selection = Selection(kinds, layers, threshold, top_k, edges, standout)
+    if all(rule is None for rule in (threshold, top_k, edges, standout)):
+        of_effects = scores.record()["measure"] == "effect"  # effects have no hairball to avoid
+        selection = replace(selection, **{"edges" if of_effects else "standout": DEFAULT_EDGES})  # type: ignore[arg-type]
+    graph = graph_of(scores, selection.keep(scores.strength, scores.n_heads), selection)
+    for head, label in (labels or {}).items():
+        if (name := str(parse_head(head))) in graph:
+            graph.nodes[name]["label"] = label
+    return graph
+
+
+def save_graph(graph: Graph, path: PathLike) -> None:
+    """Writes graph JSON, atomically. The same graph always gives the same bytes."""
+    write_file(path, files.graph_bytes(graph))
+
+
+def load_graph(path: PathLike) -> Graph:
+    """Reads our graph JSON, or EAP-IG's. It needs no model."""
+    return graph_from_bytes(str(path), read_file(path, files.MAX_BYTES))
+
+
+def graph_from_bytes(name: str, data: bytes) -> Graph:
+    content = files.parse_json(name, data)
+    return (
+        exchange.from_eap(content, name)
+        if exchange.is_eap(content)
+        else files.read_graph(name, content)
+    )

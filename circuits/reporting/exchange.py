@@ -1,0 +1,190 @@
+"""Graphs for other tools, and two graphs side by side."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+import networkx as nx
+import pandas as pd
+
+from circuits.charts import style
+from circuits.charts.comparison import comparison_chart
+from circuits.charts.export import chart_bytes
+from circuits.charts.figures import graph_chart
+from circuits.charts.network import Drawing
+from circuits.core.errors import InputError, check_choice, check_count
+from circuits.core.files import PathLike, write_file
+from circuits.core.parts import is_head
+from circuits.graph import compare
+from circuits.graph.build import FORMAT, Graph, Key, check_same_model
+from circuits.graph.drawing import MAX_DRAWN, drawing
+from circuits.graph.exchange import eap_bytes
+from circuits.graph.exchange_markup import dot_bytes, graphml_bytes
+from circuits.graph.files import graph_bytes
+from circuits.graph.queries import edge_name
+from circuits.graph.verbs import load_graph
+from circuits.models.loading import ModelLike, open_weights
+
+GraphLike: TypeAlias = Graph | PathLike
+
+DRAWN = 60
+SUFFIXES = {
+    ".json": "eap",
+    ".graphml": "graphml",
+    ".dot": "dot",
+    ".gv": "dot",
+    ".html": "html",
+    ".htm": "html",
+}
+_WRITERS: dict[str, Callable[[Graph], bytes]] = {
+    "eap": eap_bytes,
+    "graphml": graphml_bytes,
+    "dot": lambda graph: dot_bytes(graph, style.KIND_COLOURS),
+    "html": lambda graph: chart_bytes(graph_chart(graph).interactive(), "html"),
+    FORMAT: graph_bytes,
+}
+
+
+def export_graph(
+    graph: GraphLike, path: PathLike, *, format: str | None = None, model: ModelLike = None
+) -> None:
+    """Writes a graph, or a graph file, for another tool: `eap`, `graphml`, `dot` or `html`.
+
+    Without `format` the suffix decides, and `.json` is EAP-IG's and MIB's; `save_graph` writes our
+    own. `model` supplies the shape that `eap` needs, for a graph that does not record it.
+    """
+    chosen = SUFFIXES.get(Path(path).suffix.lower()) if format is None else format
+    if chosen is None:
+        raise InputError(
+            f"The name {path} does not say which format to write. End it with one of "
+            f"{', '.join(SUFFIXES)}, or choose the format."
+        )
+    opened = _open(graph)
+    if not isinstance(graph, nx.MultiDiGraph) and _same_file(graph, path):
+        raise InputError(f"The export would replace {graph} itself. Choose another name.")
+    write_file(path, export_bytes(opened if model is None else _shaped(opened, model), chosen))
+
+
+def export_bytes(graph: Graph, format: str) -> bytes:
+    check_choice("format", format, _WRITERS)
+    return _WRITERS[format](graph)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison:
+    """Edges are (writer, reader, kind), the strongest first."""
+
+    first: Graph
+    second: Graph
+    names: tuple[str, str]
+    notes: tuple[str, ...]  # reasons why the overlap may mislead
+    _edges: pd.DataFrame
+
+    @property
+    def shared(self) -> list[Key]:
+        return self._found_in(compare.BOTH)
+
+    @property
+    def only_first(self) -> list[Key]:
+        return self._found_in(compare.FIRST)
+
+    @property
+    def only_second(self) -> list[Key]:
+        return self._found_in(compare.SECOND)
+
+    @property
+    def jaccard(self) -> float:
+        """Shared edges over the edges of either. Two empty graphs are the same, so get 1."""
+        return len(self.shared) / len(self._edges) if len(self._edges) else 1.0
+
+    @property
+    def shared_heads(self) -> list[str]:
+        return [name for name in self.first if name in self.second and is_head(name)]
+
+    def frame(self) -> pd.DataFrame:
+        """A row for each edge: where it is found, and its strength and rank in each graph."""
+        return self._edges.copy()
+
+    def chart(self, edges: int = DRAWN) -> style.Chart:
+        """Both graphs in one drawing. Of many edges, it draws those ranked best in either."""
+        check_count("The number of edges to draw", edges, most=MAX_DRAWN)
+        rows, (one, other) = self._edges.head(edges), self.names
+        legend = "in both", f"only in {one}", f"only in {other}"
+        words = dict(zip((compare.BOTH, compare.FIRST, compare.SECOND), legend, strict=True))
+        groups = {edge_name(row[:3]): words[row.found_in] for row in rows.itertuples(index=False)}
+        union = compare.union_graph(self.first, self.second, rows)
+        chart = comparison_chart(Drawing(**drawing(union)), groups, legend)
+        if len(rows) == len(self._edges):
+            return chart
+        return chart.properties(title=f"The {len(rows)} strongest of {len(self._edges):,} edges")
+
+    def __repr__(self) -> str:
+        one, other = self.names
+        return (
+            f"{len(self.shared):,} edges in both, {len(self.only_first):,} only in {one}, "
+            f"{len(self.only_second):,} only in {other} (Jaccard {self.jaccard:.2f}); "
+            f"{len(self.shared_heads)} heads in both."
+        )
+
+    def _found_in(self, where: str) -> list[Key]:
+        rows = self._edges.loc[self._edges["found_in"] == where, ["writer", "reader", "kind"]]
+        return list(rows.itertuples(index=False, name=None))
+
+
+def compare_graphs(
+    first: GraphLike,
+    second: GraphLike,
+    *,
+    heads_only: bool = False,
+    names: tuple[str, str] | None = None,
+) -> Comparison:
+    """The edges that two graphs, or graph files, share and do not. It needs no model.
+
+    `heads_only` leaves out the embedding, the MLPs and the logits. `names` are for the legend.
+    """
+    one, other = _open(first), _open(second)
+    if heads_only:
+        one, other = compare.between_heads(one), compare.between_heads(other)
+    names = names or (_name(first, "the first"), _name(second, "the second"))
+    if names[0] == names[1]:
+        names = "the first", "the second"
+    overlap = compare.edge_overlap(one, other)
+    return Comparison(one, other, names, compare.caveats(one, other), overlap)
+
+
+def _open(graph: GraphLike) -> Graph:
+    if isinstance(graph, str | os.PathLike):
+        return load_graph(graph)
+    if not isinstance(graph, nx.MultiDiGraph):
+        raise InputError(
+            f"A {type(graph).__name__} is not a graph. Give one from build_graph or load_graph, "
+            "or a graph file's path."
+        )
+    return graph
+
+
+def _name(graph: GraphLike, otherwise: str) -> str:
+    return otherwise if isinstance(graph, nx.MultiDiGraph) else Path(graph).name
+
+
+def _same_file(source: PathLike, target: PathLike) -> bool:
+    return Path(source).expanduser().resolve() == Path(target).expanduser().resolve()
+
+
+def _shaped(graph: Graph, model: ModelLike) -> Graph:
+    weights = open_weights(model, device="cpu")
+    check_same_model(graph, weights.name, weights.fingerprint)
+    arch = weights.arch
+    shape = {"n_layers": arch.n_layers, "n_heads": arch.n_heads, "d_model": arch.d_model}
+    shape["parallel_attn_mlp"] = arch.parallel
+    for field, value in shape.items():
+        if graph.graph.get(field) not in (None, value):
+            raise InputError(
+                f"The graph has {field} = {graph.graph[field]}, and {weights.name} has {value}. "
+                "Name the model that the graph was made from."
+            )
+    shaped = graph.copy()
+    shaped.graph.update(shape)
+    return shaped

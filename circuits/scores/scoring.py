@@ -1,0 +1,117 @@
+"""`score`: every edge's composition score."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from circuits.core.cache import Entry, cached
+from circuits.core.devices import analysis_mode
+from circuits.core.errors import InputError, check_choice, check_count
+from circuits.core.progress import Progress, silent
+from circuits.models.loading import Device, ModelLike, load, open_weights
+from circuits.models.model import Model, Weights
+from circuits.scores.calibrated import score_calibrated
+from circuits.scores.from_weights import score_weights
+from circuits.scores.measures import DEFAULT_MEASURE, MEASURES
+from circuits.scores.responsive import responsive
+from circuits.scores.result import Scores
+from circuits.tasks.making import calibration_task
+from circuits.tasks.task import Task
+
+MAX_HEADS = 16_384
+
+
+@analysis_mode()
+def score(
+    model: ModelLike,
+    measure: str = DEFAULT_MEASURE,
+    *,
+    distance: int = 0,
+    text: Any = None,
+    bos: bool = True,
+    device: Device = None,
+    cache: bool = True,
+    progress: Progress = silent,
+) -> Scores:
+    """The Q, K and V composition scores of every pair of heads, with their baseline.
+
+    Given a name or a folder, it reads the checkpoint's files and does not load the model.
+    `distance` is that from key to query, for rotary models. `text` is what `calibrated` is
+    calibrated on: prompts or a file of them, in place of the built-in prose.
+    """
+    check_choice("measure", measure, MEASURES)
+    chosen = MEASURES[measure]
+    if text is not None and not chosen.needs_text:
+        raise InputError(f"The measure {measure} reads no text. Use calibrated, or give no text.")
+    weights = (load if chosen.needs_text else open_weights)(model, device=device, progress=progress)
+    arch = weights.arch
+    check_has_edges(weights)
+    check_distance(weights, distance)
+    settings: dict[str, Any] = {"distance": int(distance)} if arch.positions == "rotary" else {}
+    task = calibration_task(weights, text, bos=bos) if chosen.needs_text else None
+    if task is not None:
+        settings["calibration"] = task.record()
+    progress("Reading the weights", 0.0)
+    tokens = weights.vocabulary.size if chosen.whitened or chosen.needs_text else None
+
+    def entry_of(name: str) -> Entry:
+        key = ["scores", identity(weights), name, settings, tokens]
+        return cached(
+            key, lambda: _compute(weights, name, distance, task, entry_of, progress), cache
+        )
+
+    origin = weights.name, weights.fingerprint, arch
+    return Scores(*origin, measure, **entry_of(measure), settings=settings, notes=_notes(weights))
+
+
+def _compute(
+    weights: Weights,
+    name: str,
+    distance: int,
+    task: Task | None,
+    entry_of: Callable[[str], Entry],
+    progress: Progress,
+) -> Entry:
+    measure = MEASURES[name]
+    if task is None or not isinstance(weights, Model):
+        return score_weights(weights, measure, distance, progress)
+    samples = [(batch.tokens, batch.after_first) for batch in task.batches(weights, 1024)]
+    if measure.adjusts:
+        values = responsive(entry_of(measure.adjusts)["values"], weights, samples, progress)
+    else:
+        values = score_calibrated(weights, samples, distance, progress)
+    return {"values": values, "z": None, "null": torch.empty(0)}  # a share's baseline is 0
+
+
+def check_distance(weights: Weights, distance: int) -> None:
+    check_count("The distance", distance, 0, weights.arch.n_ctx - 1)
+    if distance and weights.arch.positions != "rotary":
+        raise InputError(f"{weights.name} has no rotary positions, so leave the distance at 0.")
+
+
+def identity(weights: Weights) -> list[Any]:
+    """All that a cached result must match: the weights, how they are run, and where."""
+    rotary = weights.attention(0).rotary
+    turning = rotary and [rotary.frequencies.tolist(), rotary.magnitude]
+    return [weights.fingerprint, repr(weights.arch), turning, weights.device.type]
+
+
+def check_has_edges(weights: Weights) -> None:
+    arch = weights.arch
+    if arch.n_layers < 2:
+        raise InputError(
+            f"{weights.name} has one layer, so no head reads another. Use two or more."
+        )
+    if arch.n_layers * arch.n_heads > MAX_HEADS:
+        raise InputError(f"{weights.name} is over the limit of {MAX_HEADS:,} heads.")
+
+
+def _notes(weights: Weights) -> tuple[str, ...]:
+    attention = weights.attention(0)
+    norms = {"queries and keys": attention.q_norm, "the sum of heads": attention.post_norm}
+    return tuple(
+        f"This model norms {what}. That norm's gain is folded in; its per-token scale cannot be."
+        for what, norm in norms.items()
+        if norm.kind != "none"
+    )

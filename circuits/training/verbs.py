@@ -1,0 +1,127 @@
+"""Training a small model, and following any model's circuits over its checkpoints."""
+
+import os
+import warnings
+from concurrent.futures import Executor
+from contextlib import nullcontext
+
+import torch
+
+from circuits.ablation.verification import EdgeLike
+from circuits.core.devices import analysis_mode, choose_device
+from circuits.core.errors import InputError, check_choice, check_count
+from circuits.core.files import PathLike
+from circuits.core.parts import Edge
+from circuits.core.progress import Progress, portion, silent
+from circuits.core.verdicts import ABLATIONS
+from circuits.models.hub import local_path
+from circuits.models.loading import Device, load
+from circuits.models.pretrained import choose_dtype
+from circuits.scores.measures import DEFAULT_MEASURE, MEASURES
+from circuits.tasks.making import TaskLike, make_task
+from circuits.tasks.registry import built_in_name
+from circuits.tasks.task import Task
+from circuits.training.assembly import assemble, last_readable
+from circuits.training.checkpoint_jobs import Composition, Effect, Job, Vitals
+from circuits.training.recipe import Recipe
+from circuits.training.runs import Run
+from circuits.training.schedule import Schedule, dask_executor
+from circuits.training.series import MAX_CHECKPOINTS, Series, find_series
+from circuits.training.timeline import Timeline, induction_edge
+from circuits.training.trainer import Watcher, train_run
+
+
+@analysis_mode()
+def train(
+    folder: PathLike,
+    *,
+    layers: int = Recipe.layers,
+    heads: int = Recipe.heads,
+    width: int = Recipe.width,
+    positions: str = Recipe.positions,
+    data: str = Recipe.data,
+    learning_rate: float = Recipe.learning_rate,
+    init_scale: float = Recipe.init_scale,
+    steps: int = Recipe.steps,
+    seed: int = Recipe.seed,
+    device: Device = None,
+    watch: Watcher | None = None,
+    progress: Progress = silent,
+) -> Run:
+    """Trains an attention-only model, saving checkpoints in `folder`. The defaults make `toy`.
+
+    The same call resumes a stopped run. A folder that holds anything else is refused. `watch` is
+    called with the run so far, each time its loss and induction are measured.
+    """
+    recipe = Recipe(layers, heads, width, positions, data, learning_rate, init_scale, steps, seed)
+    return train_run(local_path(folder), recipe, choose_device(device), progress, watch)
+
+
+@analysis_mode()
+def timeline(
+    run: PathLike,
+    measure: str = DEFAULT_MEASURE,
+    *,
+    edge: EdgeLike | None = None,
+    task: TaskLike = "induction",
+    ablation: str | None = None,
+    at_most: int | None = None,
+    executor: Executor | None = None,
+    scheduler: str | None = None,
+    seed: int = 0,
+    bos: bool = True,
+    device: Device = None,
+    dtype: str | torch.dtype = "float32",
+    progress: Progress = silent,
+) -> Timeline:
+    """Loss, head behaviour and scores at each checkpoint of `toy`, a run, a folder or a hub model.
+
+    `edge` is ablated on `task` at each step; by default it is the last checkpoint's induction
+    edge. `at_most` thins the checkpoints. They are measured one at a time, or by an `executor`, or
+    by the Dask cluster at the address `scheduler`. Results are saved, so a second call resumes.
+    """
+    _check_options(measure, ablation, seed, executor, scheduler)
+    followed = None if edge is None else Edge.parse(edge)
+    if device is not None and executor is None and scheduler is None:
+        choose_device(device)
+    job = Job(None if device is None else str(device), str(choose_dtype(dtype)))
+    series = _series(run, at_most, progress)
+    with nullcontext(executor) if scheduler is None else dask_executor(scheduler) as workers:
+        schedule = Schedule(job, repr(job), workers)
+        questions: dict[str, object] = {"vitals": Vitals(series.data, int(seed), bos)}
+        last, vitals = last_readable(schedule, series, questions, portion(progress, 0, 0.05))
+        inducing = induction_edge(vitals["behaviour"])
+        if followed := followed or inducing:
+            if not (built_in_name(task) or isinstance(task, Task)):
+                task = make_task(load(last.name, device="cpu", dtype=dtype), task, bos=bos)
+            questions["scores"] = Composition(measure, bos)
+            questions["ablation"] = Effect(followed, task, ablation, int(seed), bos)
+        points, notes = assemble(schedule, series, last, questions, portion(progress, 0.05, 1))
+    for note in notes:
+        warnings.warn(note, stacklevel=3)
+    return Timeline(series.name, measure, points, inducing, followed, notes)
+
+
+def _check_options(
+    measure: str, ablation: str | None, seed: int, executor: Executor | None, scheduler: str | None
+) -> None:
+    check_choice("measure", measure, MEASURES)
+    if ablation is not None:
+        check_choice("ablation", ablation, ABLATIONS)
+    check_count("The seed", seed, least=0)
+    if executor is not None and (scheduler is not None or not isinstance(executor, Executor)):
+        raise InputError("Give a concurrent.futures.Executor, or a scheduler's address: not both.")
+
+
+def _series(run: PathLike, at_most: int | None, progress: Progress) -> Series:
+    if not isinstance(run, str | os.PathLike):
+        raise InputError(f"A {type(run).__name__} has no checkpoints. Give a run's name or folder.")
+    if at_most is not None:
+        check_count("The number of checkpoints", at_most, 2, MAX_CHECKPOINTS)
+    series = find_series(os.fspath(run), progress)
+    if at_most is None and len(series.sources) > MAX_CHECKPOINTS:
+        raise InputError(
+            f"{series.name} is over the limit of {MAX_CHECKPOINTS:,} checkpoints. "
+            "Ask for at most that many."
+        )
+    return series if at_most is None else series.thinned(at_most)

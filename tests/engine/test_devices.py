@@ -1,0 +1,131 @@
+"""Every kernel keeps to its input's device. These need only torch, so they run on a bare GPU."""
+
+import pytest
+import torch
+
+from circuits.core.devices import analysis_mode, shrinking
+from circuits.core.errors import InputError
+from circuits.engine import pairs, sweep
+from circuits.engine.composition import Rule, compose, z_scores
+from circuits.engine.edges import Changes
+from circuits.engine.folding import fold
+from circuits.engine.network import Network
+from circuits.engine.weights import (
+    MLP,
+    Attention,
+    Block,
+    Embedding,
+    Linear,
+    Norm,
+    Rotary,
+    Unembedding,
+    map_tensors,
+)
+
+RULES = [
+    Rule(pairs.frobenius),
+    Rule(pairs.tight),
+    Rule(pairs.spectral),
+    Rule(pairs.overlap, pairs.flatten_spectrum),
+]
+
+
+def network(device):
+    """Grouped queries, rotary positions, a window, a soft cap and every kind of norm."""
+    generator = torch.Generator().manual_seed(0)
+
+    def draw(*shape):
+        return torch.randn(shape, generator=generator)
+
+    def linear(rows, columns):
+        return Linear(draw(rows, columns) / columns**0.5, draw(rows))
+
+    def block():
+        norm, rms = Norm("layer", draw(64), draw(64)), Norm("rms", draw(16))
+        matrices = linear(96, 64), linear(48, 64), linear(48, 64), linear(64, 96)
+        extras = {
+            "rotary": Rotary(draw(4)),
+            "cap": 5.0,
+            "window": 6,
+            "post_norm": Norm("rms", draw(64)),
+        }
+        attention = Attention(norm, *matrices, 6, 0.25, rms, rms, **extras)
+        return Block(attention, MLP(norm, linear(32, 64), linear(64, 32), "gelu"))
+
+    parts = (
+        Embedding(draw(50, 64)),
+        Unembedding(Norm(), linear(50, 64)),
+        *(block() for _ in range(5)),
+    )
+    embedding, unembedding, *blocks = (map_tensors(part, lambda t: t.to(device)) for part in parts)
+    return Network(embedding, tuple(blocks), unembedding)
+
+
+@analysis_mode()
+def scores(device, rule):
+    blocks = network(device).blocks
+    composition = compose(lambda i: fold(blocks[i].attention, 3), len(blocks), rule, 10**9)
+    return torch.stack([composition.scores, z_scores(composition, 64) / 1000])
+
+
+@analysis_mode()
+def effects(device):
+    model, tokens = network(device), torch.arange(24, device=device).view(2, 12)
+    trace, attentions = model.trace(tokens), [block.attention for block in model.blocks]
+    rows = torch.cat([attention.output_weights() for attention in attentions])
+    changes = Changes.of(-torch.cat(trace.written, 1).transpose(0, 1), rows, attentions[0].norm)
+    found = [
+        sweep.layer_effects(
+            attentions[i], trace.resid[i], states, at_z, changes[: 6 * i], tokens % 12 > 0, 10**8
+        )
+        for i, states, at_z in sweep.backward(model, trace, trace.resid[-1] / 1000)
+    ]
+    return torch.cat(found, 2)
+
+
+@pytest.mark.parametrize("rule", RULES)
+def test_scores_make_no_tensor_on_another_device(rule):
+    assert scores("meta", rule).is_meta
+
+
+def test_the_sweep_makes_no_tensor_on_another_device():
+    assert effects("meta").is_meta
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("rule", RULES)
+def test_cuda_gives_the_cpus_scores(rule):
+    torch.testing.assert_close(
+        scores("cuda", rule).cpu(), scores("cpu", rule), atol=1e-5, rtol=0, equal_nan=True
+    )
+
+
+@pytest.mark.gpu
+def test_cuda_gives_the_cpus_effects_even_if_the_caller_allows_tf32():
+    torch.set_float32_matmul_precision("high")
+    try:
+        found = effects("cuda").cpu()
+        assert torch.get_float32_matmul_precision() == "high"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+    torch.testing.assert_close(found, effects("cpu"), atol=2e-5, rtol=0)
+
+
+@pytest.mark.gpu
+def test_chunks_shrink_when_the_gpu_really_runs_out():
+    total = torch.cuda.mem_get_info()[1]
+    found = shrinking(
+        lambda budget: len(torch.empty(budget, dtype=torch.uint8, device="cuda")), 4 * total
+    )
+    assert found <= total // 2
+
+
+def test_the_budget_halves_until_the_work_fits_and_then_gives_up():
+    def work(budget):
+        if budget > 300:
+            raise torch.OutOfMemoryError
+        return budget
+
+    assert shrinking(work, 1000) == 250
+    with pytest.raises(InputError, match="ran out of memory"):
+        shrinking(work, 10**9)
