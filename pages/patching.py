@@ -6,8 +6,8 @@ from circuits.dashboard import address, display, frame, pickers
 from circuits.dashboard.jobs import compute
 from circuits.dashboard.models import model_key, require_model
 from circuits.dashboard.task_picker import pick_task, show_task_check, task_code
-from circuits.discovery.options import SITES
-from circuits.discovery.verbs import patch_activations
+from circuits.explain.patching import patch_activations
+from circuits.explain.sites import SITES
 
 VIEWS = {
     "residual": "Residual stream",

@@ -4,7 +4,7 @@ import math
 
 import streamlit as st
 
-from circuits.ablation.verification import trust
+from circuits.ablation.trust import trust
 from circuits.charts.ablation import scatter
 from circuits.core.parts import KINDS
 from circuits.dashboard import address, display, experiments, frame, pickers

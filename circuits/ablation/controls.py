@@ -1,65 +1,47 @@
-"""Controls for a verification: the same ablation of each head that the reader could read."""
-
-from collections import defaultdict
+"""Controls for a verification: the same ablation of each writer that the reader could read."""
 
 import pandas as pd
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
-from circuits.ablation import exact
-from circuits.ablation.edge import PerPrompt, Scope, local_effects
-from circuits.ablation.runs import CPU_BUDGET, CleanRun, clean_runs
-from circuits.core.devices import memory_budget, shrinking
-from circuits.core.parts import Edge, all_heads
+from circuits.ablation.experiment import BatchRun, Columns, Experiment
+from circuits.ablation.readers import Reader, Response, sensitivities
+from circuits.core.parts import LOGITS, Edge, Node
 from circuits.core.progress import Progress, track
-from circuits.core.verdicts import Ablation
-from circuits.engine.sweep import backward
-from circuits.models.model import Model
-from circuits.tasks.task import Task
 
 
 def other_writers(
-    model: Model, edge: Edge, task: Task, ablation: Ablation, scope: Scope, progress: Progress
+    experiment: Experiment, edge: Edge, position: str | None, scope: str, progress: Progress
 ) -> pd.DataFrame:
-    """A row for each earlier head: the reader's exact change, and its behaviour afterwards.
+    """A row for each writer: the reader's exact change, and its behaviour afterwards.
 
+    For an edge between heads the writers are the earlier heads, and otherwise all earlier nodes.
     Edge ablations also get `effect_estimate`, the sweep's estimate of the task effect.
     """
-    layer = edge.reader.layer
+    writers = experiment.model.wiring.sources(edge.reader, edge.kind)
+    writers = [node for node in writers if node.is_head or not edge.between_heads]
 
-    def work(budget: int) -> dict[str, Tensor]:
-        parts = defaultdict(list)
-        for run, share in clean_runs(model, task, ablation, layer, budget, progress):
-            for name, values in _each_writer(run, edge, scope, share).items():
-                parts[name].append(values.cpu().double())
-        return {name: torch.cat(values, -1) for name, values in parts.items()}
+    def each_writer(run: BatchRun, share: Progress) -> Columns:
+        where, rows = run.mask(position), []
+        slope = next(sensitivities(run, [edge.reader])) if scope == "edge" else None
+        reader = Reader(run, edge.reader) if slope is None else slope.reader
+        for writer in track(writers, share, "Ablating each earlier writer"):
+            if slope is None:
+                new, estimate = _without(reader, writer, where), {}
+            else:
+                new = reader.respond(edge._replace(writer=writer), where)
+                estimate = {"effect_estimate": slope.estimate(new)}
+            rows.append(estimate | reader.changes(new) | reader.behaviours(new))
+        return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
 
-    table = pd.DataFrame({"writer": [str(head) for head in all_heads(layer, model.arch.n_heads)]})
-    for name, values in shrinking(work, memory_budget(model.device, CPU_BUDGET)).items():
-        table[name] = values.mean(-1).numpy()
-        table[f"{name}_stderr"] = pd.DataFrame(values.numpy()).sem(axis="columns")
+    table = pd.DataFrame({"writer": [str(writer) for writer in writers]})
+    for name, values in experiment.measure(each_writer, writers, progress).items():
+        by_prompt = pd.DataFrame(values.double().numpy())
+        table[name], table[f"{name}_stderr"] = by_prompt.mean(axis=1), by_prompt.sem(axis=1)
     return table
 
 
-def _each_writer(
-    run: CleanRun, edge: Edge, scope: Scope, progress: Progress
-) -> dict[str, Float[Tensor, "writer batch"]]:
-    layer, head = edge.reader
-    readers = exact.readers_at(run, layer)
-    if scope == "edge":
-        for _, _, at_z in backward(run.model.network, run.trace, run.gradient()[1], stop=layer):
-            gradient = at_z[:, head]
-    rows: list[PerPrompt] = []
-    writers = all_heads(layer, run.model.arch.n_heads)
-    for writer in track(writers, progress, "Ablating each earlier head"):
-        estimate = {}
-        if scope == "head":
-            response = exact.head_response(readers, exact.without_head(run, writer, layer))
-        else:
-            response = exact.edge_response(readers, edge, exact.writer_change(run, writer))
-            estimate["effect_estimate"] = (response.z[:, head, :, 0] * gradient).sum((-2, -1))
-        local, _ = local_effects(run, readers, response, head)
-        after = {k.removesuffix("_ablated"): v for k, v in local.items() if "_clean" not in k}
-        rows.append(estimate | after)
-    return {name: torch.stack([row[name] for row in rows]) for name in rows[0]}
+def _without(reader: Reader, writer: Node, where: torch.Tensor) -> Response:
+    """The reader's response when the writer is ablated for everything downstream."""
+    if reader.node == LOGITS:
+        return Response(reader.run.ablate({writer: where}).final())
+    return reader.run.ablate({writer: where}, reader.node.layer + 1, reader.capture).captured[-1]

@@ -1,22 +1,30 @@
 """How well each measure's scores foretell what ablation finds: the sweep's `output_change`."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
 
-from circuits.ablation.every_edge import Sweep
-from circuits.charts import style
-from circuits.charts.ablation import scatter
+from circuits.ablation.sweeping import Sweep, sweep
+from circuits.core.errors import check_choice
 from circuits.core.parts import KINDS
+from circuits.core.progress import Progress, portion, shares, silent
+from circuits.core.results import Chart, Result
+from circuits.core.verdicts import Cutoffs
+from circuits.models.loading import ModelLike, load
+from circuits.scores.measures import MEASURES
 from circuits.scores.result import Scores
+from circuits.scores.scoring import score
 from circuits.scores.table import edge_at, edge_mask
+from circuits.tasks.making import TaskLike
 
 TOP = 100
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Trust:
+class Trust(Result):
     """An edge *survives* if its ablation changes the reader's output by the `local` cut-off."""
 
     sweep: Sweep
@@ -87,7 +95,9 @@ class Trust:
             }
         )
 
-    def chart(self, measure: str | None = None, threshold: float | None = None) -> style.Chart:
+    def chart(self, measure: str | None = None, threshold: float | None = None) -> Chart:
+        from circuits.charts.ablation import scatter
+
         measure = measure or next(iter(self.scores))
         return scatter(self.points(measure), measure, self.cutoff, threshold)
 
@@ -98,6 +108,49 @@ class Trust:
         mask = self._mask()[..., kinds]
         excess, change = self.scores[measure].excess, self.sweep.output_change.double()
         return excess.numpy()[..., kinds][mask], change.numpy()[..., kinds][mask]
+
+
+def trust(
+    model: ModelLike,
+    task: TaskLike = "induction",
+    *,
+    measures: Sequence[str] | None = None,
+    ablation: str | None = None,
+    reference: TaskLike = None,
+    text: Any = None,
+    cutoffs: Cutoffs | None = None,
+    seed: int = 0,
+    bos: bool = True,
+    progress: Progress = silent,
+) -> Trust:
+    """Compares each measure's scores with every edge's exact local effect on a task.
+
+    Args:
+        model: A loaded model, or anything that `load` takes.
+        task: A task, or anything that `make_task` takes.
+        measures: By default all, less those that need text if the model cannot read any.
+        ablation: `resample` (the default where the task has pairs), `mean` or `zero`.
+        reference: The prompts whose mean replaces a writer, in place of the task's own.
+        text: What `calibrated` and `responsive` are calibrated on, in place of the built-in prose.
+        cutoffs: Its `output_change` is what an edge must reach to survive.
+        seed: Which prompts a built-in task draws.
+        bos: Whether prompts begin with the start token.
+        progress: Called with a label and the share that is done.
+    """
+    for measure in measures or ():
+        check_choice("measure", measure, MEASURES)
+    model = load(model, progress=progress)
+    reads = model.vocabulary.tokenizer is not None or text is not None
+    names = measures or [name for name, known in MEASURES.items() if reads or not known.needs_text]
+    options: dict[str, Any] = {"ablation": ablation, "cutoffs": cutoffs, "seed": seed, "bos": bos}
+    effects = sweep(
+        model, task, reference=reference, exact=0, progress=portion(progress, 0, 0.4), **options
+    )
+    scores = {}
+    for name, share in shares(names, portion(progress, 0.4, 1)):
+        own_text = text if MEASURES[name].needs_text else None
+        scores[name] = score(model, name, text=own_text, bos=bos, progress=share)
+    return Trust(effects, scores)
 
 
 def _agreement(excess: np.ndarray, change: np.ndarray) -> tuple[float, float]:

@@ -1,40 +1,106 @@
-"""`verify` one edge, `sweep` them all, and see how far to `trust` the scores."""
+"""`verify`: one edge, or its writer as a whole, ablated and judged."""
 
-from collections.abc import Sequence
-from dataclasses import replace
-from functools import partial
-from typing import Any
+from dataclasses import asdict, dataclass, replace
+from typing import Any, Literal
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
 
 from circuits.ablation.controls import other_writers
-from circuits.ablation.edge import SCOPES, Scope, Verification, settings_record, verify_edge
-from circuits.ablation.every_edge import Sweep, estimate_all, run_in_full
-from circuits.ablation.trust import Trust
-from circuits.ablation.verified import head_edges, with_effects
-from circuits.core.cache import cached
+from circuits.ablation.experiment import BatchRun, Columns, Experiment
+from circuits.ablation.readers import Reader, Response
 from circuits.core.devices import analysis_mode
-from circuits.core.errors import check_choice, check_count
-from circuits.core.parts import Edge
+from circuits.core.errors import InputError, check_choice
+from circuits.core.parts import LOGITS, Edge, Node, Part, PartLike
 from circuits.core.progress import Progress, portion, silent
-from circuits.core.verdicts import Cutoffs
-from circuits.graph.build import Graph, check_same_model
-from circuits.graph.drawing import MAX_DRAWN
-from circuits.graph.queries import strongest
+from circuits.core.results import Chart, Result
+from circuits.core.statistics import mean_and_error
+from circuits.core.verdicts import Cutoffs, Verdict
 from circuits.models.loading import ModelLike, load
-from circuits.scores.measures import MEASURES
-from circuits.scores.scoring import check_has_edges, identity, score
-from circuits.tasks.making import TaskLike, make_task
-from circuits.tasks.replacement import choose_ablation
+from circuits.tasks.making import TaskLike
 
-EdgeLike = str | Edge | tuple[str, str, str]
+Scope = Literal["edge", "head"]
+SCOPES: tuple[Scope, ...] = ("edge", "head")
+Pattern = Float[Tensor, "query key"]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Verification(Result):
+    """Means over prompts. `effect` is ablated minus clean, so a helpful edge's is negative."""
+
+    edge: str
+    metric_clean: float
+    metric_ablated: float
+    effect: float
+    stderr: float | None
+    pattern_change: float
+    output_change: float
+    verdict: Verdict
+    reason: str
+    settings: dict[str, Any]  # the task, the ablation, its scope and position, and the cut-offs
+    model: str
+    fingerprint: str
+    per_prompt: Columns  # every quantity in `frame()`, for each prompt
+    tokens: list[str]  # of the first prompt, on which the reader's two patterns are
+    pattern_clean: Pattern | None  # only a head has a pattern
+    pattern_ablated: Pattern | None
+    controls: pd.DataFrame | None = None  # the same ablation for each of the reader's writers
+
+    def __repr__(self) -> str:
+        return f"<Verification {self.edge}: {self.verdict}. {self.reason}>"
+
+    def record(self) -> dict[str, Any]:
+        """What a graph stores on the edge."""
+        names = "metric_clean metric_ablated effect stderr pattern_change output_change verdict"
+        return (
+            self.settings | {name: getattr(self, name) for name in names.split()} | {"exact": True}
+        )
+
+    def frame(self) -> pd.DataFrame:
+        """Each quantity with its standard error, the reader's behaviour scores among them."""
+        rows = [(name, *mean_and_error(values)) for name, values in self.per_prompt.items()]
+        return pd.DataFrame(rows, columns=["quantity", "mean", "stderr"]).astype({"stderr": float})
+
+    def pattern_cells(self, first_query: int = 0, first_key: int = 0) -> pd.DataFrame:
+        """As much of the reader's two patterns as can be drawn."""
+        from circuits.charts.heatmaps import MAX_TOKENS_DRAWN, token_cells
+
+        if self.pattern_clean is None or self.pattern_ablated is None:
+            raise InputError(f"The reader of {self.edge} is not a head, so it has no pattern.")
+        queries, keys = (
+            range(len(self.tokens))[first : first + MAX_TOKENS_DRAWN]
+            for first in (first_query, first_key)
+        )
+        patterns = {"Before": self.pattern_clean, "After the ablation": self.pattern_ablated}
+        tables = [
+            token_cells(p.numpy(), queries, keys).assign(run=run) for run, p in patterns.items()
+        ]
+        return pd.concat(tables, ignore_index=True)
+
+    def chart(self, cells: pd.DataFrame | None = None) -> Chart:
+        """A head's pattern before and after; for another reader, each prompt's metric."""
+        from circuits.charts.ablation import patterns_chart
+        from circuits.charts.prompts import before_and_after
+
+        if self.pattern_clean is not None:
+            return patterns_chart(self.pattern_cells() if cells is None else cells, self.tokens)
+        metrics = {
+            name: self.per_prompt[name].numpy() for name in ("metric_clean", "metric_ablated")
+        }
+        table = pd.DataFrame(metrics).assign(prompt=lambda rows: rows.index + 1)
+        return before_and_after(table, self.settings["metric"])
 
 
 @analysis_mode()
 def verify(
     model: ModelLike,
-    edge: EdgeLike,
+    edge: PartLike,
     task: TaskLike = "induction",
     *,
     ablation: str | None = None,
+    reference: TaskLike = None,
     scope: Scope = "edge",
     controls: bool = False,
     cutoffs: Cutoffs | None = None,
@@ -44,119 +110,92 @@ def verify(
 ) -> Verification:
     """Ablates one edge, and judges it by what changes in its reader and in the task's metric.
 
-    `scope="head"` ablates the writer for everything downstream. `controls` repeats the ablation
-    for each of the reader's writers, into the result's `controls` table.
+    Args:
+        model: A loaded model, or anything that `load` takes.
+        edge: Any edge of the full graph, such as `L4H11:L5H1:K`, `embed:MLP0` or `L9H9:logits`.
+            With `@POSITION` after it, it is ablated only where the writer is at that position.
+        task: A task, or anything that `make_task` takes.
+        ablation: `resample` (the default where the task has pairs), `mean` or `zero`.
+        reference: The prompts whose mean replaces the writer, in place of the task's own.
+        scope: `head` ablates the writer for everything downstream.
+        controls: Repeats the ablation for each of the reader's writers, into `controls`.
+        cutoffs: The rule that turns the measurements into a verdict.
+        seed: Which prompts a built-in task draws.
+        bos: Whether prompts begin with the start token.
+        progress: Called with a label and the share that is done.
     """
     check_choice("scope", scope, SCOPES)
-    edge = Edge.parse(edge)
-    model = load(model, progress=progress)
-    edge, task = model.arch.edge(edge), make_task(model, task, seed=seed, bos=bos)
-    how, split = choose_ablation(task, ablation), 0.3 if controls else 1.0
-    result = verify_edge(
-        model, edge, task, how, scope=scope, cutoffs=cutoffs, progress=portion(progress, 0, split)
-    )
+    part = Part.parse(edge)
+    chosen = Edge.parse(edge if isinstance(part.what, Node) else part.what)  # type: ignore[arg-type]
+    experiment = Experiment.of(load(model, progress=progress), task, ablation, reference, seed, bos)
+    position, split = experiment.check(part).at, 0.3 if controls else 1.0
+    first = portion(progress, 0, split)
+    result = verify_edge(experiment, chosen, position, scope, cutoffs, progress=first)
     if not controls:
         return result
-    table = other_writers(model, edge, task, how, scope, portion(progress, split, 1))
+    table = other_writers(experiment, chosen, position, scope, portion(progress, split, 1))
     return replace(result, controls=table)
 
 
-@analysis_mode()
-def sweep(
-    model: ModelLike,
-    task: TaskLike = "induction",
-    *,
-    ablation: str | None = None,
-    exact: int = 20,
-    also: Sequence[EdgeLike] = (),
+def settings_record(
+    experiment: Experiment, position: str | None, scope: str, cutoffs: Cutoffs
+) -> dict[str, Any]:
+    at = {} if position is None else {"position": position}
+    return experiment.record() | at | {"scope": scope, "cutoffs": asdict(cutoffs)}
+
+
+def verify_edge(
+    experiment: Experiment,
+    edge: Edge,
+    position: str | None = None,
+    scope: Scope = "edge",
     cutoffs: Cutoffs | None = None,
-    seed: int = 0,
-    bos: bool = True,
-    cache: bool = True,
+    through: Float[Tensor, "d_head d_head"] | None = None,
     progress: Progress = silent,
-) -> Sweep:
-    """Every edge's exact local effect and estimated task effect.
+) -> Verification:
+    """`through` ablates only `change @ through` of a head's output: one channel, say."""
+    model, first = experiment.model, experiment.task.clean[0]
+    cutoffs, patterns = cutoffs or Cutoffs(), dict[str, Tensor]()
 
-    The `exact` edges with the largest estimates, and those named in `also`, are then run in full.
-    """
-    check_count("The number of exact runs", exact, 0)
-    model = load(model, progress=progress)
-    check_has_edges(model)
-    named = [model.arch.edge(edge) for edge in also]
-    task = make_task(model, task, seed=seed, bos=bos)
-    how, split = choose_ablation(task, ablation), 10 / (10 + 0.5 * (exact + len(named)))
-    key = ["sweep", identity(model), task.digest, how]
-    entry = cached(key, lambda: estimate_all(model, task, how, portion(progress, 0, split)), cache)
-    settings = settings_record(task, how, "edge", cutoffs or Cutoffs())
-    result = Sweep(model.name, model.fingerprint, model.arch, settings, **entry)
-    largest = result.largest(exact)
-    rest = sorted(set(named) - set(largest))
-    middle = split + (1 - split) * len(largest) / max(1, len(largest) + len(rest))
-    # Two entries, so that the largest edges are run once, whichever others come with them.
-    for edges, start, stop in ((largest, split, middle), (rest, middle, 1.0)):
-        if edges:
-            work = partial(run_in_full, model, task, how, edges, portion(progress, start, stop))
-            result = result.with_exact(edges, cached([key, edges], work, cache))
-    return result
+    def work(run: BatchRun, _: Progress) -> Columns:
+        if through is not None:
+            layer = edge.writer.layer
+            own, other = run.clean.heads[layer], run.replacement.heads[layer]
+            run.replacement.heads[layer] = own + (other - own) @ through.to(own)
+        reader = Reader(run, edge.reader)
+        sites = run.sites([Part(edge if scope == "edge" else edge.writer, position)])
+        done = run.ablate(sites, capture=reader.capture)
+        final = done.final()
+        new = Response(final) if edge.reader == LOGITS else next(filter(None, done.captured))
+        clean, ablated = run.readout.metric(run.readout.clean), run.metric(final)
+        columns = {"metric_clean": clean, "metric_ablated": ablated, "effect": ablated - clean}
+        columns |= reader.changes(new)
+        before, after = reader.behaviours(reader.clean), reader.behaviours(new)
+        for name in before:
+            columns |= {f"{name}_clean": before[name], f"{name}_ablated": after[name]}
+        for name, response in (("clean", reader.clean), ("ablated", new)):
+            if response.pattern is not None and 0 in run.batch.rows:
+                cells = run.batch.rows.index(0), slice(len(first)), slice(len(first))
+                patterns[name] = response.pattern[cells].to("cpu", copy=True)
+        return columns
 
-
-def verify_graph(
-    model: ModelLike,
-    graph: Graph,
-    task: TaskLike = "induction",
-    *,
-    ablation: str | None = None,
-    exact: int = 20,
-    cutoffs: Cutoffs | None = None,
-    seed: int = 0,
-    bos: bool = True,
-    cache: bool = True,
-    progress: Progress = silent,
-) -> Graph:
-    """A copy of the graph with a verification on every edge between heads.
-
-    Its 150 strongest edges are run in full, and any others get estimates. The sweep's `exact`
-    largest are run too: those that are confirmed and not in the graph are added, marked `missed`.
-    """
-    model = load(model, progress=progress)
-    check_same_model(graph, model.name, model.fingerprint)
-    for edge in head_edges(graph):
-        model.arch.edge(edge)
-    drawn = head_edges(strongest(graph, MAX_DRAWN))
-    options: dict[str, Any] = {"ablation": ablation, "cutoffs": cutoffs, "seed": seed, "bos": bos}
-    effects = sweep(model, task, exact=exact, also=drawn, cache=cache, progress=progress, **options)
-    measure, scores = graph.graph.get("measure"), None
-    if measure in MEASURES and not MEASURES[measure].needs_text:
-        scores = score(model, measure, distance=graph.graph.get("distance", 0), cache=cache)
-    return with_effects(graph, effects, scores)
-
-
-def trust(
-    model: ModelLike,
-    task: TaskLike = "induction",
-    *,
-    measures: Sequence[str] | None = None,
-    ablation: str | None = None,
-    text: Any = None,
-    cutoffs: Cutoffs | None = None,
-    seed: int = 0,
-    bos: bool = True,
-    progress: Progress = silent,
-) -> Trust:
-    """Compares each measure's scores with every edge's exact local effect on a task.
-
-    By default that is all measures, less those that need text if the model cannot read any.
-    """
-    for measure in measures or ():
-        check_choice("measure", measure, MEASURES)
-    model = load(model, progress=progress)
-    reads = model.vocabulary.tokenizer is not None or text is not None
-    names = measures or [name for name, known in MEASURES.items() if reads or not known.needs_text]
-    options: dict[str, Any] = {"ablation": ablation, "cutoffs": cutoffs, "seed": seed, "bos": bos}
-    effects = sweep(model, task, exact=0, progress=portion(progress, 0, 0.4), **options)
-    scores = {}
-    for index, name in enumerate(names):
-        share = portion(portion(progress, 0.4, 1), index / len(names), (index + 1) / len(names))
-        own_text = text if MEASURES[name].needs_text else None
-        scores[name] = score(model, name, text=own_text, bos=bos, progress=share)
-    return Trust(effects, scores)
+    values = experiment.measure(work, [edge.writer], progress)
+    means = {name: float(column.mean(dtype=torch.float64)) for name, column in values.items()}
+    effect, stderr = mean_and_error(values["effect"])
+    return Verification(
+        str(Part(edge, position)),
+        means["metric_clean"],
+        means["metric_ablated"],
+        effect,
+        stderr,
+        means["pattern_change"],
+        means["output_change"],
+        *cutoffs.judge(effect, stderr, means["output_change"]),
+        settings_record(experiment, position, scope, cutoffs),
+        model.name,
+        model.fingerprint,
+        values,
+        model.vocabulary.pieces(list(first)),
+        patterns.get("clean"),
+        patterns.get("ablated"),
+    )

@@ -1,16 +1,35 @@
-"""`circuits verify`, `circuits sweep` and `circuits trust`."""
+"""`circuits ablate`, `circuits generate`, `circuits verify`, `circuits sweep` and `circuits trust`."""
 
 import argparse
+import sys
 
+import circuits
 from circuits.cli import common
 from circuits.cli.task_flags import add_task_flags, task_from_args
-from circuits.core.parts import Edge
+from circuits.core.parts import Part, parse_parts
 from circuits.scores.measures import MEASURES
 
 
 def register(commands: common.Commands) -> None:
+    some = common.add_command(commands, "ablate", ablate, "CSV with a row for each prompt")
+    text = common.add_command(commands, "generate", generate, "CSV of each prompt and its new text")
+    text.add_argument("--tokens", type=int, default=20, metavar="N", help="the most (default: 20)")
+    for parser in (some, text):
+        parser.add_argument(
+            "--remove",
+            action="extend",
+            nargs="+",
+            default=[],
+            metavar="PART",
+            help="a node or an edge, such as L9H9, MLP0 or L8H6:L9H9:Q@END; repeat for several",
+        )
+        parser.add_argument("--keep", metavar="GRAPH", help="ablate all but this circuit's edges")
+        common.add_ablation_flags(parser, verdicts=False)
+        add_task_flags(parser)
     one = common.add_command(commands, "verify", verify, "JSON of the result")
-    one.add_argument("--edge", required=True, metavar="E", help="such as L4H11:L5H1:K")
+    one.add_argument(
+        "--edge", required=True, metavar="E", help="such as L4H11:L5H1:K or MLP0:L9H8:V@END"
+    )
     one.add_argument(
         "--scope", choices=("edge", "head"), default="edge", help="head ablates the whole writer"
     )
@@ -19,6 +38,7 @@ def register(commands: common.Commands) -> None:
     every.add_argument(
         "--exact", type=int, default=20, metavar="N", help="run the N largest in full (default: 20)"
     )
+    every.add_argument("--position", metavar="NAME", help="ablate only at this named position")
     common.add_cache_flag(every)
     judge = common.add_command(commands, "trust", trust, "CSV by measure and kind")
     judge.add_argument("--measure", choices=MEASURES, action="append", help="default: all")
@@ -29,15 +49,45 @@ def register(commands: common.Commands) -> None:
         add_task_flags(parser)
 
 
-def verify(args: argparse.Namespace) -> None:
-    """Ablate one edge, and say whether it is real."""
-    edge, options = Edge.parse(args.edge), common.ablation_options(args)
-    from circuits.ablation.verification import verify
-
+def ablate(args: argparse.Namespace) -> None:
+    """Remove nodes and edges together, or keep only a circuit, and measure each prompt."""
+    removed = parse_parts(args.remove)
     with common.progress_bar() as progress:
         model = common.load_model(args, progress)
+        task, options = task_from_args(args, model), common.ablation_options(args, model)
+        result = circuits.ablate(model, removed, task, keep=args.keep, progress=progress, **options)
+    summary = f"{repr(result)[1:-1]}\n{common.preview(result.summary())}"
+    common.write_table(args, result.frame(), summary)
+    if args.output is not None:
+        print(summary, file=sys.stderr)
+
+
+def generate(args: argparse.Namespace) -> None:
+    """Continue each prompt with some parts removed, or with only a circuit."""
+    import pandas as pd
+
+    from circuits.ablation.removal import prompt_texts
+
+    options = {"remove": parse_parts(args.remove), "keep": args.keep, "tokens": args.tokens}
+    with common.progress_bar() as progress:
+        model = common.load_model(args, progress)
+        task = task_from_args(args, model)
+        options |= common.ablation_options(args, model)
+        texts = circuits.generate(model, task, progress=progress, **options)
+    table = pd.DataFrame({"prompt": prompt_texts(model, task), "text": texts})
+    lines = (f"{prompt!r} -> {text!r}" for prompt, text in table.itertuples(index=False))
+    common.write_table(args, table, "\n".join(lines))
+
+
+def verify(args: argparse.Namespace) -> None:
+    """Ablate one edge, and say whether it is real."""
+    edge = Part.parse(args.edge)
+    with common.progress_bar() as progress:
+        model = common.load_model(args, progress)
+        model.wiring.check(edge.what)
+        options = common.ablation_options(args, model)
         options |= {"scope": args.scope, "controls": args.controls, "progress": progress}
-        result = verify(model, model.arch.edge(edge), task_from_args(args, model), **options)
+        result = circuits.verify(model, edge, task_from_args(args, model), **options)
     source = {"edge": result.edge, "model": result.model, "fingerprint": result.fingerprint}
     record = source | result.record() | {"reason": result.reason}
     summary = [
@@ -54,27 +104,26 @@ def verify(args: argparse.Namespace) -> None:
 
 def sweep(args: argparse.Namespace) -> None:
     """Ablate every edge: exact local effects, and estimated effects on the task."""
-    from circuits.ablation.verification import sweep
-
-    options = common.ablation_options(args) | {"exact": args.exact, "cache": args.cache}
+    options = {"exact": args.exact, "position": args.position, "cache": args.cache}
     with common.progress_bar() as progress:
         model = common.load_model(args, progress)
-        result = sweep(model, task_from_args(args, model), progress=progress, **options)
+        options |= common.ablation_options(args, model)
+        result = circuits.sweep(model, task_from_args(args, model), progress=progress, **options)
     table = result.frame()
     largest = table.sort_values("effect", key=abs, ascending=False)
     heading = "{model}: {task}, {ablation} ablation.".format_map(result.record())
+    heading += "" if args.position is None else f" At {result.settings['position']} only."
     heading += f" The largest of {len(table):,} effects; those not exact are estimates."
     common.write_table(args, table, f"{heading}\n{common.preview(largest, 20)}")
 
 
 def trust(args: argparse.Namespace) -> None:
     """Compare each measure's scores with what ablation finds."""
-    from circuits.ablation.verification import trust
-
-    options = common.ablation_options(args) | {"measures": args.measure, "text": args.calibration}
+    options = {"measures": args.measure, "text": args.calibration}
     with common.progress_bar() as progress:
         model = common.load_model(args, progress)
-        result = trust(
+        options |= common.ablation_options(args, model)
+        result = circuits.trust(
             model, task_from_args(args, model), bos=args.bos, progress=progress, **options
         )
     table = result.frame()

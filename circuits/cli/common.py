@@ -8,10 +8,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import circuits
 from circuits.core.errors import InputError
 from circuits.core.files import write_file
 from circuits.core.progress import Progress
 from circuits.core.verdicts import ABLATIONS, Cutoffs
+from circuits.tasks.registry import built_in_name
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -55,17 +57,20 @@ def add_cache_flag(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--no-cache", dest="cache", action="store_false", help="compute afresh")
 
 
-def add_ablation_flags(parser: argparse.ArgumentParser) -> None:
+def add_ablation_flags(parser: argparse.ArgumentParser, verdicts: bool = True) -> None:
     group = parser.add_argument_group("ablation")
     group.add_argument(
         "--ablation", choices=ABLATIONS, help="default: resample if the task has pairs, else mean"
+    )
+    group.add_argument(
+        "--reference", metavar="T", help="a task or file whose prompts give the mean, for mean"
     )
     meanings = {
         "effect": "the least size of a confirmed effect",
         "stderrs": "the least standard errors of a confirmed effect",
         "output_change": "the least change in the reader's output that is local",
     }
-    for name, meaning in meanings.items():
+    for name, meaning in meanings.items() if verdicts else ():
         group.add_argument(
             f"--min-{name.replace('_', '-')}",
             type=float,
@@ -75,9 +80,19 @@ def add_ablation_flags(parser: argparse.ArgumentParser) -> None:
         )
 
 
-def ablation_options(args: argparse.Namespace) -> dict[str, Any]:
-    cutoffs = Cutoffs(args.min_effect, args.min_stderrs, args.min_output_change)
-    return {"ablation": args.ablation, "cutoffs": cutoffs}
+def ablation_options(args: argparse.Namespace, model: "Model") -> dict[str, Any]:
+    """The reference prompts are put into the same form as the task's."""
+    options: dict[str, Any] = {"ablation": args.ablation, "reference": None}
+    if args.reference is not None:
+        own = (
+            {} if built_in_name(args.reference) else {"chat": args.chat, "verbatim": args.verbatim}
+        )
+        options["reference"] = circuits.make_task(
+            model, args.reference, seed=args.seed, bos=args.bos, metric="next-token", **own
+        )
+    if "min_effect" in args:
+        options["cutoffs"] = Cutoffs(args.min_effect, args.min_stderrs, args.min_output_change)
+    return options
 
 
 @contextmanager

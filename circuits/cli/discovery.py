@@ -4,7 +4,15 @@ import argparse
 import sys
 from typing import TYPE_CHECKING
 
-from circuits.cli.common import Commands, add_command, load_model, preview, progress_bar
+from circuits.cli.common import (
+    Commands,
+    ablation_options,
+    add_ablation_flags,
+    add_command,
+    load_model,
+    preview,
+    progress_bar,
+)
 from circuits.cli.task_flags import add_task_flags, task_from_args
 from circuits.discovery.options import MAX_PROMPTS, STEPS, TARGET, Options, search_prompts
 
@@ -17,6 +25,7 @@ if TYPE_CHECKING:
 def register(commands: Commands) -> None:
     parser = add_command(commands, "discover", discover, "graph JSON, with the circuit's figures")
     add_task_flags(parser)
+    add_ablation_flags(parser, verdicts=False)
     size = parser.add_mutually_exclusive_group()
     size.add_argument("--edges", type=int, metavar="N", help="return a circuit of at most N edges")
     size.add_argument(
@@ -55,7 +64,12 @@ def discover(args: argparse.Namespace) -> None:
         model = load_model(args, progress)
         task = task_from_args(args, model, search_prompts(args.task), check=True)
         result = discovery.discover(
-            model, task, **vars(options), on_shortlist=_show_shortlist, progress=progress
+            model,
+            task,
+            **vars(options),
+            **ablation_options(args, model),
+            on_shortlist=_show_shortlist,
+            progress=progress,
         )
     if args.output is None:
         print(_summary(result))

@@ -57,8 +57,7 @@ def scores(args: argparse.Namespace) -> None:
 
 def graph(args: argparse.Namespace) -> None:
     """Select edges into a graph, and optionally verify them."""
-    from circuits.ablation.verification import sweep, verify_graph
-    from circuits.explain.verbs import head_roles
+    from circuits import head_roles, sweep, verify_graph
     from circuits.graph.queries import edge_table
     from circuits.graph.verbs import build_graph, save_graph
 
@@ -69,7 +68,7 @@ def graph(args: argparse.Namespace) -> None:
         model = _weights(args, ablates or args.roles or MEASURES[args.measure].needs_text, progress)
         if ablates:
             task = task_from_args(args, model)  # type: ignore[arg-type]
-            options = common.ablation_options(args)
+            options = common.ablation_options(args, model)  # type: ignore[arg-type]
             options.update(cache=args.cache, progress=progress)
         if args.roles:
             rules["labels"] = head_roles(model, seed=args.seed, bos=args.bos).labels()

@@ -8,6 +8,7 @@ import io
 import json
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import Any
 
@@ -16,12 +17,12 @@ import torch
 from circuits.core.devices import gigabytes_setting
 from circuits.core.errors import InputError
 from circuits.core.files import cache_folder, write_file
-from circuits.core.version import __version__
 
 Entry = dict[str, Any]
 """Tensors, numbers and strings by name."""
 
 _DIGEST_BYTES = 32
+_ONLY_SHOW_RESULTS = ("_app", "charts", "cli", "dashboard", "reporting")
 
 
 def results_folder() -> Path:
@@ -32,11 +33,21 @@ def size_limit() -> int:
     return gigabytes_setting("CIRCUITS_CACHE_GB", 2)
 
 
+@cache
+def code_key() -> str:
+    """A hash of the code that computes results, so that no change to it can leave a stale one."""
+    package, digest = Path(__file__).parents[1], hashlib.sha256(torch.__version__.encode())
+    for path in sorted(package.glob("*/*.py")):
+        if path.parent.name not in _ONLY_SHOW_RESULTS:
+            digest.update(path.read_bytes())
+    return digest.hexdigest()
+
+
 def cached(key: object, compute: Callable[[], Entry], enabled: bool = True) -> Entry:
     """The stored entry for `key` (any JSON value), computing and storing it if there is none."""
     if not enabled:
         return compute()
-    name = hashlib.sha256(json.dumps([__version__, key], sort_keys=True).encode()).hexdigest()
+    name = hashlib.sha256(json.dumps([code_key(), key], sort_keys=True).encode()).hexdigest()
     path = results_folder() / f"{name}.entry"
     entry = _read(path)
     if entry is None:

@@ -2,9 +2,10 @@
 
 import math
 import os
+import threading
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from typing import TypeVar
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any, TypeVar
 
 import torch
 
@@ -78,20 +79,52 @@ def shrinking(work: Callable[[int], T], budget: int) -> T:
     )
 
 
+class _Float32:
+    """Torch keeps these settings for the whole process. So the first verb to start, in any thread,
+    sets them aside, and the last to finish puts them back."""
+
+    def __init__(self) -> None:
+        self._lock, self._running = threading.Lock(), 0
+        self._restore = ExitStack()
+
+    def __enter__(self) -> None:
+        with self._lock:
+            if not self._running:
+                self._set_aside()
+            self._running += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self._lock:
+            self._running -= 1
+            if not self._running:
+                self._restore.close()
+
+    def _set_aside(self) -> None:
+        self._restore.callback(torch.set_default_dtype, torch.get_default_dtype())
+        torch.set_default_dtype(torch.float32)
+        backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+        if all(backend.fp32_precision in ("none", "ieee") for backend in backends):
+            return
+        for backend in backends:
+            self._restore.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
+        with suppress(RuntimeError):  # it refuses to say if the caller used the newer settings
+            self._restore.callback(
+                torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()
+            )
+        torch.set_float32_matmul_precision("highest")
+
+
+_FLOAT32 = _Float32()
+
+
 @contextmanager
 def analysis_mode() -> Iterator[None]:
     """True float32 and no gradients, whatever the caller has set. Also works as a decorator."""
-    tf32 = torch.backends.cuda.matmul.fp32_precision == "tf32"
-    if tf32:
-        torch.set_float32_matmul_precision("highest")
-    try:
-        with (
-            torch.inference_mode(False),
-            torch.no_grad(),
-            torch.autocast("cpu", enabled=False),
-            torch.autocast("cuda", enabled=False),
-        ):
-            yield
-    finally:
-        if tf32:
-            torch.set_float32_matmul_precision("high")
+    with (
+        _FLOAT32,
+        torch.inference_mode(False),
+        torch.no_grad(),
+        torch.autocast("cpu", enabled=False),
+        torch.autocast("cuda", enabled=False),
+    ):
+        yield

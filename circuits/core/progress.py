@@ -23,3 +23,9 @@ def track(items: Collection[T], progress: Progress, label: str) -> Iterator[T]:
 def portion(progress: Progress, start: float, stop: float) -> Progress:
     """Maps a step's own 0 to 1 onto its share of the whole."""
     return lambda label, done: progress(label, start + done * (stop - start))
+
+
+def shares(items: Collection[T], progress: Progress) -> Iterator[tuple[T, Progress]]:
+    """Each item, with an equal share of the whole."""
+    for index, item in enumerate(items):
+        yield item, portion(progress, index / len(items), (index + 1) / len(items))

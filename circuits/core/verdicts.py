@@ -49,6 +49,6 @@ class Cutoffs:
         if output_change >= self.output_change:
             return (
                 "local",
-                f"{task} {reader}: the heads do talk, but the task is not shown to care.",
+                f"{task} {reader}: the two do talk, but the task is not shown to care.",
             )
         return "weak", f"{task} {reader}, under the cut-off of {self.output_change:.0%}."

@@ -1,15 +1,13 @@
 """The ablations that pages run. Their verdicts go to the user's work as soon as they are known."""
 
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import streamlit as st
 
-from circuits.ablation import verification as ablation
-from circuits.ablation.controls import other_writers
-from circuits.ablation.edge import Verification
-from circuits.ablation.every_edge import Sweep
+import circuits
+from circuits.ablation.sweeping import Sweep
+from circuits.ablation.verification import Verification
 from circuits.core.devices import analysis_mode
 from circuits.core.parts import Edge
 from circuits.core.progress import Progress
@@ -67,7 +65,7 @@ def verify(
 ) -> Verification | None:
     def run(progress: Progress) -> Verification:
         model = experiment.model
-        result = ablation.verify(model, edge, scope=scope, progress=progress, **experiment.options)
+        result = circuits.verify(model, edge, scope=scope, progress=progress, **experiment.options)
         work.record_verifications(model.fingerprint, {edge.key: [result.record()]})
         return result
 
@@ -80,9 +78,11 @@ def verify(
 
 def controls(experiment: Experiment, edge: Edge, scope: Any, button: str | None) -> Any:
     """The table of the same ablation for each of the reader's writers."""
-    run = partial(
-        other_writers, experiment.model, edge, experiment.task, experiment.ablation, scope
-    )
+
+    def run(progress: Any) -> Any:
+        options = experiment.options | {"scope": scope, "controls": True}
+        return circuits.verify(experiment.model, edge, progress=progress, **options).controls
+
     key = experiment.key("controls", edge.reader, edge.kind if scope == "edge" else None)
     return compute(key, analysis_mode()(run), button)
 
@@ -91,7 +91,7 @@ def require_sweep(experiment: Experiment) -> tuple[Sweep, str]:
     """Every edge's effect, and the lines that compute it. Stops the page until it is asked for."""
 
     def run(progress: Progress) -> Sweep:
-        return ablation.sweep(experiment.model, progress=progress, **experiment.options)
+        return circuits.sweep(experiment.model, progress=progress, **experiment.options)
 
     effects = compute(experiment.key("sweep"), run, "Ablate every edge")
     if effects is None:
@@ -144,7 +144,7 @@ def _verify_drawn(experiment: Experiment, graph: Graph) -> None:
     selected = subgraph(graph, [tuple(key) for *key, missed in edges if not missed])
 
     def run(progress: Progress) -> None:
-        verified = ablation.verify_graph(model, selected, progress=progress, **experiment.options)
+        verified = circuits.verify_graph(model, selected, progress=progress, **experiment.options)
         found = verified.edges(keys=True, data="verifications")
         work.record_verifications(model.fingerprint, {(u, v, k): x for u, v, k, x in found})
 

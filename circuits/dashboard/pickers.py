@@ -5,6 +5,7 @@ from typing import Any
 
 import streamlit as st
 
+from circuits.ablation.experiment import choose_ablation
 from circuits.core.parts import Edge, Node, parse_head
 from circuits.core.verdicts import ABLATIONS, Ablation, Cutoffs
 from circuits.dashboard import address, frame
@@ -18,7 +19,6 @@ from circuits.models.model import Weights
 from circuits.scores.measures import DEFAULT_MEASURE, MEASURES
 from circuits.scores.result import Scores
 from circuits.scores.scoring import score
-from circuits.tasks.replacement import choose_ablation
 from circuits.tasks.task import Task
 
 _QUICK_OPERATIONS = 3e11  # a few seconds on a laptop

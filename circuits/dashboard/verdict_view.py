@@ -3,7 +3,7 @@
 import pandas as pd
 import streamlit as st
 
-from circuits.ablation.edge import Verification
+from circuits.ablation.verification import Verification
 from circuits.charts import style
 from circuits.charts.ablation import controls_chart
 from circuits.charts.heatmaps import MAX_TOKENS_DRAWN, head_heatmap

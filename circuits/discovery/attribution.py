@@ -11,8 +11,9 @@ from dataclasses import dataclass
 import torch
 
 from circuits.core.progress import Progress, silent, track
-from circuits.discovery.bench import Bench
-from circuits.engine.gated import EdgeValues
+from circuits.discovery.evaluator import Evaluator
+from circuits.engine.gates import EdgeValues
+from circuits.tasks.readout import total_of
 
 EAP = (1.0,)
 EAP_IG = tuple(k / 5 for k in range(5))
@@ -26,23 +27,23 @@ class Attribution:
 
 
 def attribute(
-    bench: Bench,
+    evaluator: Evaluator,
     points: Sequence[float] = EAP_IG,
     with_kl: bool = True,
     progress: Progress = silent,
 ) -> Attribution:
-    everything = bench.wiring.edges
-    route = bench.route(everything)
+    everything = evaluator.wiring.edges
+    route = evaluator.route(everything)
     metric, kl = torch.zeros(2, *everything.shape)
-    for trial in track(bench.trials, progress, "Shortlisting edges"):
-        clean = None if points == EAP else trial.run(route, everything).changes
+    for batch in track(evaluator.batches, progress, "Shortlisting edges"):
+        clean = None if points == EAP else batch.run(route, everything).changes
         for share in points:
             with torch.enable_grad():
-                run = trial.run(route, everything, share)
-                logits = trial.logits(run.final)
-                metric += run.gradient(trial.metric(logits), clean)
+                run = batch.run(route, everything, share)
+                found = batch.readout.measure(batch.read(run.final()), kl=with_kl)
+                metric += run.gradient(total_of(found.metric), clean)
                 if with_kl:
-                    kl -= run.gradient(trial.kl(logits), clean)
-            del run, logits  # or two runs' activations would be held at once
-    count = len(points) * len(bench.task)
-    return Attribution(metric / count, kl / count / bench.scale.empty_kl)
+                    kl -= run.gradient(found.kl.sum(), clean)
+            del run, found  # or two runs' activations would be held at once
+    count = len(points) * len(evaluator.task)
+    return Attribution(metric / count, kl / count / evaluator.scale.empty_kl)

@@ -13,8 +13,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from circuits.ablation.circuit import CircuitBatch
 from circuits.core.progress import Progress, silent, track
-from circuits.discovery.bench import Bench, Trial
+from circuits.discovery.evaluator import Evaluator
 from circuits.discovery.ranking import Ranking
 
 PerCandidate = Float[Tensor, "candidate"]
@@ -27,7 +28,7 @@ _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly over 0 to 1, fro
 
 
 def learn_order(
-    bench: Bench, shortlist: Ranking, steps: int, progress: Progress = silent
+    evaluator: Evaluator, shortlist: Ranking, steps: int, progress: Progress = silent
 ) -> Ranking:
     """The shortlist, reordered. Budgets reach half its length."""
     priority = -torch.arange(1.0, len(shortlist) + 1).log()
@@ -38,7 +39,9 @@ def learn_order(
         budget = largest * (smallest / largest) ** (step * _GOLDEN % 1)
         ramp = FIRST_RAMP * (LAST_RAMP / FIRST_RAMP) ** (step / steps)
         gates = open_gates(priority, budget, ramp)
-        slope = _kl_slope(bench, bench.trials[step % len(bench.trials)], shortlist, gates)
+        slope = _kl_slope(
+            evaluator, evaluator.batches[step % len(evaluator.batches)], shortlist, gates
+        )
         priority.grad = _within_budget(slope, gates)
         optimiser.param_groups[0]["lr"] = LEARNING_RATE * min(1, 2 * (1 - step / steps))
         optimiser.step()
@@ -62,13 +65,16 @@ def _bisect(too_low: Callable[[float], bool], low: float, high: float) -> float:
     return high
 
 
-def _kl_slope(bench: Bench, trial: Trial, shortlist: Ranking, gates: PerCandidate) -> PerCandidate:
-    matrix = torch.zeros(bench.wiring.edges.shape)
+def _kl_slope(
+    evaluator: Evaluator, batch: CircuitBatch, shortlist: Ranking, gates: PerCandidate
+) -> PerCandidate:
+    matrix = torch.zeros(evaluator.wiring.edges.shape)
     matrix.view(-1)[shortlist] = gates
-    route = bench.route(matrix > 0)
+    route = evaluator.route(matrix > 0)
     with torch.enable_grad():
-        run = trial.run(route, matrix)
-        return run.gradient(trial.kl(trial.logits(run.final))).view(-1)[shortlist]
+        run = batch.run(route, matrix)
+        kl = batch.readout.measure(batch.read(run.final()), kl=True).kl
+        return run.gradient(kl.sum()).view(-1)[shortlist]
 
 
 def _within_budget(slope: PerCandidate, gates: PerCandidate) -> PerCandidate:

@@ -1,4 +1,4 @@
-"""The settings of a search and of patching. Importing this does not import torch."""
+"""The settings of a search. Importing this does not import torch."""
 
 from dataclasses import dataclass
 from numbers import Real
@@ -13,13 +13,6 @@ MAX_PROMPTS = 256
 SHORTLIST = 3000
 SIZES = (3, 5, 10, 20, 30, 50, 75, 100, 150, 200, 300, 400, 600, 800, 1000)
 SIZES_IF_SHORT = (2000, 4000, 8000)  # tried until one reaches the target
-
-SITES = {
-    "residual": "The residual stream entering each layer, at each position",
-    "attention": "Each layer's attention output, at each position",
-    "mlp": "Each MLP's output, at each position",
-    "head": "Each head's output, at all positions",
-}
 
 
 @dataclass(frozen=True)

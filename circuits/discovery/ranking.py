@@ -6,9 +6,9 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuits.core.parts import KINDS, is_head
-from circuits.engine.gated import EdgeValues
-from circuits.engine.wiring import Circuit, Wiring
+from circuits.core.parts import KINDS
+from circuits.core.wiring import Circuit, Wiring
+from circuits.engine.gates import EdgeValues
 
 Ranking = Int[Tensor, "edge"]
 """Edges, best first, as indices into the flattened (reader, writer) matrix."""
@@ -53,7 +53,7 @@ def composition_ranking(wiring: Wiring, excess: Float[Tensor, "writer reader kin
     So that circuits are connected, a head's edges from the embedding and to the logits rank with
     its best edge. MLPs come last.
     """
-    heads = [name for name in wiring.writers if is_head(name)]
+    heads = [node for node in wiring.writers if node.is_head]
     columns = torch.tensor([wiring.writer_index[head] for head in heads])
     rows = torch.tensor([[wiring.reader_index[head, kind] for kind in KINDS] for head in heads])
     between = excess.float().nan_to_num(nan=-torch.inf, neginf=-torch.inf)

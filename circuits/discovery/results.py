@@ -5,15 +5,14 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from circuits.charts import style
-from circuits.charts.discovery import curve_chart
+from circuits.core.results import Chart, Result
 from circuits.graph.build import Graph
 from circuits.graph.queries import edge_table
 from circuits.tasks.task import Task
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Evaluation:
+class Evaluation(Result):
     """A circuit and its two figures, which `graph.graph` holds along with their provenance."""
 
     graph: Graph
@@ -37,6 +36,11 @@ class Evaluation:
         """The circuit's edges, the strongest first."""
         return edge_table(self.graph)
 
+    def chart(self) -> Chart:
+        from circuits.charts.figures import chart
+
+        return chart(self.graph)
+
     def __repr__(self) -> str:
         return (
             f"<{type(self).__name__}: {self.graph.number_of_edges():,} edges, KL recovered "
@@ -52,6 +56,7 @@ class Discovery(Evaluation):
     curve: pd.DataFrame
     search: Task
     held_out: Task | None  # None if the task has only one distinct prompt
+    reference: Task | None  # the prompts whose means replaced the edges outside the circuit
 
     @property
     def judged_on(self) -> Task:
@@ -61,5 +66,7 @@ class Discovery(Evaluation):
         """Each `method`'s circuit at each `size`: its `edges`, and both figures."""
         return self.curve.copy()
 
-    def chart(self) -> style.Chart:
+    def chart(self) -> Chart:
+        from circuits.charts.discovery import curve_chart
+
         return curve_chart(self.curve, self.graph.graph["size"])

@@ -1,5 +1,6 @@
 """The search: shortlist edges, learn gates on them, grow circuits, and judge each for real."""
 
+import random
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import asdict
 from typing import NamedTuple
@@ -7,18 +8,17 @@ from typing import NamedTuple
 import pandas as pd
 from torch import Tensor
 
+from circuits.ablation.experiment import Experiment
 from circuits.core.progress import Progress, portion, track
+from circuits.core.wiring import Circuit
 from circuits.discovery.attribution import Attribution, attribute
-from circuits.discovery.bench import Bench, Figures
-from circuits.discovery.edges import caveats, circuit_record, edge_records, ranking_table
+from circuits.discovery.evaluator import Evaluator, Figures
 from circuits.discovery.gates import learn_order
 from circuits.discovery.options import SHORTLIST, SIZES, SIZES_IF_SHORT, Options
-from circuits.discovery.prompts import split
 from circuits.discovery.ranking import Ranking, composition_ranking, grow, random_ranking, rank
+from circuits.discovery.records import caveats, circuit_record, edge_records, ranking_table
 from circuits.discovery.results import Discovery
-from circuits.engine.wiring import Circuit
 from circuits.graph.build import Graph, new_graph
-from circuits.models.model import Model
 from circuits.tasks.task import Task
 
 CONTROL_SIZES = (10, 30, 100, 300, 1000)
@@ -31,31 +31,37 @@ class Found(NamedTuple):
 
 
 def search(
-    model: Model,
-    task: Task,
+    experiment: Experiment,
     options: Options,
     composition: Tensor | None,
     on_shortlist: Callable[[pd.DataFrame], None] | None,
     progress: Progress,
 ) -> Discovery:
     """`composition` is every edge's excess score, for the baseline that is chosen by it."""
+    task = experiment.task
     seen, held_out = split(task, options.max_prompts, options.seed)
-    bench = Bench(model, seen, portion(progress, 0, 0.02))
-    judge = bench if held_out is None else Bench(model, held_out, portion(progress, 0.02, 0.04))
-    scores = attribute(bench, progress=portion(progress, 0.04, 0.22))
-    ranking, length = shortlist(bench, scores), max(SHORTLIST, 3 * (options.edges or 0))
+    evaluator = Evaluator(experiment.on(seen), portion(progress, 0, 0.02))
+    judge = (
+        evaluator
+        if held_out is None
+        else Evaluator(experiment.on(held_out), portion(progress, 0.02, 0.04))
+    )
+    scores = attribute(evaluator, progress=portion(progress, 0.04, 0.22))
+    ranking, length = shortlist(evaluator, scores), max(SHORTLIST, 3 * (options.edges or 0))
     if on_shortlist is not None:
-        on_shortlist(ranking_table(bench.wiring, ranking[:length], scores))
+        on_shortlist(ranking_table(evaluator.wiring, ranking[:length], scores))
     learning = portion(progress, 0.22, 0.72)
-    ranking[:length] = learn_order(bench, ranking[:length], options.steps, learning)
-    rankings = {"gates" if options.steps else "shortlist": ranking} | plain_rankings(bench, scores)
-    found = dict(_circuits(bench, judge, rankings, options, portion(progress, 0.72, 0.88)))
+    ranking[:length] = learn_order(evaluator, ranking[:length], options.steps, learning)
+    rankings = {"gates" if options.steps else "shortlist": ranking} | plain_rankings(
+        evaluator, scores
+    )
+    found = dict(_circuits(evaluator, judge, rankings, options, portion(progress, 0.72, 0.88)))
     rows = [curve_row("discovered", size, *each[1:]) for size, each in found.items()]
     chosen = _choose(found, options)
     if options.baselines:
         comparing = portion(progress, 0.88, 1)
         rows += _baselines(judge, scores, composition, [*found], chosen, options.seed, comparing)
-    notes = _notes(task, held_out, found[chosen], options)
+    notes = _notes(experiment, held_out, found[chosen], options)
     graphs = {}
     for size, each in found.items():
         graphs[size] = _graph(judge, each, scores)
@@ -63,26 +69,43 @@ def search(
             _provenance(task, seen, held_out, options), size=size, notes=notes
         )
     graphs[chosen].graph["notes"] = _outcome(found[chosen], options) + notes
-    return Discovery(graphs[chosen], graphs, pd.DataFrame(rows), seen, held_out)
+    return Discovery(
+        graphs[chosen], graphs, pd.DataFrame(rows), seen, held_out, experiment.reference
+    )
 
 
-def shortlist(bench: Bench, scores: Attribution) -> Ranking:
+def split(task: Task, most: int, seed: int) -> tuple[Task, Task | None]:
+    """(search, held out): a seeded half each, the odd one going to the search.
+
+    Copies of a prompt stay together, so a task with one distinct prompt has none to hold out.
+    Of more than `most` prompts, a sample is used.
+    """
+    rng = random.Random(int(seed))
+    copies: dict[tuple[int, ...], list[int]] = {}
+    for row in rng.sample(range(len(task)), min(most, len(task))):
+        copies.setdefault(task.clean[row], []).append(row)
+    groups = list(copies.values())
+    search, held_out = (sorted(row for rows in groups[i::2] for row in rows) for i in (0, 1))
+    return task.take(search), task.take(held_out) if held_out else None
+
+
+def shortlist(evaluator: Evaluator, scores: Attribution) -> Ranking:
     """Every edge, by its share of all attribution to the metric plus its share of all to the KL."""
     sizes = scores.metric.abs(), scores.kl.abs()
     metric, kl = (size / size.sum().clamp(min=1e-30) for size in sizes)
-    return rank(bench.wiring, metric + kl)
+    return rank(evaluator.wiring, metric + kl)
 
 
-def plain_rankings(bench: Bench, scores: Attribution) -> dict[str, Ranking]:
+def plain_rankings(evaluator: Evaluator, scores: Attribution) -> dict[str, Ranking]:
     """The two ways in which EAP and EAP-IG rank edges."""
-    wiring = bench.wiring
+    wiring = evaluator.wiring
     return {"signed": rank(wiring, scores.metric), "absolute": rank(wiring, scores.metric.abs())}
 
 
-def best_of(bench: Bench, rankings: Mapping[str, Ranking], size: int) -> Found:
-    """The ranking whose circuit of this size recovers most KL on the bench; the first in a tie."""
-    circuits = {name: grow(bench.wiring, ranking, size) for name, ranking in rankings.items()}
-    tried = (Found(name, circuit, bench.judge(circuit)) for name, circuit in circuits.items())
+def best_of(evaluator: Evaluator, rankings: Mapping[str, Ranking], size: int) -> Found:
+    """The ranking whose circuit of this size recovers the most KL, or the first in a tie."""
+    circuits = {name: grow(evaluator.wiring, ranking, size) for name, ranking in rankings.items()}
+    tried = (Found(name, circuit, evaluator.judge(circuit)) for name, circuit in circuits.items())
     return max(tried, key=lambda each: each.figures.kl_recovered)
 
 
@@ -97,21 +120,21 @@ def curve_row(method: str, size: int, circuit: Circuit, figures: Figures) -> dic
 
 
 def _circuits(
-    bench: Bench,
-    judge: Bench,
+    evaluator: Evaluator,
+    judge: Evaluator,
     rankings: Mapping[str, Ranking],
     options: Options,
     progress: Progress,
 ) -> Iterator[tuple[int, Found]]:
     """Each size's circuit is picked on the search prompts, then judged on the held-out ones."""
-    n_edges, best = bench.wiring.n_edges, -float("inf")
+    n_edges, best = evaluator.wiring.n_edges, -float("inf")
     wanted = [*SIZES, *(SIZES_IF_SHORT if options.edges is None else [options.edges])]
     for size in track(
         sorted({min(size, n_edges) for size in wanted}), progress, "Running circuits"
     ):
         if options.edges is None and size > SIZES[-1] and best >= options.target:
             continue
-        picked = best_of(bench, rankings, size)
+        picked = best_of(evaluator, rankings, size)
         figures = judge.judge(picked.circuit)
         best = max(best, figures.kl_recovered)
         yield size, picked._replace(figures=figures)
@@ -126,7 +149,7 @@ def _choose(found: Mapping[int, Found], options: Options) -> int:
 
 
 def _baselines(
-    judge: Bench,
+    judge: Evaluator,
     scores: Attribution,
     composition: Tensor | None,
     sizes: list[int],
@@ -147,8 +170,8 @@ def _baselines(
     ]
 
 
-def _graph(judge: Bench, found: Found, scores: Attribution) -> Graph:
-    record = circuit_record(judge.model, judge.task, judge.scale, found.figures)
+def _graph(judge: Evaluator, found: Found, scores: Attribution) -> Graph:
+    record = circuit_record(judge.experiment, judge.scale, found.figures)
     edges = edge_records(judge.wiring, found.circuit.flatten().nonzero()[:, 0], scores)
     return new_graph({**record, "measure": "eap-ig", "ranking": found.source}, edges)
 
@@ -167,8 +190,10 @@ def _outcome(found: Found, options: Options) -> list[str]:
     return [f"No circuit recovered {options.target:g} of the KL. This is the best one found."]
 
 
-def _notes(task: Task, held_out: Task | None, found: Found, options: Options) -> list[str]:
-    notes = []
+def _notes(
+    experiment: Experiment, held_out: Task | None, found: Found, options: Options
+) -> list[str]:
+    task, notes = experiment.task, []
     if held_out is None:
         notes.append(
             "With one distinct prompt, none can be held out: the figures are on the prompt that "
@@ -181,4 +206,4 @@ def _notes(task: Task, held_out: Task | None, found: Found, options: Options) ->
             f"A random {options.max_prompts:,} of the {len(task):,} prompts were used. Raise the "
             "most prompts to use them all."
         )
-    return notes + caveats(task, found.figures)
+    return notes + caveats(experiment, found.figures)

@@ -1,1 +1,1 @@
-"""Tensors in, tensors out. Needs only torch, so it can be tested and timed on its own."""
+"""The one place where a model is run, and the low-rank kernels. It needs only torch."""

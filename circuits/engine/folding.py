@@ -6,7 +6,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.engine.replay import per_query_head
+from circuits.engine.attention import per_query_head
 from circuits.engine.weights import Attention
 
 Rows = Float[Tensor, "head d_head d_model"]

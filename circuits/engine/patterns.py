@@ -1,10 +1,17 @@
 """Behaviour scores: where heads attend on a start token and a block of tokens given twice."""
 
+from collections.abc import Sequence
+
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
+from circuits.core.progress import Progress, silent
+from circuits.engine.attention import Resid
+from circuits.engine.loop import LayerState, Network, forward
+
 BEHAVIOURS = ("previous_token", "current_token", "first_token", "duplicate_token", "induction")
+INDUCTION_CIRCUIT = ("previous_token", "induction")  # its two halves, which training watches
 
 
 def behaviour(
@@ -26,3 +33,20 @@ def behaviour(
     }[name]
     queries = torch.arange(first, length, device=pattern.device)
     return pattern[..., queries, queries - distance].mean(-1)
+
+
+def watch_heads(
+    network: Network,
+    tokens: Int[Tensor, "batch pos"],
+    names: Sequence[str],
+    period: int,
+    progress: Progress = silent,
+) -> tuple[Float[Tensor, "name layer head"], Resid]:
+    """Every head's named scores, averaged over the prompts, and the last layer's output."""
+
+    def scores(state: LayerState) -> Tensor:
+        patterns = state.pattern()
+        return torch.stack([behaviour(patterns, name, period) for name in names])
+
+    done = forward(network, tokens, scores, None, progress, "Finding the heads' roles")
+    return torch.stack(done.captured, 1).mean(2).cpu(), done.resid

@@ -11,7 +11,7 @@ from typing import Any, Literal
 
 import torch
 import torch.nn.functional as F
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
@@ -87,7 +87,7 @@ class Rotary:
     interleaved: bool = False  # pairs are neighbours, not the two halves
 
     def __call__(
-        self, x: Float[Tensor, "... d_head"], positions: Float[Tensor, "..."]
+        self, x: Float[Tensor, "... d_head"], positions: Int[Tensor, "..."]
     ) -> Float[Tensor, "... d_head"]:
         """`positions` broadcasts against all but the last axis of `x`."""
         angles = positions[..., None].to(self.frequencies.dtype) * self.frequencies
@@ -210,6 +210,8 @@ def map_tensors(part: Any, change: Callable[[Tensor], Tensor]) -> Any:
     """A copy of a part with `change` applied to each of its tensors."""
     if isinstance(part, Tensor):
         return change(part)
+    if hasattr(part, "_make"):
+        return part._make(map_tensors(value, change) for value in part)
     if not hasattr(part, "__dataclass_fields__"):
         return part
     return type(part)(**{name: map_tensors(value, change) for name, value in vars(part).items()})

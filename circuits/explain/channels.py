@@ -6,10 +6,9 @@ import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.charts import style
-from circuits.charts.parts import matrix_heatmap
 from circuits.core.errors import check_count
 from circuits.core.parts import Edge
+from circuits.core.results import Chart, Result
 from circuits.engine.folding import fold
 from circuits.engine.weights import map_tensors
 from circuits.explain.tokens import Table, Tables
@@ -20,7 +19,7 @@ _LISTED = 6  # tokens at each end of a channel
 
 
 @dataclass(frozen=True, repr=False)
-class Channels:
+class Channels(Result):
     """Channels are numbered from 0, strongest first. `ablations` is there if any were asked for."""
 
     edge: Edge
@@ -72,8 +71,10 @@ class Channels:
         matrix = pd.DataFrame(self.svd.coupling.numpy())
         return matrix.rename_axis(index="written_direction", columns="read_direction")
 
-    def chart(self, size: int = 64) -> style.Chart:
+    def chart(self, size: int = 64) -> Chart:
         """That matrix, for up to `size` directions a side."""
+        from circuits.charts.parts import matrix_heatmap
+
         return matrix_heatmap(self.matrix().iloc[:size, :size], "coupling", most=320)
 
     def _highest(self, values: Float[Tensor, "vocab"]) -> list[str]:

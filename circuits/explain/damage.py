@@ -2,34 +2,26 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import partial
 
 import pandas as pd
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
-from circuits.charts import style
-from circuits.charts.heatmaps import head_heatmap
-from circuits.charts.parts import scale_for
-from circuits.charts.token_views import painted_text
+from circuits.ablation.experiment import BatchRun, Columns, Experiment
 from circuits.core.errors import InputError, check_count
 from circuits.core.parts import Node, parse_head
-from circuits.core.progress import Progress, track
+from circuits.core.progress import Progress
+from circuits.core.results import Chart, Result
 from circuits.core.verdicts import Ablation
-from circuits.engine.replay import PerHead, run_layer
 from circuits.explain.losses import in_context_score, token_losses
 from circuits.explain.text import Text
-from circuits.models.model import Model
-from circuits.tasks.replacement import StandIns, stand_ins
-from circuits.tasks.task import Task
 
-_TOKENS_AT_ONCE = 768  # over the runs that share a batch
 _CONTEXT_SHOWN = 8
 
 
 @dataclass(frozen=True, repr=False)
-class Damage:
+class Damage(Result):
     """One run for each head, or a single run without a set of heads, named like `L5H1+L5H5`."""
 
     model: str
@@ -81,14 +73,19 @@ class Damage:
         check_count("count", count)
         return self.by_token(head).nlargest(count, "loss_change").reset_index(drop=True)
 
-    def chart(self, head: str | Node | None = None) -> style.Chart:
+    def chart(self, head: str | Node | None = None) -> Chart:
         """One run's change painted on the text; or, if there are several, each head's change."""
+        from circuits.charts.token_views import painted_text
+
         if head is None and len(self.runs) > 1:
             return self.head_chart()
         change = self.by_token(head).set_index("position")["loss_change"]
         return painted_text(change.reindex(range(len(self.text))), self.text.pieces, "loss change")
 
-    def head_chart(self, column: str = "loss_change") -> style.Chart:
+    def head_chart(self, column: str = "loss_change") -> Chart:
+        from circuits.charts.heatmaps import head_heatmap
+        from circuits.charts.parts import scale_for
+
         table = self.frame()
         return head_heatmap(table, column, scale_for(table[column].to_numpy()))
 
@@ -102,37 +99,22 @@ class Damage:
 
 
 def measure_damage(
-    model: Model,
-    text: Text,
-    task: Task,
-    heads: Sequence[Node] | None,
-    ablation: Ablation,
-    progress: Progress,
+    experiment: Experiment, text: Text, heads: Sequence[Node] | None, progress: Progress
 ) -> Damage:
-    """`task` is the text as a single prompt. Without `heads`, each head is ablated in turn."""
-    (batch,), network = task.batches(model), model.network
-    progress("Ablating heads", 0.0)
-    trace, replacements = model.trace(batch.tokens), stand_ins(model, [batch], ablation)(batch)
-    losses = partial(token_losses, network.unembedding, tokens=batch.tokens)
-    if heads is None:
-        runs, ablated = tuple(map(str, model.arch.heads)), []
-        masks = torch.eye(model.arch.n_heads, dtype=torch.bool, device=model.device)
-        groups = masks.split(max(1, _TOKENS_AT_ONCE // len(text)))
-        jobs = [(layer, group) for layer in range(model.arch.n_layers) for group in groups]
-        for layer, group in track(jobs, progress, "Ablating heads"):
-            rewrite = partial(_one_head_a_run, replacements, layer, group)
-            resid, _ = run_layer(network.blocks[layer], trace.resid[layer], rewrite)
-            ablated.append(losses(network.resume(resid, layer + 1)))
-    else:
-        runs, first = ("+".join(map(str, heads)),), min(heads).layer
-        rewrites = replacements.rewrites(heads)
-        ablated = [losses(network.resume(trace.resid[first], first, rewrites=rewrites))]
-    clean = losses(trace.resid[-1])[0]
-    return Damage(model.name, text, ablation, runs, clean.cpu(), torch.cat(ablated).cpu())
+    """The experiment's task is the text alone. Without `heads`, each head is ablated in turn."""
+    model = experiment.model
+    groups = [[head] for head in model.arch.heads] if heads is None else [list(heads)]
 
+    def work(run: BatchRun, share: Progress) -> Columns:
+        def losses(final: Tensor) -> Tensor:
+            return token_losses(model.network.unembedding, final.flatten(0, -3), run.batch.tokens)
 
-def _one_head_a_run(
-    replacements: StandIns, layer: int, chosen: Bool[Tensor, "run head"], written: PerHead
-) -> PerHead:
-    """Turns a batch of one prompt into a batch of runs, which share all that came before."""
-    return written + replacements.change(layer, written) * chosen[..., None, None]
+        ablated = run.ablate_each(
+            [dict.fromkeys(group, run.where) for group in groups], share, losses
+        )
+        clean = losses(run.clean.resids[model.arch.n_layers])
+        return {"losses": torch.cat([clean, ablated])[..., None]}
+
+    losses = experiment.measure(work, heads or model.arch.heads, progress)["losses"][..., 0]
+    runs = tuple("+".join(map(str, group)) for group in groups)
+    return Damage(model.name, text, experiment.ablation, runs, losses[0], losses[1:])

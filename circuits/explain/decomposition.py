@@ -11,12 +11,12 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from circuits.charts import style
-from circuits.charts.parts import matrix_heatmap
 from circuits.core.errors import InputError, check_choice, check_count
 from circuits.core.parts import Node
 from circuits.core.progress import Progress, portion
-from circuits.engine.replay import attend, raw_scores, visible
+from circuits.core.results import Chart, Result
+from circuits.engine.attention import pattern as pattern_of
+from circuits.engine.attention import project_all, raw_scores, visible
 from circuits.explain.spread import Pairs, Split, lifts, spreads
 from circuits.explain.stream import in_order, part_index, split_inputs
 from circuits.explain.text import Text
@@ -27,7 +27,7 @@ MAX_NUMBERS = 160_000_000  # parts × tokens × d_head; the reduction then takes
 
 
 @dataclass(frozen=True, repr=False)
-class Decomposition:
+class Decomposition(Result):
     """The term of parts `a` and `b` is `scale * q[a] @ k[b].T`. Soft caps apply after the sum."""
 
     model: str
@@ -111,7 +111,9 @@ class Decomposition:
         rows, columns = (np.sort(np.argsort(-np.abs(values).max(axis))[:top]) for axis in (1, 0))
         return whole.iloc[rows, columns]
 
-    def chart(self, statistic: str = "lift", top: int | None = 30) -> style.Chart:
+    def chart(self, statistic: str = "lift", top: int | None = 30) -> Chart:
+        from circuits.charts.parts import matrix_heatmap
+
         title = statistic.replace("_", " ")
         return matrix_heatmap(self.matrix(statistic, top), title, signed=statistic == "lift")
 
@@ -128,9 +130,10 @@ def decompose_head(model: Model, head: Node, text: Text, progress: Progress) -> 
     names = in_order(sides[0] | sides[1])
     nothing = resid.new_zeros(len(text), attention.d_head)  # a bias may be on one side only
     q, k = (torch.stack([side.pop(name, nothing) for name in names]) for side in sides)
-    states = attend(attention, resid)
-    scores = raw_scores(attention, states.q[0, head.head], states.k[0, head.head])
-    pattern, seen = states.pattern[0, head.head].clone(), visible(attention, len(text), q.device)
+    whole = project_all(attention, resid, torch.arange(len(text), device=resid.device))
+    own = whole.q[0, head.head], whole.k[0, head.head]
+    scores = raw_scores(attention, *own)
+    pattern, seen = pattern_of(attention, *own), visible(attention, len(text), q.device)
     progress("Measuring every pair of parts", 0.6)
     std, centred_std = spreads(q, k, seen)
     statistics = {"std": std, "lift": lifts(q, k, pattern, seen), "centred_std": centred_std}

@@ -9,12 +9,13 @@ from torch import Tensor
 
 from circuits.core.errors import InputError
 from circuits.core.progress import Progress, track
+from circuits.core.results import Result
 from circuits.engine.weights import MLP, widen
 from circuits.models.model import Model
 
 
 @dataclass(frozen=True, repr=False)
-class Erasers:
+class Erasers(Result):
     model: str
     cosines: dict[int, Float[Tensor, "neuron"]]  # by layer
 

@@ -8,9 +8,8 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.charts import style
-from circuits.charts.parts import ranked_bars
 from circuits.core.progress import Progress
+from circuits.core.results import Chart, Result
 from circuits.engine.weights import Linear, soft_cap, widen
 from circuits.explain.stream import BIAS, add_part, in_order, split_stream
 from circuits.explain.text import Text
@@ -18,7 +17,7 @@ from circuits.models.model import Model
 
 
 @dataclass(frozen=True, repr=False)
-class Attribution:
+class Attribution(Result):
     """Entry `i` of each tensor is about the token at position `i + 1`, predicted at position `i`.
 
     `centred` is each share less the part's mean share over the vocabulary, which cannot change a
@@ -64,8 +63,10 @@ class Attribution:
             table["capped_logit"] = soft_cap(self.logits, self.cap).numpy()
         return table.assign(top_part=self.matrix().idxmax().to_numpy())
 
-    def chart(self) -> style.Chart:
+    def chart(self) -> Chart:
         """The parts whose centred share, averaged over the tokens, is largest."""
+        from circuits.charts.parts import ranked_bars
+
         return ranked_bars(self.matrix().mean(axis=1).rename("mean_share"), 16)
 
 

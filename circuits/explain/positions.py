@@ -8,13 +8,11 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.charts import style
-from circuits.charts.parts import position_lines
-from circuits.charts.token_views import token_map
 from circuits.core.errors import InputError
 from circuits.core.parts import Node
+from circuits.core.results import Chart, Result
+from circuits.engine.attention import raw_scores, softmax, visible
 from circuits.engine.folding import fold
-from circuits.engine.replay import raw_scores, softmax, visible
 from circuits.engine.weights import Norm, widen
 from circuits.models.model import Model
 
@@ -22,7 +20,7 @@ COMPONENTS = 5
 
 
 @dataclass(frozen=True, repr=False)
-class PositionCircuit:
+class PositionCircuit(Result):
     """`pattern` is `W_pos QK W_posᵀ` scaled, masked (NaN) and softmaxed."""
 
     head: Node
@@ -48,12 +46,16 @@ class PositionCircuit:
         table = pd.DataFrame(self.components.numpy(), columns=names).rename_axis("position")
         return table.reset_index().melt("position", var_name="component")
 
-    def chart(self) -> style.Chart:
+    def chart(self) -> Chart:
         """The first 64 positions."""
+        from circuits.charts.token_views import token_map
+
         names = [str(position) for position in range(len(self.pattern))]
         return token_map(self.pattern, names, "attention", signed=False)
 
-    def component_chart(self) -> style.Chart:
+    def component_chart(self) -> Chart:
+        from circuits.charts.parts import position_lines
+
         return position_lines(self.component_frame(), "value", "component")
 
 

@@ -6,15 +6,14 @@ from dataclasses import dataclass
 
 import pandas as pd
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
-from circuits.charts import heatmaps, style
 from circuits.core.errors import check_choice
 from circuits.core.parts import Node
-from circuits.core.progress import Progress, portion, track
-from circuits.engine.patterns import behaviour
-from circuits.engine.replay import Resid, attend, finish_layer
+from circuits.core.progress import Progress, portion
+from circuits.core.results import Chart, Result
+from circuits.engine.patterns import watch_heads
 from circuits.explain.losses import token_losses
 from circuits.models.model import Model
 from circuits.models.vocabulary import Vocabulary
@@ -37,7 +36,7 @@ RULE = (
 
 
 @dataclass(frozen=True, repr=False)
-class Roles:
+class Roles(Result):
     """`respelled_induction` is NaN where the vocabulary has too few words spelt in two ways."""
 
     model: str
@@ -73,7 +72,9 @@ class Roles:
         repeated = table["position"] >= length - self.period
         return table.assign(block=repeated.map({False: "first", True: "repeat"}))
 
-    def chart(self, score: str = "induction") -> style.Chart:
+    def chart(self, score: str = "induction") -> Chart:
+        from circuits.charts import heatmaps, style
+
         check_choice("score", score, SCORES)
         return heatmaps.head_heatmap(self.frame(), score, style.sequential(), "attention")
 
@@ -83,13 +84,16 @@ def find_roles(model: Model, seed: int, bos: bool, progress: Progress) -> Roles:
     period = task.period or 0
     model.certify_length(task.longest)
     tokens = torch.tensor(task.clean, device=model.device)
-    scores, resid = _behaviours(model, tokens, period, portion(progress, 0, 0.5))
+    found, resid = watch_heads(model.network, tokens, _MEASURED, period, portion(progress, 0, 0.5))
+    scores = dict(zip(_MEASURED, found.flatten(1), strict=True))
     loss = token_losses(model.network.unembedding, resid, tokens).mean(0).cpu()
     scores[RESPELLED] = torch.full_like(scores["induction"], torch.nan)
     if prompts := respelled_prompts(model.vocabulary, task):
         tokens = torch.tensor(prompts, device=model.device)
-        respelled, _ = _behaviours(model, tokens, period, portion(progress, 0.5, 1))
-        scores[RESPELLED] = respelled["induction"]
+        late = portion(progress, 0.5, 1)
+        scores[RESPELLED] = watch_heads(model.network, tokens, ["induction"], period, late)[
+            0
+        ].flatten()
     return Roles(model.name, tuple(model.arch.heads), scores, loss, period, task.start_token, seed)
 
 
@@ -118,16 +122,3 @@ def _spellings(vocabulary: Vocabulary) -> list[list[int]]:
         if word.isascii() and word.isalpha():
             groups[word.lower()].append(token)
     return [group for group in groups.values() if len(group) > 1]
-
-
-def _behaviours(
-    model: Model, tokens: Int[Tensor, "batch pos"], period: int, progress: Progress
-) -> tuple[dict[str, Float[Tensor, "head"]], Resid]:
-    """Every head's scores, and the last layer's output."""
-    resid = model.network.embedding(tokens)
-    layers = []
-    for block in track(model.network.blocks, progress, "Finding the heads' roles"):
-        states = attend(block.attention, resid)
-        layers.append({name: behaviour(states.pattern, name, period).mean(0) for name in _MEASURED})
-        resid, _ = finish_layer(block, resid, states.z)
-    return {name: torch.cat([layer[name] for layer in layers]).cpu() for name in _MEASURED}, resid

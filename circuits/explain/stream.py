@@ -13,9 +13,9 @@ from torch import Tensor
 
 from circuits.core.errors import InputError
 from circuits.core.parts import EMBED, Node
-from circuits.core.progress import Progress, silent, track
-from circuits.engine.network import Network
-from circuits.engine.replay import Resid, attend, combine, project
+from circuits.core.progress import Progress, silent
+from circuits.engine.attention import Resid, combine, project
+from circuits.engine.loop import LayerState, Network, forward
 from circuits.engine.weights import Attention, Norm, widen
 
 POS = "pos"
@@ -40,23 +40,22 @@ def split_stream(
     parts = {str(EMBED): read(embedding.of_tokens(tokens[0]))}
     if embedding.positions is not None:
         parts[POS] = read(widen(embedding.positions[: tokens.shape[-1]]))
-    resid = embedding(tokens)
-    for layer, block in enumerate(track(network.blocks[:stop], progress, "Splitting the stream")):
-        attention = block.attention
-        z = attend(attention, resid).z
-        added, scale = combine(attention, z)
+
+    def split_layer(state: LayerState) -> None:
+        attention, heads = state.block.attention, state.heads
         for head, weights in enumerate(attention.output_weights()):
-            parts[str(Node(layer, head))] = read((z[0, head] / scale[0, 0]) @ weights)
+            parts[str(Node(state.layer, head))] = read(heads.written[0, head] @ weights)
         if attention.o.bias is not None:
-            add_part(parts, BIAS, read(attention.post_norm.amplify(attention.o.bias) / scale[0, 0]))
-        if block.mlp is not None:
-            output = block.mlp(resid if block.mlp.parallel else resid + added)
-            parts[str(Node.mlp(layer))] = read(output[0])
-            # In the model's own order, since Pythia's later layers magnify a last-bit change.
-            resid = output + added + resid if block.mlp.parallel else resid + added + output
-        else:
-            resid = resid + added
-    return parts, resid
+            bias = attention.post_norm.amplify(attention.o.bias).expand_as(state.resid[0])
+            if attention.post_norm.kind != "none":
+                bias = bias / combine(attention, heads.z)[1][0, 0]  # type: ignore[index]
+            add_part(parts, BIAS, read(bias))
+        if state.mlp_out is not None:
+            parts[str(Node.mlp(state.layer))] = read(state.mlp_out[0])
+
+    return parts, forward(
+        network, tokens, split_layer, stop, progress, "Splitting the stream"
+    ).resid
 
 
 def add_part(parts: Parts, name: str, value: Tensor) -> None:
@@ -125,7 +124,9 @@ class HeadInput:
         inner = self.attention.inner_norm(self.kind)
         if inner.gain is None:
             return
-        whole = _grouped(inner, project(self.attention, self.kind, self.attention.norm(resid))[0])
+        positions = torch.arange(resid.shape[-2], device=resid.device)
+        whole = project(self.attention, self.kind, self.attention.norm(resid), positions)
+        whole = _grouped(inner, whole[0])
         scale = inner.scale(whole).expand_as(whole).flatten(-2)[:, self.columns]
         for part in parts.values():
             part /= scale

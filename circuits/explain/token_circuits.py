@@ -13,11 +13,10 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from circuits.charts import style
-from circuits.charts.parts import matrix_heatmap
 from circuits.core.errors import check_count
 from circuits.core.parts import Edge, Node
 from circuits.core.progress import Progress, track
+from circuits.core.results import Chart, Result
 from circuits.engine.folding import fold
 from circuits.explain.tokens import Table, Tables, find_token
 from circuits.models.vocabulary import Vocabulary
@@ -28,7 +27,7 @@ _RANKS = 5  # a token's rank is not counted further than this
 
 
 @dataclass(frozen=True, repr=False)
-class TokenCircuit:
+class TokenCircuit(Result):
     """The matrix `left @ right.T`. `axes` says what a row's token and a column's token are.
 
     `top1` and `top5` are the shares of the vocabulary whose own column is the best, or among the
@@ -67,8 +66,10 @@ class TokenCircuit:
         table = pd.DataFrame((self.left[ids] @ self.right[ids].T).numpy(), ids, ids)
         return table.rename_axis(index=self.axes[0], columns=self.axes[1])
 
-    def chart(self, size: int = 32, seed: int = 0) -> style.Chart:
+    def chart(self, size: int = 32, seed: int = 0) -> Chart:
         """A sample, less each row's mean. A diagonal shows tokens matching themselves."""
+        from circuits.charts.parts import matrix_heatmap
+
         sample = self.sample(size, seed)
         centred = sample.sub(sample.mean(axis=1), axis=0).reset_index(drop=True)
         centred = centred.set_axis(centred.index, axis=1)

@@ -9,7 +9,8 @@ from dataclasses import replace
 
 import pandas as pd
 
-from circuits.ablation.edge import verify_edge
+from circuits.ablation.experiment import Experiment
+from circuits.ablation.verification import verify_edge
 from circuits.core.devices import analysis_mode
 from circuits.core.errors import InputError, check_choice, check_count
 from circuits.core.parts import Edge, Node, parse_head
@@ -31,7 +32,6 @@ from circuits.models.model import Model
 from circuits.scores.paths import Paths, score_paths
 from circuits.scores.scoring import check_distance
 from circuits.tasks.making import TaskLike, make_task
-from circuits.tasks.replacement import choose_ablation
 from circuits.tasks.task import Task
 
 Heads = str | Node | Iterable[str | Node]
@@ -117,7 +117,7 @@ def ablate_heads(
         )
     else:
         task = Task("text", (tokens.ids,))
-    return measure_damage(model, tokens, task, chosen, choose_ablation(task, ablation), progress)
+    return measure_damage(Experiment(model, task, ablation), tokens, chosen, progress)
 
 
 @analysis_mode()
@@ -248,10 +248,10 @@ def _ablate_channels(
 ) -> pd.DataFrame:
     for channel in chosen:
         check_count("A channel", channel, 0, len(channels.svd.strengths) - 1)
-    how, rows = choose_ablation(task, ablation), []
+    experiment, rows = Experiment(model, task, ablation), []
     parts = {"whole edge": None} | {f"channel {i}": channels.svd.projector(i) for i in chosen}
     for name, through in track(parts.items(), progress, "Ablating channels"):
-        result = verify_edge(model, channels.edge, task, how, through=through)
+        result = verify_edge(experiment, channels.edge, through=through)
         columns = "effect", "stderr", "pattern_change", "output_change", "verdict"
         rows.append({"ablated": name} | {column: getattr(result, column) for column in columns})
     return pd.DataFrame(rows).astype({"stderr": float})

@@ -12,11 +12,12 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.charts import style, token_views
 from circuits.core.errors import check_count
 from circuits.core.parts import Node
-from circuits.core.progress import Progress, track
-from circuits.engine.replay import attend, finish_layer, raw_scores, softmax, visible
+from circuits.core.progress import Progress
+from circuits.core.results import Chart, Result
+from circuits.engine.attention import raw_scores, softmax, visible
+from circuits.engine.loop import LayerState, forward
 from circuits.engine.weights import Attention, map_tensors
 from circuits.explain.text import Text
 from circuits.models.architecture import Architecture
@@ -36,7 +37,7 @@ class _Layer:
 
 
 @dataclass(frozen=True, repr=False)
-class Patterns:
+class Patterns(Result):
     model: str
     arch: Architecture
     text: Text
@@ -76,24 +77,28 @@ class Patterns:
             tables.append(pd.DataFrame(columns))
         return pd.concat(tables, ignore_index=True)
 
-    def chart(self, head: str | Node = "L0H0", corner: tuple[int, int] = (0, 0)) -> style.Chart:
+    def chart(self, head: str | Node = "L0H0", corner: tuple[int, int] = (0, 0)) -> Chart:
         """One head, with tokens on the axes: up to 64 a side, from the (query, key) `corner`."""
+        from circuits.charts import token_views
+
         self.text.check_cell(*corner)
         return token_views.token_map(
             self.pattern(head), self.text.pieces, "attention", False, corner
         )
 
-    def layer_chart(self, layer: int) -> style.Chart:
+    def layer_chart(self, layer: int) -> Chart:
         """A small map for each of the layer's heads."""
+        from circuits.charts import token_views
+
         return token_views.map_grid(self.layer(layer), self.text.pieces, "attention", signed=False)
 
 
 def record_patterns(model: Model, text: Text, progress: Progress) -> Patterns:
-    resid = model.network.embedding(text.tensor(model.device))
-    layers = []
-    for block in track(model.network.blocks, progress, "Reading the text"):
-        states = attend(block.attention, resid)
-        settings = map_tensors(block.attention, lambda weights: weights.to("meta"))
-        layers.append(_Layer(settings, states.q[0].cpu(), states.k[0].cpu()))
-        resid, _ = finish_layer(block, resid, states.z)
-    return Patterns(model.name, model.arch, text, tuple(layers))
+    def keep(state: LayerState) -> _Layer:
+        settings = map_tensors(state.block.attention, lambda weights: weights.to("meta"))
+        return _Layer(settings, *(x[0].cpu() for x in state.heads.qkv[:2]))
+
+    done = forward(
+        model.network, text.tensor(model.device), keep, None, progress, "Reading the text"
+    )
+    return Patterns(model.name, model.arch, text, tuple(done.captured))

@@ -9,7 +9,6 @@ import math
 import re
 import reprlib
 from collections.abc import Iterator
-from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
@@ -19,12 +18,11 @@ from circuits.core.parts import (
     INTO,
     KINDS,
     LOGITS,
+    Edge,
     Node,
-    all_heads,
-    is_head,
     node_fields,
-    node_order,
 )
+from circuits.core.wiring import Wiring
 from circuits.graph.build import Graph, Key, Record, new_graph
 
 MAX_HEADS = 100_000
@@ -34,44 +32,38 @@ SHAPE_FIELDS = ("n_layers", "n_heads", "parallel_attn_mlp", "d_model")
 _EDGE = re.compile(r"([a-z0-9.]+)->([a-z0-9.]+)(?:<([qkv])>)?")
 
 
-@dataclass(frozen=True)
-class _Wiring:
-    """The nodes that a model of some shape has, and the edges that can join them."""
+class _Spelling:
+    """EAP-IG's names for the nodes and edges of a model of some shape."""
 
-    names: dict[str, str]  # ours to theirs, in the order that the model computes them
-    depths: dict[str, float]
-    heads: frozenset[str]
-
-    @classmethod
-    def of(cls, shape: Record) -> "_Wiring":
-        names = {str(EMBED): "input", str(LOGITS): "logits"}
-        for head in all_heads(shape["n_layers"], shape["n_heads"]):
-            names[str(head)] = f"a{head.layer}.h{head.head}"
-            names[str(Node.mlp(head.layer))] = f"m{head.layer}"
-        names = {name: names[name] for name in sorted(names, key=node_order)}
-        depths = {name: node_order(name)[0] for name in names}
-        if shape["parallel_attn_mlp"]:  # an MLP does not read its own layer's heads
-            depths |= {str(Node.mlp(layer)): layer for layer in range(shape["n_layers"])}
-        return cls(names, depths, frozenset(filter(is_head, names)))
+    def __init__(self, shape: Record) -> None:
+        mlps = [True] * shape["n_layers"]
+        self.wiring = Wiring(shape["n_heads"], mlps, shape["parallel_attn_mlp"])
+        self.names = {str(node): _their_name(node) for node in (*self.wiring.writers, LOGITS)}
 
     def has(self, key: Key) -> bool:
-        writer, reader, kind = key
-        known = writer in self.depths and reader in self.depths and kind in self.kinds(reader)
-        return known and self.depths[writer] < self.depths[reader]
-
-    def kinds(self, reader: str) -> tuple[str, ...]:
-        return KINDS if reader in self.heads else (INTO,)
+        try:
+            edge = Edge.parse(key)
+            self.wiring.locate(edge)
+        except InputError:
+            return False
+        return edge.key == key
 
     def edges(self) -> Iterator[Key]:
-        for reader in self.names:
-            for writer in self.names:
-                if self.depths[writer] < self.depths[reader]:
-                    yield from ((writer, reader, kind) for kind in self.kinds(reader))
+        for reader in (*self.wiring.writers[1:], LOGITS):
+            kinds, target = KINDS if reader.is_head else (INTO,), str(reader)
+            for source in map(str, self.wiring.sources(reader, kinds[0])):
+                yield from ((source, target, kind) for kind in kinds)
 
     def spell(self, key: Key) -> str:
         writer, reader, kind = key
         suffix = "" if kind == INTO else f"<{kind.lower()}>"
         return f"{self.names[writer]}->{self.names[reader]}{suffix}"
+
+
+def _their_name(node: Node) -> str:
+    if node.is_head:
+        return f"a{node.layer}.h{node.head}"
+    return f"m{node.layer}" if node.is_mlp else "input" if node == EMBED else "logits"
 
 
 def is_eap(data: Any) -> bool:
@@ -85,10 +77,10 @@ def from_eap(data: Record, name: str = "The file") -> Graph:
     """The circuit in parsed JSON. A file that has scores but marks no edge gives all it scored."""
     try:
         shape = _shape(_section(data, "cfg"))
-        wiring = _Wiring.of(shape)
-        ours = {theirs: name for name, theirs in wiring.names.items()}
+        spelling = _Spelling(shape)
+        ours = {theirs: name for name, theirs in spelling.names.items()}
         nodes = dict(_marked_nodes(_section(data, "nodes"), ours))
-        listed = list(_listed_edges(_section(data, "edges"), ours, wiring))
+        listed = list(_listed_edges(_section(data, "edges"), ours, spelling))
     except InputError as error:
         raise InputError(
             f"{name} is not a sound EAP-IG graph: {error}. Mend it, or export it again."
@@ -115,20 +107,20 @@ def eap_bytes(graph: Graph) -> bytes:
         shape = _shape(graph.graph)
     except InputError as error:
         raise InputError(f"The graph cannot be exported: {error}. Build it again.") from None
-    wiring = _Wiring.of(shape)
-    strays = [node for node in graph if node not in wiring.names]
-    strays += [":".join(map(str, key)) for key in graph.edges(keys=True) if not wiring.has(key)]
+    spelling = _Spelling(shape)
+    strays = [node for node in graph if node not in spelling.names]
+    strays += [":".join(map(str, key)) for key in graph.edges(keys=True) if not spelling.has(key)]
     if strays:
         raise InputError(
             f"The graph has {strays[0]}, which a model of its shape does not. Remove it, or "
             "name the model that the graph was made from."
         )
-    small = 3 * len(wiring.names) ** 2 // 2 <= MAX_LISTED
-    keys = wiring.edges() if small else sorted(graph.edges(keys=True))
+    small = 3 * len(spelling.names) ** 2 // 2 <= MAX_LISTED
+    keys = spelling.edges() if small else sorted(graph.edges(keys=True))
     content = {
         "cfg": shape,
-        "nodes": {theirs: {"in_graph": ours in graph} for ours, theirs in wiring.names.items()},
-        "edges": {wiring.spell(key): _entry(graph.get_edge_data(*key)) for key in keys},
+        "nodes": {theirs: {"in_graph": ours in graph} for ours, theirs in spelling.names.items()},
+        "edges": {spelling.spell(key): _entry(graph.get_edge_data(*key)) for key in keys},
     }
     return json.dumps(content, allow_nan=False).encode() + b"\n"
 
@@ -172,13 +164,13 @@ def _marked_nodes(nodes: Record, ours: dict[str, str]) -> Iterator[tuple[str, Re
 
 
 def _listed_edges(
-    edges: Record, ours: dict[str, str], wiring: _Wiring
+    edges: Record, ours: dict[str, str], spelling: _Spelling
 ) -> Iterator[tuple[Key, bool, Record]]:
     for name, edge in edges.items():
         parts = _EDGE.fullmatch(name)
         writer, reader, letter = parts.groups("") if parts else ("", "", "")
         key = ours.get(writer, ""), ours.get(reader, ""), letter.upper() or INTO
-        if not wiring.has(key):
+        if not spelling.has(key):
             raise InputError(f"a model of its shape has no edge {name[:80]!r}")
         entry = edge if isinstance(edge, dict) else {}
         yield key, _flag(entry.get("in_graph"), f"in_graph of {name}"), _score(entry, name)

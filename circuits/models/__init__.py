@@ -1,1 +1,1 @@
-"""From a name, a folder or an object in memory to weights that the kernels can run."""
+"""From a name, a folder or an object in memory to weights that the engine can run."""

@@ -12,10 +12,10 @@ from transformer_lens.model_bridge.sources import build_bridge_from_module
 from circuits.core.errors import InputError, UnsupportedModelError, first_line
 from circuits.engine.weights import ACTIVATIONS, Rotary
 from circuits.models.architecture import Architecture, read_architecture
+from circuits.models.assembly import Parts, fingerprint
 from circuits.models.certify import certify
-from circuits.models.layouts import LAYOUTS
+from circuits.models.families import LAYOUTS
 from circuits.models.model import PROBE_LENGTH, Model
-from circuits.models.parts import Parts, fingerprint
 from circuits.models.vocabulary import Vocabulary
 
 
@@ -28,7 +28,7 @@ def wrap(name: str, model: Any) -> Any:
 
 
 def from_bridge(name: str, bridge: Any, vocabulary: Vocabulary) -> Model:
-    """Takes the bridge over, and certifies our replay of it."""
+    """Takes the bridge over, and certifies our engine on it."""
     bridge.eval().requires_grad_(False)
     try:
         arch = _architecture(name, bridge)
@@ -62,7 +62,7 @@ def _architecture(name: str, bridge: Any) -> Architecture:
     if config.get("scale_attn_weights") is False:
         raise UnsupportedModelError(
             f"{name} cannot be run: TransformerLens ignores scale_attn_weights=False, so our "
-            "replay cannot be checked. Its scores still work, from its folder."
+            "engine cannot be checked. Its scores still work, from its folder."
         )
     arch = read_architecture(name, config)
     embed_scale = float(getattr(bridge.embed.original_component, "embed_scale", 1.0))

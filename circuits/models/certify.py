@@ -1,4 +1,4 @@
-"""Checks our replay, layer by layer, against TransformerLens running the model itself."""
+"""Checks our engine, layer by layer, against TransformerLens running the model itself."""
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,8 +9,9 @@ from torch import Tensor, nn
 
 from circuits.core.devices import analysis_mode
 from circuits.core.errors import UnsupportedModelError
-from circuits.engine import replay
-from circuits.engine.network import Network
+from circuits.engine.attention import HeadStates, Resid, pattern, raw_scores, write
+from circuits.engine.loop import Network, Pass, run
+from circuits.engine.weights import Attention
 
 TOLERANCE = 1e-4
 ROUNDING = 3e-7  # float32's error in a score, relative to the score
@@ -48,15 +49,9 @@ class _Check:
         self.resid = resid.float().clone()
 
     def leave_heads(self, z: Tensor, hook: object) -> None:
-        block = self.network.blocks[self.layer]
-        ours = replay.attend(block.attention, self.resid)
-        theirs = z.unflatten(-1, (block.attention.n_heads, -1)) if z.ndim == 3 else z
-        theirs = theirs.transpose(1, 2)
-        # Pythia's scores reach 1e5, where rounding alone moves the pattern.
-        largest = float(replay.raw_scores(block.attention, ours.q, ours.k).abs().max())
-        step = f"the attention in layer {self.layer} (its norm, positions, scale or mask)"
-        self.compare(ours.z, theirs, step, tolerance=TOLERANCE + min(ROUNDING * largest, 0.05))
-        self.expected, _ = replay.finish_layer(block, self.resid, theirs)
+        ours = _FromTheirHeads(self, z)
+        run(self.network, [ours])
+        self.expected = ours.resid
         self.step = f"the MLP or the residual sum in layer {self.layer}"
         self.layer += 1
 
@@ -73,8 +68,8 @@ class _Check:
         error, size = float((ours - theirs).norm()), float(theirs.norm())
         if not error <= tolerance * size + floor:
             self.fail(
-                f"on {self.length} tokens, our replay of {step} differs from TransformerLens's "
-                f"run by {error / max(size, 1e-30):.2%}"
+                f"on {self.length} tokens, our run of {step} differs from TransformerLens's "
+                f"by {error / max(size, 1e-30):.2%}"
             )
 
     def fail(self, reason: str) -> None:
@@ -84,9 +79,28 @@ class _Check:
         )
 
 
+class _FromTheirHeads(Pass):
+    """One layer, which checks its heads against the model's and then goes on from the model's."""
+
+    def __init__(self, check: _Check, z: Tensor) -> None:
+        super().__init__(check.resid, start=check.layer, stop=check.layer + 1)
+        self.check, self.z = check, z
+
+    def heads(self, layer: int, attention: Attention, resid: Resid) -> HeadStates:
+        ours = super().heads(layer, attention, resid)
+        theirs = self.z.unflatten(-1, (attention.n_heads, -1)) if self.z.ndim == 3 else self.z
+        theirs, (q, k, v) = theirs.transpose(1, 2), ours.qkv
+        # Pythia's scores reach 1e5, where rounding alone moves the pattern.
+        largest = float(raw_scores(attention, q, k).abs().max())
+        step = f"the attention in layer {layer} (its norm, positions, scale or mask)"
+        for z in (ours.z, pattern(attention, q, k) @ v):  # fused, and as it is when it is read
+            self.check.compare(z, theirs, step, TOLERANCE + min(ROUNDING * largest, 0.05))
+        return write(attention, ours.qkv, theirs)
+
+
 @contextmanager
 def _in_float32(bridge: Any) -> Iterator[None]:
-    """Widens a bfloat16 model one module at a time, as our replay does."""
+    """Widens a bfloat16 model one module at a time, as our engine does."""
     stored: list[tuple[Tensor, Tensor]] = []
 
     def restore() -> None:

@@ -16,9 +16,9 @@ from circuits.core.cache import cached
 from circuits.core.errors import InputError, first_line
 from circuits.engine.weights import Attention, Embedding, Rotary, map_tensors
 from circuits.models.architecture import Architecture, Config, read_architecture, rope_settings
+from circuits.models.assembly import Parts, fingerprint
+from circuits.models.families import COMMON_SETTINGS, LAYOUTS
 from circuits.models.folders import Location, read_config, weight_files
-from circuits.models.layouts import COMMON_SETTINGS, LAYOUTS
-from circuits.models.parts import Parts, fingerprint
 from circuits.models.vocabulary import Vocabulary
 
 _PREFIX = re.compile(r"^(transformer\.|gpt_neox\.|model\.)?(decoder\.)?")

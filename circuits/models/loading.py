@@ -2,6 +2,9 @@
 
 import os
 import threading
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -23,7 +26,7 @@ ModelLike = Any
 
 Device = str | torch.device | None
 
-_BUILDING = threading.Lock()  # transformers changes global state while it builds a model
+_BUILDING = threading.Lock()
 
 
 @analysis_mode()
@@ -31,43 +34,76 @@ def load(
     model: ModelLike,
     *,
     device: Device = None,
-    dtype: str | torch.dtype = "float32",
+    dtype: str | torch.dtype | None = None,
     tokenizer: Any = None,
     progress: Progress = silent,
 ) -> Model:
-    """Loads a hub name, a folder, a `.pth` file, `toy`, or a copy of a model in memory.
+    """Loads a model, and checks the engine against it. A `Model` is returned as it is.
 
-    `dtype="bfloat16"` halves the weights' memory; the arithmetic stays float32. `tokenizer` is for
-    a model in memory that does not come with one. A `Model` is returned as it is.
+    Args:
+        model: A hub name, a folder, a `.pth` file or `toy`. Or a transformers model or a
+            `TransformerBridge`, which is copied and left as it was.
+        device: `cpu`, `cuda`, `cuda:N` or `mps`. By default it is CUDA if there is one.
+        dtype: `float32` (the default), or `bfloat16`, which halves the weights' memory. The
+            arithmetic stays float32.
+        tokenizer: For a model in memory that does not come with one.
+        progress: Called with a label and the share that is done.
     """
+    if tokenizer is not None and isinstance(model, Model | str | os.PathLike):
+        raise InputError(
+            "A tokenizer can be given only with a transformers model or a TransformerBridge. Load "
+            "the model with transformers and give that, or save the tokenizer in its folder."
+        )
     if isinstance(model, Model):
-        if device is not None and choose_device(device).type != model.device.type:
-            raise InputError(f"{model.name} is on {model.device}. Load it by name to use {device}.")
-        return model
-    chosen, precision = choose_device(device), choose_dtype(dtype)
+        return _as_asked(model, device, dtype)
+    chosen, precision = choose_device(device), choose_dtype(dtype or "float32")
     if not isinstance(model, str | os.PathLike):
-        with _BUILDING:
+        with _building():
             return load_object(model, tokenizer, chosen, precision)
     location = find(os.fspath(model), progress)
     progress("Loading the model", 0.0)
-    with _BUILDING:
+    with _building():
         loaded = load_folder(location, chosen, precision)
+    if loaded.vocabulary.tokenizer is None and not os.path.exists(hub.local_path(model)):  # noqa: PTH110
+        loaded.notes += (
+            f"The tokenizer of {loaded.name} could not be had, so it reads only token ids, and no "
+            "start token is added, which changes the numbers. If the hub has one, connect to the "
+            "network and load it again.",
+        )
+        warnings.warn(loaded.notes[-1], stacklevel=3)
     progress("Loading the model", 1.0)
     return loaded
+
+
+def _as_asked(model: Model, device: Device, dtype: str | torch.dtype | None) -> Model:
+    """A loaded model is neither moved nor converted, since others may be using it."""
+    asked = model.device if device is None else choose_device(device)
+    if asked.type != model.device.type or asked.index not in (None, model.device.index or 0):
+        raise InputError(f"{model.name} is on {model.device}. Load it by name to use {device}.")
+    if dtype is not None and choose_dtype(dtype) != model.dtype:
+        raise InputError(f"{model.name} is held in {model.dtype}. Load it by name to use {dtype}.")
+    return model
+
+
+@contextmanager
+def _building() -> Iterator[None]:
+    """Building a model changes transformers' global state, and draws random numbers."""
+    with _BUILDING, torch.random.fork_rng(devices=[]):
+        yield
 
 
 def open_weights(
     model: ModelLike,
     *,
     device: Device = None,
-    dtype: str | torch.dtype = "float32",
+    dtype: str | torch.dtype | None = None,
     progress: Progress = silent,
 ) -> Weights:
     """What scores need: a checkpoint's files where we can read them, else the loaded model."""
     if isinstance(model, Checkpoint):
         return model
     if isinstance(model, str | os.PathLike):
-        choose_dtype(dtype)
+        choose_dtype(dtype or "float32")
         chosen = choose_device(device)
         location = find(os.fspath(model), progress)
         is_pickle = isinstance(location, teaching.StateDictFile)

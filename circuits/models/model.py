@@ -1,16 +1,18 @@
 """A loaded model, and the smaller protocol that scores need from it."""
 
+import html
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Protocol
 
 import torch
-from jaxtyping import Int
-from torch import Tensor
 
 from circuits.core.errors import InputError
-from circuits.engine.network import Network, Trace
+from circuits.core.wiring import Wiring
+from circuits.engine.loop import Network
+from circuits.engine.plan import Plan, run_budget
 from circuits.engine.weights import Attention, Embedding
 from circuits.models.architecture import Architecture
 from circuits.models.vocabulary import Vocabulary
@@ -61,6 +63,29 @@ class Model:
     def context(self) -> int:
         return min(self.arch.n_ctx, MAX_TOKENS)
 
+    def _repr_html_(self) -> str:
+        arch = self.arch
+        shape = f"{arch.n_layers} layers of {arch.n_heads} heads, {arch.d_model:,} wide"
+        lines = [f"{self.name} ({arch.family}): {shape}, on {self.device}", *self.notes]
+        return "".join(f"<p>{html.escape(line)}</p>" for line in lines)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """How its matrices are stored. The arithmetic is float32."""
+        return self.attention(0).q.weight.dtype
+
+    @cached_property
+    def wiring(self) -> Wiring:
+        mlps = [block.mlp is not None for block in self.network.blocks]
+        coupled = self.attention(0).post_norm.kind != "none"
+        return Wiring(self.arch.n_heads, mlps, self.arch.parallel, coupled)
+
+    def plan(self, length: int, budget: int | None = None) -> Plan:
+        """For prompts of up to `length` tokens. The budget is by default the user's setting."""
+        arch, budget = self.arch, run_budget(self.device) if budget is None else budget
+        shape = arch.n_layers, arch.n_heads, arch.d_model, arch.d_head
+        return Plan(*shape, length, self.device, budget)
+
     def attention(self, layer: int) -> Attention:
         return self.network.blocks[layer].attention
 
@@ -79,7 +104,3 @@ class Model:
             if any(limit is not None and self._certified <= limit < length for limit in limits):
                 self.certify(length)
                 self._certified = length
-
-    def trace(self, tokens: Int[Tensor, "batch pos"], stop: int | None = None) -> Trace:
-        self.certify_length(tokens.shape[-1])
-        return self.network.trace(tokens.to(self.device), stop)

@@ -18,6 +18,7 @@ from circuits.core.progress import Progress, portion, track
 from circuits.engine import pairs
 from circuits.engine.factors import psd_root
 from circuits.engine.folding import FoldedHeads, fold
+from circuits.engine.loop import forward
 from circuits.engine.moments import Moments
 from circuits.models.model import Model
 from circuits.scores.from_weights import row_covariance
@@ -47,10 +48,12 @@ def score_calibrated(
 
 def _observe(model: Model, sample: Sample, usage: list[_Usage]) -> None:
     tokens, counted = sample
-    trace = model.trace(tokens, stop=model.arch.n_layers - 1)
-    written = torch.cat([heads.transpose(0, 1)[:, counted] for heads in trace.written])
+    last = model.arch.n_layers - 1
+    done = forward(model.network, tokens, lambda state: (state.resid, state.heads.written), last)
+    resids = [*(resid for resid, _ in done.captured), done.resid]
+    written = torch.cat([heads.transpose(0, 1)[:, counted] for _, heads in done.captured])
     for layer in range(1, model.arch.n_layers):
-        norm, resid = model.attention(layer).norm, trace.resid[layer][counted]
+        norm, resid = model.attention(layer).norm, resids[layer][counted]
         scale = norm.scale(resid)
         usage[layer].inputs.add(norm.centre(resid) / scale)
         usage[layer].written.add(written[: layer * model.arch.n_heads] / scale)

@@ -3,11 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+from circuits.core.results import Result
 from circuits.models.architecture import Architecture
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class FromModel:
+class FromModel(Result):
     model: str
     fingerprint: str
     arch: Architecture

@@ -15,13 +15,14 @@ from torch import Tensor
 from circuits.core.errors import InputError
 from circuits.core.parts import KINDS, Node, all_heads
 from circuits.core.progress import Progress, track
+from circuits.core.results import Result
 from circuits.engine.factors import product
 from circuits.engine.folding import FoldedHeads, fold
 from circuits.models.model import Weights
 
 
 @dataclass(frozen=True, repr=False)
-class Paths:
+class Paths(Result):
     reader: Node
     writers: tuple[Node, ...]
     middles: tuple[Node, ...]

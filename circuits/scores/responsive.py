@@ -1,6 +1,7 @@
 """`responsive`: the `calibrated` share, weighed by how strongly the reader responds."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from jaxtyping import Bool, Float
@@ -8,9 +9,9 @@ from torch import Tensor
 
 from circuits.core.parts import KINDS
 from circuits.core.progress import Progress, track
-from circuits.engine import replay
-from circuits.engine.edges import Gauge, Response
-from circuits.engine.weights import Attention
+from circuits.engine.attention import attend, project, split_heads
+from circuits.engine.loop import LayerState, forward
+from circuits.engine.responses import LocalEffects, Response
 from circuits.models.model import Model
 from circuits.scores.calibrated import Sample
 from circuits.scores.table import PerEdge
@@ -24,24 +25,26 @@ def responsive(
     """Each share, times the change in the reader's output for a unit change in that input."""
     generator, gains = torch.Generator().manual_seed(0), []
     for tokens, counted in track(samples, progress, "Measuring how each head responds"):
-        resids = model.trace(tokens, stop=model.arch.n_layers - 1).resid
         order = torch.randperm(int(counted.sum()), generator=generator).to(model.device)
-        layers = [_gains(model.attention(i), x, counted, order) for i, x in enumerate(resids)]
-        gains.append(torch.cat(layers, 1))
+        done = forward(model.network, tokens, partial(_gains, counted=counted, order=order))
+        gains.append(torch.cat(done.captured, 1))
     return calibrated * torch.cat(gains).mean(0).cpu()
 
 
 def _gains(
-    attention: Attention, resid: replay.Resid, counted: Bool[Tensor, "batch pos"], order: Tensor
+    state: LayerState, counted: Bool[Tensor, "batch pos"], order: Tensor
 ) -> Float[Tensor, "batch head kind"]:
     """Nudges each position by another's departure from the mean: noise shaped like real input."""
-    clean, nudged = replay.attend(attention, resid), attention.norm(resid).clone()
+    attention, clean = state.block.attention, state.heads
+    nudged = attention.norm(state.resid).clone()
+    positions = torch.arange(nudged.shape[-2], device=nudged.device)
     rows = nudged[counted]
     nudged[counted] += _NUDGE * (rows[order] - rows.mean(0))
-    gauge, changes = Gauge(attention, clean.z, counted), []
+    local, changes = LocalEffects(attention, clean.z, counted), []
     for kind in KINDS:
-        inputs = {"Q": clean.q, "K": clean.k, "V": clean.v}
-        inputs[kind] = replay.finish(attention, kind, replay.project(attention, kind, nudged))
-        moved = (replay.attend_with(attention, *inputs.values()).z - clean.z) @ gauge.basis
-        changes.append(gauge.measure(Response(None, moved[..., None, :]))[1])
+        new = split_heads(attention, kind, project(attention, kind, nudged, positions), positions)
+        z = attend(attention, clean.qkv._replace(**{kind.lower(): new}), None)
+        changes.append(
+            local.measure(Response(None, ((z - clean.z) @ local.basis)[..., None, :]))[1]
+        )
     return torch.cat(changes, -1) / _NUDGE

@@ -16,7 +16,9 @@ from circuits.scores.from_weights import score_weights
 from circuits.scores.measures import DEFAULT_MEASURE, MEASURES
 from circuits.scores.responsive import responsive
 from circuits.scores.result import Scores
+from circuits.tasks.batching import make_batches
 from circuits.tasks.making import calibration_task
+from circuits.tasks.metrics import with_metric
 from circuits.tasks.task import Task
 
 MAX_HEADS = 16_384
@@ -76,7 +78,8 @@ def _compute(
     measure = MEASURES[name]
     if task is None or not isinstance(weights, Model):
         return score_weights(weights, measure, distance, progress)
-    samples = [(batch.tokens, batch.after_first) for batch in task.batches(weights, 1024)]
+    batches = make_batches(weights, with_metric(task, "next-token"), 1024)
+    samples = [(batch.tokens, batch.after_first) for batch in batches]
     if measure.adjusts:
         values = responsive(entry_of(measure.adjusts)["values"], weights, samples, progress)
     else:

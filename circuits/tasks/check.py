@@ -7,9 +7,11 @@ import pandas as pd
 
 from circuits.core.errors import InputError
 from circuits.core.progress import Progress, silent, track
+from circuits.engine.loop import forward
 from circuits.models.model import Model
-from circuits.tasks.batching import Batch
+from circuits.tasks.batching import Batch, make_batches
 from circuits.tasks.encoding import show
+from circuits.tasks.readout import Readout
 from circuits.tasks.task import Task
 
 MOST_PROMPTS = 64
@@ -95,7 +97,7 @@ def check_ids_are_meant(model: Model, task: Task, column: str) -> None:
 def _run_sample(model: Model, task: Task, progress: Progress) -> pd.DataFrame:
     count = min(len(task), MOST_PROMPTS, max(1, MOST_TOKENS // task.longest))
     rows = [index * len(task) // count for index in range(count)]
-    batches = track(task.take(rows).batches(model, 512), progress, "Trying the task")
+    batches = track(make_batches(model, task.take(rows)), progress, "Trying the task")
     frame = pd.concat([_run(model, batch) for batch in batches]).sort_index()
     frame.insert(0, "prompt", [row + 1 for row in rows])
     return frame
@@ -113,19 +115,17 @@ def _run(model: Model, batch: Batch) -> pd.DataFrame:
         )
         if column is not None
     }
-    resid = network.resume(network.embedding(batch.tokens), 0)
-    columns["metric"] = batch.metric(network.unembedding, resid).tolist()
+    resid = forward(network, batch.tokens).resid
+    readout = Readout(batch, network.unembedding, resid[batch.read])
+    columns["metric"] = readout.metric(readout.clean).tolist()
     if batch.corrupt is not None:
-        corrupt = network.resume(network.embedding(batch.corrupt), 0)
-        columns["metric_corrupt"] = batch.metric(network.unembedding, corrupt).tolist()
+        corrupt = forward(network, batch.corrupt).resid[batch.swap().read]
+        columns["metric_corrupt"] = readout.metric(corrupt).tolist()
     columns["relative"] = [math.nan] * len(task)
     if task.answers is not None:
-        probabilities = network.unembedding(resid[batch.scored]).softmax(-1).cpu()
-        best, choices = probabilities.max(-1)
-        right, wrong = (
-            [float(row[list(ids)].sum()) for row, ids in zip(probabilities, column, strict=True)]
-            for column in (task.answers, task.wrong or task.answers)
-        )
+        logits = network.unembedding(resid[batch.cells(batch.last_tokens)])
+        best, choices = logits.softmax(-1).cpu().max(-1)
+        right, wrong = readout.answer_log_probabilities(readout.clean).exp().tolist()
         columns["answer_probability"] = right
         columns["model_says"] = [show(vocabulary, (token,)) for token in choices.tolist()]
         columns["relative"] = [

@@ -137,18 +137,6 @@ class Task:
             )
         model.certify_length(self.longest)
 
-    def batches(self, model: Model, max_tokens: int = 2048) -> Any:
-        from circuits.tasks.batching import Batch
-
-        self.check_fits(model)
-        waiting = sorted(range(len(self)), key=lambda row: -len(self.clean[row]))
-        batches = []
-        while waiting:
-            size = max(1, max_tokens // len(self.clean[waiting[0]]))
-            rows, waiting = waiting[:size], waiting[size:]
-            batches.append(Batch(self.take(rows), rows, model.device))
-        return batches
-
 
 def tokens_of(answer: int | Ids) -> Ids:
     return answer if isinstance(answer, tuple) else (answer,)

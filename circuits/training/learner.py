@@ -1,4 +1,4 @@
-"""An attention-only model and its optimiser. It runs through the same replay as every analysis."""
+"""An attention-only model and its optimiser. It runs through the same engine as every analysis."""
 
 import torch
 import torch.nn.functional as F
@@ -6,7 +6,8 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits.core.errors import InputError
-from circuits.engine.network import Network
+from circuits.engine.layouts import Whole
+from circuits.engine.loop import Network, Pass, run
 from circuits.engine.weights import Attention, Block, Embedding, Linear, Norm, Rotary, Unembedding
 from circuits.training.language import CONTEXT, TOKENS, training_batch
 from circuits.training.recipe import Recipe
@@ -43,7 +44,10 @@ class Learner:
         resid = F.embedding(tokens, embedding.tokens)
         if embedding.positions is not None:
             resid = resid + embedding.positions
-        logits = self.network.unembedding(self.network.resume(resid, 0))
+        # The fused kernel rounds differently, and a recipe must keep giving the same model.
+        done = Pass(resid, Whole.of(resid, fused=False))
+        run(self.network, [done])
+        logits = self.network.unembedding(done.resid)
         targets = tokens.masked_fill(~counted, -1).roll(-1, -1)
         loss = F.cross_entropy(logits.flatten(0, 1), targets.flatten(), ignore_index=-1)
         if not loss.isfinite():

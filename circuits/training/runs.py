@@ -23,6 +23,7 @@ from torch import Tensor
 
 from circuits.core.errors import InputError
 from circuits.core.files import write_file
+from circuits.core.results import Result
 from circuits.core.version import __version__
 from circuits.models.folders import read_json
 from circuits.models.native import check_format, native_files
@@ -46,7 +47,7 @@ _CHECKPOINT = re.compile("step-([0-9]+)")
 
 
 @dataclass(frozen=True)
-class Run:
+class Run(Result):
     """A training run as far as it has come. It is also a path, so `load` and `timeline` take it."""
 
     folder: Path

@@ -5,17 +5,17 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, reduce
 from math import nan
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pandas as pd
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.charts import style, timelines
-from circuits.charts.network import Drawing, network_chart
 from circuits.core.errors import InputError
 from circuits.core.parts import KINDS, Edge, Node, all_heads, node_fields, parse_head
+from circuits.core.results import Chart, Result
+from circuits.engine.patterns import INDUCTION_CIRCUIT
 from circuits.explain.roles import ROLE_CUTOFF
 from circuits.graph.build import Graph, new_graph
 from circuits.graph.drawing import drawing
@@ -23,8 +23,10 @@ from circuits.graph.layout import Layout, lay_out
 from circuits.graph.selection import Selection
 from circuits.scores.result import Scores
 from circuits.scores.table import cell_of, edge_at
-from circuits.training.behaviour import WATCHED
 from circuits.training.vitals import RANKS
+
+if TYPE_CHECKING:
+    from circuits.charts.timelines import Curves
 
 LEAST_RISE = 0.2  # in the best induction score, to be called a phase change
 _LASTING_EDGES, _PASSING_EDGES = 20, 10
@@ -67,7 +69,7 @@ def induction_edge(behaviour: Float[Tensor, "watched layer head"]) -> Edge | Non
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Timeline:
+class Timeline(Result):
     run: str
     measure: str
     points: tuple[Point, ...]
@@ -108,7 +110,7 @@ class Timeline:
         """One row a step. The behaviour scores are those of the best head at that step."""
         return pd.DataFrame(
             {"step": point.step, "loss": point.loss, "in_context": point.in_context}
-            | dict(zip(WATCHED, point.behaviour.amax((1, 2)).tolist(), strict=True))
+            | dict(zip(INDUCTION_CIRCUIT, point.behaviour.amax((1, 2)).tolist(), strict=True))
             | {"k_composition": point.score(self.induction_edge), "k_max": point.largest("K")}
             | {"baseline": point.scores.baseline if point.scores else nan}
             for point in self.points
@@ -128,7 +130,9 @@ class Timeline:
         heads = [str(head) for head in all_heads(*self.points[-1].shape[:2])]
         values = [torch.cat([point.behaviour, point.ranks]).flatten(1).T for point in self.points]
         index = pd.MultiIndex.from_product([self.checkpoints, heads], names=["step", "head"])
-        return pd.DataFrame(torch.cat(values).numpy(), index, [*WATCHED, *RANKS]).reset_index()
+        return pd.DataFrame(
+            torch.cat(values).numpy(), index, [*INDUCTION_CIRCUIT, *RANKS]
+        ).reset_index()
 
     def graph(self, step: int) -> Graph:
         """Those of a fixed set of edges that, at this step, outscore every pair of random heads.
@@ -147,12 +151,17 @@ class Timeline:
         graph = new_graph(scores.record(), above)
         for name in self._outline:
             best, role = point.behaviour[:, *parse_head(name)].max(0)
-            label = {"label": WATCHED[role].replace("_", "-")} if best >= ROLE_CUTOFF else {}
+            label = (
+                {"label": INDUCTION_CIRCUIT[role].replace("_", "-")} if best >= ROLE_CUTOFF else {}
+            )
             graph.add_node(name, **node_fields(name), **label)
         return graph
 
-    def chart(self, step: int | None = None) -> style.Chart:
+    def chart(self, step: int | None = None) -> Chart:
         """Everything on one step axis; or, given a step, its graph on a layout shared by all."""
+        from circuits.charts import timelines
+        from circuits.charts.network import Drawing, network_chart
+
         if step is None:
             return timelines.timeline_chart(self._curves(), self.phase_change)
         chart = network_chart(Drawing(**drawing(self.graph(step), self._layout)))
@@ -177,7 +186,9 @@ class Timeline:
     def _layout(self) -> Layout:
         return lay_out(self._outline)
 
-    def _curves(self) -> timelines.Curves:
+    def _curves(self) -> "Curves":
+        from circuits.charts import timelines
+
         table, heads = self.frame().set_index("step"), self.head_frame()
         ranks = heads.groupby("step")[list(RANKS)]
         largest = {kind: [point.largest(kind) for point in self.points] for kind in KINDS}

@@ -10,8 +10,8 @@ from filelock import FileLock, Timeout
 
 from circuits.core.errors import InputError
 from circuits.core.progress import Progress, silent
+from circuits.engine.patterns import INDUCTION_CIRCUIT, watch_heads
 from circuits.training import runs
-from circuits.training.behaviour import watch_heads
 from circuits.training.language import repeated_blocks
 from circuits.training.learner import Learner
 from circuits.training.recipe import Recipe
@@ -56,7 +56,8 @@ def train_run(
 @torch.no_grad()
 def _reading(learner: Learner) -> runs.Reading:
     tokens, period = repeated_blocks(_PROBES)
-    best = watch_heads(learner.network, tokens.to(learner.device), period).amax((1, 2))
+    scores, _ = watch_heads(learner.network, tokens.to(learner.device), INDUCTION_CIRCUIT, period)
+    best = scores.amax((1, 2))
     return (learner.step, float(learner.loss()), *best.tolist())
 
 

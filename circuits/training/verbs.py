@@ -7,11 +7,10 @@ from contextlib import nullcontext
 
 import torch
 
-from circuits.ablation.verification import EdgeLike
 from circuits.core.devices import analysis_mode, choose_device
 from circuits.core.errors import InputError, check_choice, check_count
 from circuits.core.files import PathLike
-from circuits.core.parts import Edge
+from circuits.core.parts import Edge, EdgeLike
 from circuits.core.progress import Progress, portion, silent
 from circuits.core.verdicts import ABLATIONS
 from circuits.models.hub import local_path
@@ -21,8 +20,8 @@ from circuits.scores.measures import DEFAULT_MEASURE, MEASURES
 from circuits.tasks.making import TaskLike, make_task
 from circuits.tasks.registry import built_in_name
 from circuits.tasks.task import Task
-from circuits.training.assembly import assemble, last_readable
 from circuits.training.checkpoint_jobs import Composition, Effect, Job, Vitals
+from circuits.training.points import assemble, last_readable
 from circuits.training.recipe import Recipe
 from circuits.training.runs import Run
 from circuits.training.schedule import Schedule, dask_executor

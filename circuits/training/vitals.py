@@ -10,12 +10,13 @@ from circuits.core.cache import Entry
 from circuits.core.devices import wide
 from circuits.core.errors import InputError
 from circuits.engine.folding import Rows, fold
+from circuits.engine.loop import forward
+from circuits.engine.patterns import INDUCTION_CIRCUIT, watch_heads
 from circuits.explain.losses import in_context_score, token_losses
 from circuits.models.model import Model
 from circuits.tasks.induction import induction
 from circuits.tasks.paragraphs import CALIBRATION, TASK
 from circuits.training import language
-from circuits.training.behaviour import watch_heads
 
 RANKS = ("ov_rank", "qk_rank")
 
@@ -32,7 +33,8 @@ def read_vitals(model: Model, data: str | None, seed: int, bos: bool) -> Entry:
     arch, task = model.arch, induction(model, seed, bos)
     model.certify_length(task.longest)
     repeated = torch.tensor(task.clean)
-    behaviour = watch_heads(model.network, repeated.to(model.device), task.period or 0)
+    on_device, period = repeated.to(model.device), task.period or 0
+    behaviour, _ = watch_heads(model.network, on_device, INDUCTION_CIRCUIT, period)
     if data is None:
         tokens, text = _text(model, bos) or (repeated, "random tokens, repeated")
         counted = torch.ones_like(tokens, dtype=torch.bool)
@@ -85,6 +87,6 @@ def _losses(model: Model, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "ba
     model.certify_length(tokens.shape[1])
     network, losses = model.network, []
     for batch in tokens.to(model.device).split(max(1, _BATCH_TOKENS // tokens.shape[1])):
-        resid = network.resume(network.embedding(batch), 0)
+        resid = forward(network, batch).resid
         losses.append(token_losses(network.unembedding, resid, batch).cpu())
     return torch.cat(losses)

@@ -6,17 +6,21 @@ import pytest
 import torch
 
 import circuits
+from circuits.ablation.experiment import Experiment
 from circuits.discovery.attribution import EAP, EAP_IG, attribute
-from circuits.discovery.bench import Bench
+from circuits.discovery.evaluator import Evaluator
 from circuits.engine.weights import map_tensors
-from circuits.engine.wiring import Wiring
 from tests.support import circuit_oracle
 from tests.support.patched import PatchedRun
 from tests.support.small_models import small_model, small_native
 
 
+def evaluator_of(model, task):
+    return Evaluator(Experiment(model, task))
+
+
 def keys(wiring, circuit):
-    return [wiring.key(*cell) for cell in circuit.nonzero().tolist()]
+    return [wiring.edge(*cell).key for cell in circuit.nonzero().tolist()]
 
 
 def random_circuit(wiring, density, seed=0):
@@ -28,7 +32,7 @@ def random_circuit(wiring, density, seed=0):
 
 
 def test_the_oracle_unpatched_is_the_model_and_has_the_same_edges(family, small, paired):
-    hf, wiring = small_model(family).double(), Wiring(small(family).network)
+    hf, wiring = small_model(family).double(), small(family).wiring
     run = PatchedRun(hf, paired.clean[0])
     expected = hf(torch.tensor([paired.clean[0]])).logits[0]
     torch.testing.assert_close(run.logits, expected, atol=1e-4, rtol=0)
@@ -38,51 +42,61 @@ def test_the_oracle_unpatched_is_the_model_and_has_the_same_edges(family, small,
 @pytest.mark.parametrize("which", ["paired", "unpaired"])
 def test_circuits_match_a_patched_forward_pass(family, small, which, request):
     task, hf = request.getfixturevalue(which), small_model(family).double()
-    bench = Bench(small(family), task)
-    everything, nothing = bench.judge(bench.wiring.edges), bench.judge(bench.wiring.nothing())
+    evaluator = evaluator_of(small(family), task)
+    everything, nothing = (
+        evaluator.judge(evaluator.wiring.edges),
+        evaluator.judge(evaluator.wiring.nothing()),
+    )
     assert (everything.faithfulness, everything.kl_recovered) == pytest.approx((1, 1), abs=2e-4)
     assert (nothing.faithfulness, nothing.kl_recovered) == (0, 0)
     for density in (0.12, 0.6):
-        circuit = random_circuit(bench.wiring, density)
-        expected = circuit_oracle.figures(hf, task, set(keys(bench.wiring, circuit)))
-        found = bench.judge(circuit)
+        circuit = random_circuit(evaluator.wiring, density)
+        expected = circuit_oracle.figures(hf, task, set(keys(evaluator.wiring, circuit)))
+        found = evaluator.judge(circuit)
         assert (found.faithfulness, found.kl_recovered) == pytest.approx(expected, 2e-4, 2e-4)
 
 
 def test_eap_ig_matches_its_definition(family, small, paired):
     task = paired.take([0, 1])
-    bench = Bench(small(family), task)
-    edges = keys(bench.wiring, bench.wiring.edges)
+    evaluator = evaluator_of(small(family), task)
+    edges = keys(evaluator.wiring, evaluator.wiring.edges)
     expected = circuit_oracle.attribution(small_model(family).double(), task, edges, EAP_IG)
-    found = attribute(bench).metric[bench.wiring.edges]
+    found = attribute(evaluator).metric[evaluator.wiring.edges]
     assert EAP_IG == (0, 0.2, 0.4, 0.6, 0.8)
     torch.testing.assert_close(found.double(), expected, atol=2e-5, rtol=1e-3)
 
 
 def test_eap_matches_its_definition_under_mean_ablation(small, unpaired):
-    bench = Bench(small("llama"), unpaired)
-    edges = keys(bench.wiring, bench.wiring.edges)
+    evaluator = evaluator_of(small("llama"), unpaired)
+    edges = keys(evaluator.wiring, evaluator.wiring.edges)
     expected = circuit_oracle.attribution(small_model("llama").double(), unpaired, edges, [1])
-    found = attribute(bench, EAP).metric[bench.wiring.edges]
+    found = attribute(evaluator, EAP).metric[evaluator.wiring.edges]
     torch.testing.assert_close(found.double(), expected, atol=2e-5, rtol=1e-3)
 
 
 def test_gates_of_a_sparse_circuit_have_the_oracles_gradient(family, small, paired):
     task, hf = paired.take([0]), small_model(family).double()
-    bench = Bench(small(family), task)
-    support, (trial,) = bench.wiring.connected(random_circuit(bench.wiring, 0.3)), bench.trials
+    evaluator = evaluator_of(small(family), task)
+    support, (batch,) = (
+        evaluator.wiring.connected(random_circuit(evaluator.wiring, 0.3)),
+        evaluator.batches,
+    )
     gates = support * torch.rand(support.shape, generator=torch.Generator().manual_seed(1))
-    index = {edge: number for number, edge in enumerate(keys(bench.wiring, bench.wiring.edges))}
+    index = {
+        edge: number for number, edge in enumerate(keys(evaluator.wiring, evaluator.wiring.edges))
+    }
     (ablated,), full = circuit_oracle.ablated_outputs(hf, task), PatchedRun(hf, task.clean[0])
     with torch.enable_grad():
-        run = trial.run(bench.route(support), gates)
-        found = run.gradient(trial.kl(trial.logits(run.final)))[support]
-        flat = gates[bench.wiring.edges].double().requires_grad_()
+        run = batch.run(evaluator.route(support), gates)
+        found = run.gradient(batch.readout.measure(batch.read(run.final()), kl=True).kl.sum())[
+            support
+        ]
+        flat = gates[evaluator.wiring.edges].double().requires_grad_()
         patched = PatchedRun(
             hf, task.clean[0], lambda edge, x: ablated[edge[0]].lerp(x, flat[index[edge]])
         )
         circuit_oracle.kl(task, full.logits, patched.logits).backward(inputs=[flat])
-    expected = flat.grad[support[bench.wiring.edges]]
+    expected = flat.grad[support[evaluator.wiring.edges]]
     torch.testing.assert_close(found.double(), expected, atol=1e-5, rtol=1e-3)
 
 
@@ -112,34 +126,34 @@ def shortformer_logits(weights, prompt, edges, ablated=None):
 
 def test_an_attention_only_shortformer_matches_the_textbook(paired):
     native = small_native()
-    bench = Bench(circuits.load(native, device="cpu"), paired)
-    circuit = random_circuit(bench.wiring, 0.6)
-    edges, expected = set(keys(bench.wiring, circuit)), []
+    evaluator = evaluator_of(circuits.load(native, device="cpu"), paired)
+    circuit = random_circuit(evaluator.wiring, 0.6)
+    edges, expected = set(keys(evaluator.wiring, circuit)), []
     for row, (clean, corrupt) in enumerate(zip(paired.clean, paired.corrupt, strict=True)):
         plain, ablated = shortformer_logits(native, corrupt, None)
         torch.testing.assert_close(plain, native(torch.tensor([corrupt]))[0], atol=1e-4, rtol=1e-4)
         logits, _ = shortformer_logits(native, clean, edges, ablated)
         expected.append(float(circuit_oracle.metric(paired, row, logits)))
-    assert bench.wiring.n_edges == 12 * 1 + 12 * 5 + 9
-    assert bench.judge(circuit).metric == pytest.approx(sum(expected) / 3, abs=1e-4)
+    assert evaluator.wiring.n_edges == 12 * 1 + 12 * 5 + 9
+    assert evaluator.judge(circuit).metric == pytest.approx(sum(expected) / 3, abs=1e-4)
 
 
 def test_prompts_give_the_same_in_one_batch_as_alone(small, paired):
-    together = Bench(small("mistral"), paired)
+    together = evaluator_of(small("mistral"), paired)
     circuit = random_circuit(together.wiring, 0.5)
-    alone = [Bench(small("mistral"), paired.take([row])).judge(circuit) for row in range(3)]
-    assert len(together.trials) == 1
+    alone = [evaluator_of(small("mistral"), paired.take([row])).judge(circuit) for row in range(3)]
+    assert len(together.batches) == 1
     expected = sum(figures.metric for figures in alone) / 3
     assert together.judge(circuit).metric == pytest.approx(expected, abs=1e-5)
 
 
 def test_a_pair_that_does_not_differ_still_counts(small, paired):
     task = replace(paired, corrupt=(paired.clean[0], *paired.corrupt[1:]))
-    bench = Bench(small("gpt2"), task)
-    circuit = random_circuit(bench.wiring, 0.5)
-    edges = set(keys(bench.wiring, circuit))
+    evaluator = evaluator_of(small("gpt2"), task)
+    circuit = random_circuit(evaluator.wiring, 0.5)
+    edges = set(keys(evaluator.wiring, circuit))
     expected = circuit_oracle.figures(small_model("gpt2").double(), task, edges)
-    found = bench.judge(circuit)
+    found = evaluator.judge(circuit)
     assert (found.faithfulness, found.kl_recovered) == pytest.approx(expected, 2e-4, 2e-4)
 
 
@@ -151,7 +165,8 @@ def test_bfloat16_weights_give_the_attributions_of_their_float32_copy(small_fold
         blocks=tuple(map_tensors(block, torch.Tensor.float) for block in parts.blocks),
     )
     found, expected = (
-        attribute(Bench(model, paired)).kl for model in (narrow, replace(narrow, network=widened))
+        attribute(evaluator_of(model, paired)).kl
+        for model in (narrow, replace(narrow, network=widened))
     )
     assert parts.blocks[0].attention.q.weight.dtype == torch.bfloat16
     torch.testing.assert_close(found, expected, atol=1e-5, rtol=1e-4)
@@ -161,7 +176,7 @@ def test_bfloat16_weights_give_the_attributions_of_their_float32_copy(small_fold
 def test_cuda_gives_the_cpus_numbers(family, small, small_folder, paired, unpaired):
     on_gpu = circuits.load(small_folder(family), device="cuda")
     for task in (paired, unpaired):
-        cpu, gpu = Bench(small(family), task), Bench(on_gpu, task)
+        cpu, gpu = evaluator_of(small(family), task), evaluator_of(on_gpu, task)
         circuit = random_circuit(cpu.wiring, 0.3)
         assert gpu.judge(circuit).metric == pytest.approx(cpu.judge(circuit).metric, abs=1e-4)
         torch.testing.assert_close(attribute(gpu).kl, attribute(cpu).kl, atol=1e-4, rtol=1e-3)

@@ -7,9 +7,10 @@ from circuits.core.devices import analysis_mode, shrinking
 from circuits.core.errors import InputError
 from circuits.engine import pairs, sweep
 from circuits.engine.composition import Rule, compose, z_scores
-from circuits.engine.edges import Changes
 from circuits.engine.folding import fold
-from circuits.engine.network import Network
+from circuits.engine.loop import Network, backward, forward
+from circuits.engine.replacement import Outputs
+from circuits.engine.responses import Changes
 from circuits.engine.weights import (
     MLP,
     Attention,
@@ -71,14 +72,13 @@ def scores(device, rule):
 @analysis_mode()
 def effects(device):
     model, tokens = network(device), torch.arange(24, device=device).view(2, 12)
-    trace, attentions = model.trace(tokens), [block.attention for block in model.blocks]
-    rows = torch.cat([attention.output_weights() for attention in attentions])
-    changes = Changes.of(-torch.cat(trace.written, 1).transpose(0, 1), rows, attentions[0].norm)
+    done = forward(model, tokens, lambda state: state)
+    resids = {state.layer: state.resid for state in done.captured}
+    clean = Outputs(heads={state.layer: state.heads.written for state in done.captured})
+    changes = Changes.of(model, clean, clean.map(torch.zeros_like, torch.zeros_like), tokens >= 0)
     found = [
-        sweep.layer_effects(
-            attentions[i], trace.resid[i], states, at_z, changes[: 6 * i], tokens % 12 > 0, 10**8
-        )
-        for i, states, at_z in sweep.backward(model, trace, trace.resid[-1] / 1000)
+        sweep.layer_effects(each, changes[: 6 * each.state.layer], tokens % 12 > 0, 10**8)
+        for each in backward(model, resids, done.resid / 1000, stop=1)
     ]
     return torch.cat(found, 2)
 

@@ -1,4 +1,4 @@
-"""The replay against each family's own forward pass, and files against the loaded model."""
+"""The engine against each family's own forward pass, and files against the loaded model."""
 
 import json
 import shutil
@@ -8,6 +8,7 @@ import torch
 
 import circuits
 from circuits.core.errors import UnsupportedModelError
+from circuits.engine.loop import LayerState, forward
 from circuits.models.checkpoint import Checkpoint
 from circuits.models.loading import open_weights
 from circuits.models.model import Model
@@ -17,7 +18,8 @@ TOKENS = torch.randint(256, (2, 40), generator=torch.Generator().manual_seed(0))
 
 
 def logits(model, tokens=TOKENS):
-    return model.network.unembedding(model.trace(tokens).resid[-1])
+    model.certify_length(tokens.shape[1])
+    return model.network.unembedding(forward(model.network, tokens).resid)
 
 
 def assert_same_scores(a, b, **options):
@@ -25,7 +27,7 @@ def assert_same_scores(a, b, **options):
     torch.testing.assert_close(found, expected, atol=1e-6, rtol=0, equal_nan=True)
 
 
-def test_the_replay_gives_the_models_logits(family, small):
+def test_the_engine_gives_the_models_logits(family, small):
     torch.testing.assert_close(
         logits(small(family)), small_model(family)(TOKENS).logits, atol=5e-5, rtol=0
     )
@@ -147,15 +149,13 @@ def test_the_check_is_repeated_once_past_a_sliding_window():
 def test_pythias_huge_scores_leak_nothing_to_later_tokens(real):
     from transformers import AutoModelForCausalLM
 
-    from circuits.engine.replay import attend
-
     model = real("pythia-70m")
     tokens = torch.tensor([model.vocabulary.encode("Hello, world! Pad Pad Pad")])
     module = AutoModelForCausalLM.from_pretrained(
         model.name, dtype="float32", attn_implementation="eager"
     )
 
-    pattern = attend(model.attention(5), model.trace(tokens).resid[5]).pattern
+    pattern = forward(model.network, tokens, LayerState.pattern).captured[5]
 
     assert pattern.triu(1).sum() == 0
     torch.testing.assert_close(

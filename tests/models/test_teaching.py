@@ -60,7 +60,7 @@ def dense_logits(weights, shortformer):
 
 
 def assert_runs_as(model, weights, shortformer=False):
-    logits = model.network.unembedding(model.trace(torch.tensor([TOKENS])).resid[-1])[0]
+    logits = circuits.activations(model, [TOKENS], "logits")["logits"][0]
     np.testing.assert_allclose(logits, dense_logits(weights, shortformer), rtol=1e-3, atol=1e-3)
 
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 import circuits
 from circuits import InputError
+from circuits.tasks.batching import make_batches
 from circuits.tasks.files import parse_table
 from circuits.tasks.rows import read_rows
 from tests.support.mutations import json_values, mutate
@@ -70,7 +71,7 @@ def test_damaged_files_give_a_runnable_task_or_a_message(small):
         name = rng.choice(list(samples))
         try:
             task = circuits.make_task(model, parse_table(name, mutate(samples[name], rng), {}))
-            outcomes.append(len(task.batches(model)) > 0)
+            outcomes.append(len(make_batches(model, task)) > 0)
         except InputError:
             outcomes.append(False)
     assert 200 < sum(outcomes) < 1800

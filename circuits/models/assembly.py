@@ -1,4 +1,4 @@
-"""Assembles the kernels' weights from named tensors, whether a model's or a checkpoint's."""
+"""Assembles the engine's weights from named tensors, whether a model's or a checkpoint's."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -8,7 +8,7 @@ import xxhash
 from torch import Tensor
 
 from circuits.core.errors import InputError
-from circuits.engine.network import Network
+from circuits.engine.loop import Network
 from circuits.engine.weights import (
     MLP,
     Attention,

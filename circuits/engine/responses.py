@@ -13,10 +13,12 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from circuits.core.devices import wide
-from circuits.engine import replay
+from circuits.engine import attention as heads
+from circuits.engine.attention import QKV, PerHead, Resid
 from circuits.engine.factors import psd_root
-from circuits.engine.replay import HeadStates, PerHead, Resid
-from circuits.engine.weights import Attention, Linear, Norm, widen
+from circuits.engine.loop import Source
+from circuits.engine.replacement import Outputs
+from circuits.engine.weights import Attention, Linear, widen
 
 PerEdge = Float[Tensor, "batch head writer"]
 
@@ -30,15 +32,25 @@ class Changes:
     squared_size: Float[Tensor, "writer batch pos"]
 
     @classmethod
-    def of(cls, delta: Tensor, output_weights: Tensor, norm: Norm) -> "Changes":
-        rows = norm.centre(output_weights)
+    def of(
+        cls,
+        source: Source,
+        clean: Outputs,
+        replacement: Outputs,
+        where: Bool[Tensor, "batch pos"],
+    ) -> "Changes":
+        """For every head that `clean` holds, in order, ablated at the tokens in `where`."""
+        by_layer = (replacement.heads[layer] - written for layer, written in clean.heads.items())
+        delta = torch.cat([x.transpose(0, 1) for x in by_layer]).mul_(where[..., None])
+        attentions = (source.block(layer).attention for layer in clean.heads)
+        rows = torch.cat([each.norm.centre(each.output_weights()) for each in attentions])
         weighted = delta.flatten(1, 2) @ (rows @ rows.mT)
-        return cls(delta, rows, (weighted.view_as(delta) * delta).sum(-1))
+        return cls(delta, rows, weighted.view_as(delta).mul_(delta).sum(-1))
 
     def __len__(self) -> int:
         return len(self.delta)
 
-    def __getitem__(self, writers: slice | list[int]) -> "Changes":
+    def __getitem__(self, writers: slice) -> "Changes":
         return Changes(self.delta[writers], self.rows[writers], self.squared_size[writers])
 
 
@@ -52,12 +64,14 @@ class Response(NamedTuple):
 class Readers:
     """One layer's heads on a clean batch, ready to have their inputs changed."""
 
-    def __init__(self, attention: Attention, resid: Resid, states: HeadStates) -> None:
-        self.attention, self.states = attention, states
+    def __init__(self, attention: Attention, resid: Resid, qkv: QKV) -> None:
+        self.attention, self._qkv = attention, qkv
+        self._pattern = heads.pattern(attention, qkv.q, qkv.k)
+        self._positions = torch.arange(resid.shape[-2], device=resid.device)
         self._centred = attention.norm.centre(resid)
         self._mean_square = self._centred.square().mean(-1)
         self._scale = attention.norm.scale_from(self._mean_square)
-        self._seen = replay.visible(attention, resid.shape[-2], resid.device)[:, None]
+        self._seen = heads.visible(attention, resid.shape[-2], resid.device)[:, None]
         self._normed = attention.norm(resid)
         self._inputs: dict[str, tuple[Tensor, Tensor, Tensor]] = {}
 
@@ -71,18 +85,18 @@ class Readers:
     def respond(
         self, kind: str, changes: Changes, scales: Float[Tensor, "writer batch pos"]
     ) -> Response:
-        attention, clean, count = self.attention, self.states, len(changes)
+        attention, clean, count = self.attention, self._qkv, len(changes)
         new = self._project(kind, changes, scales)  # writer batch head pos d_head
         if kind == "V":
             moved = _arranged(new.permute(1, 2, 3, 0, 4), minus=clean.v[..., None, :])
-            return Response(None, (clean.pattern @ moved.flatten(-2)).view_as(moved))
+            return Response(None, (self._pattern @ moved.flatten(-2)).view_as(moved))
         if kind == "Q":
             q, k = new.permute(1, 2, 3, 0, 4).flatten(2, 3), clean.k
         else:
             q, k = clean.q, new.permute(1, 2, 0, 3, 4).flatten(2, 3)
         length = clean.q.shape[-2]
-        scores = replay.raw_scores(attention, q, k).view(*q.shape[:2], length, count, length)
-        pattern = replay.softmax(attention, scores, self._seen).sub_(clean.pattern[..., None, :])
+        scores = heads.raw_scores(attention, q, k).view(*q.shape[:2], length, count, length)
+        pattern = heads.softmax(attention, scores, self._seen).sub_(self._pattern[..., None, :])
         return Response(pattern, (pattern.flatten(2, 3) @ clean.v).unflatten(2, (length, count)))
 
     def _project(
@@ -90,17 +104,16 @@ class Readers:
     ) -> Float[Tensor, "writer batch head pos d_head"]:
         if kind not in self._inputs:
             folded = self.attention.norm.fold(self.attention.projection(kind).weight).T
-            projected = replay.project(self.attention, kind, self._normed)
+            projected = heads.project(self.attention, kind, self._normed, self._positions)
             # What the norm's scale divides: all but the biases and any shortformer positions.
-            constant = replay.project(
-                self.attention, kind, self.attention.norm(0 * self._normed[:1])
-            )
+            nothing = self.attention.norm(0 * self._normed[:1])
+            constant = heads.project(self.attention, kind, nothing, self._positions)
             self._inputs[kind] = folded, projected, projected - constant
         folded, projected, scaled_part = self._inputs[kind]
         new = torch.addcmul(projected, scaled_part, (self._scale / scales - 1)[..., None])
         delta = (changes.delta / scales[..., None]).flatten(1, 2)
         new.view(len(delta), -1, new.shape[-1]).baddbmm_(delta, changes.rows @ folded)
-        return replay.finish(self.attention, kind, new)
+        return heads.split_heads(self.attention, kind, new, self._positions)
 
 
 def _arranged(x: Tensor, minus: Tensor) -> Tensor:
@@ -108,7 +121,7 @@ def _arranged(x: Tensor, minus: Tensor) -> Tensor:
     return torch.sub(x, minus, out=x.new_empty(x.shape))
 
 
-class Gauge:
+class LocalEffects:
     """Measures responses. It works in a basis of `z` where length is that of the head's output."""
 
     def __init__(
@@ -120,23 +133,22 @@ class Gauge:
         self._row_weights = (counted / (2 * counted.sum(-1, keepdim=True)))[:, None, :, None]
         self._weights = counted[:, None, :, None].to(z)
         if attention.post_norm.kind != "none":
-            self._weights = self._weights / replay.combine(attention, z)[1].square()
+            self._weights = self._weights / heads.combine(attention, z)[1].square()  # type: ignore[union-attr]
         self._size = self._length((z @ self.basis)[..., None, :])
 
-    def rebase(self, attention: Attention, states: HeadStates) -> tuple[Attention, HeadStates]:
-        """The same heads with `v` in the gauge's basis, so that responses come out in it."""
+    def rebase(self, attention: Attention, qkv: QKV) -> tuple[Attention, QKV]:
+        """The same heads with `v` in that basis, so that responses come out in it."""
 
         def turned(values: Tensor) -> Tensor:
             by_head = widen(values).view(-1, attention.d_head, values[0].numel())
-            return (self.basis.mT @ replay.per_query_head(attention, by_head)).flatten(0, 1)
+            return (self.basis.mT @ heads.per_query_head(attention, by_head)).flatten(0, 1)
 
         bias = attention.v.bias
         v = Linear(turned(attention.v.weight), None if bias is None else turned(bias)[:, 0])
-        moved = replace(states, v=states.v @ self.basis, z=states.z @ self.basis)
-        return replace(attention, v=v), moved
+        return replace(attention, v=v), qkv._replace(v=qkv.v @ self.basis)
 
     def rebase_gradient(self, gradient: PerHead) -> PerHead:
-        """The gradient at `z`, for inner products with changes in the gauge's basis."""
+        """The gradient at `z`, for inner products with changes in that basis."""
         return gradient @ torch.linalg.pinv(self._root, rtol=1e-6).mT.to(gradient)
 
     def measure(self, response: Response) -> tuple[PerEdge, PerEdge]:

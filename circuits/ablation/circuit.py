@@ -1,0 +1,103 @@
+"""A batch made ready for running circuits on: only the circuit's edges carry the clean prompt."""
+
+from collections.abc import Iterator, Sequence
+
+from torch import Tensor
+
+from circuits.ablation.experiment import Experiment
+from circuits.core.errors import UnsupportedModelError
+from circuits.core.parts import Edge, Part
+from circuits.core.progress import Progress, silent, track
+from circuits.core.wiring import Circuit
+from circuits.engine.gates import CircuitPass, EmptyCircuit, Route
+from circuits.engine.layouts import Window
+from circuits.engine.loop import run
+from circuits.engine.plan import Plan
+from circuits.models.memory import check_memory
+from circuits.tasks.batching import Batch, make_batches
+from circuits.tasks.readout import Final
+
+
+class CircuitBatch:
+    """With `names`, gates may have an axis in front, with one gate for each of those positions."""
+
+    def __init__(
+        self,
+        experiment: Experiment,
+        plan: Plan,
+        batch: Batch,
+        names: Sequence[str] | None = None,
+        last: bool = False,
+    ) -> None:
+        """`last` also runs each prompt's last token, where the metric does not read it."""
+        model, self.batch = experiment.model, batch
+        groups = None if names is None else batch.name_indices(names)
+        self.window = Window(experiment.window(batch, last), groups)
+        clean = experiment.prepare(plan, batch, model.wiring.writers, self.window)
+        self.network, self.readout = model.network, clean.readout
+        embed, self.clean = clean.clean.resids[0], clean.clean.resids[model.arch.n_layers]
+        self.empty = EmptyCircuit(self.network, self.window, embed, clean.replacement, clean.where)
+
+    def run(self, route: Route, gates: Tensor, share: float = 1.0) -> CircuitPass:
+        done = CircuitPass(route, gates, self.empty, share)
+        run(self.network, [done])
+        return done
+
+    def read(self, final: Tensor) -> Final:
+        return self.window.read(final, self.batch.read)
+
+
+def route(experiment: Experiment, support: Circuit) -> Route:
+    """What to compute for gates that are open only within `support`, at any position."""
+    model = experiment.model
+    anywhere = support.view(-1, *support.shape[-2:]).any(0)
+    return Route(model.wiring, anywhere, experiment.ablation == "resample", model.device)
+
+
+def circuit_of(
+    experiment: Experiment,
+    keep: Sequence[Part],
+    remove: Sequence[Part],
+    names: Sequence[str] | None,
+) -> Circuit:
+    """The edges in `keep`, less those in `remove` and those out of its nodes.
+
+    With `names`, it has an axis in front for those positions.
+    """
+    wiring = experiment.model.wiring
+    circuit = wiring.nothing().repeat(len(names or [0]), 1, 1)
+    for parts, value in ((keep, True), (remove, False)):
+        for what, position in parts:
+            at = slice(None) if position is None or names is None else names.index(position)
+            if isinstance(what, Edge):
+                circuit[at, *wiring.locate(what)] = value
+            else:
+                circuit[at, :, wiring.writer_index[what]] = value
+    return circuit[0] if names is None else circuit
+
+
+def circuit_batches(
+    experiment: Experiment,
+    plan: Plan,
+    names: Sequence[str] | None = None,
+    last: bool = False,
+    progress: Progress = silent,
+) -> Iterator[CircuitBatch]:
+    """All of the task's prompts, holding one batch at a time."""
+    check_can_run_circuits(experiment, plan.circuit_bytes * plan.length)
+    batches = make_batches(experiment.model, experiment.task, plan.circuit_tokens)
+    for batch in track(batches, progress, "Running the prompts"):
+        yield CircuitBatch(experiment, plan, batch, names, last)
+
+
+def check_can_run_circuits(experiment: Experiment, needed: int) -> None:
+    """Refuses, before any work, a model that has no full graph or a task too large for memory."""
+    model, task = experiment.model, experiment.task
+    attention = model.attention(0)
+    if attention.post_norm.kind != "none" and attention.o.bias is not None:
+        raise UnsupportedModelError(
+            f"{model.name} adds a bias between its heads and the norm that follows them, so its "
+            "layers are not sums of heads. Use another model."
+        )
+    what = f"Running circuits on these {len(task):,} prompts of up to {task.longest:,} tokens"
+    check_memory(needed, model.device, what, "Use fewer or shorter prompts.")

@@ -1,0 +1,290 @@
+"""An experiment: a model, a task, and what replaces an ablated part. Every ablation starts here."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, cast
+
+import torch
+from jaxtyping import Bool
+from torch import Tensor
+
+from circuits.ablation.means import Means
+from circuits.core.devices import shrinking
+from circuits.core.errors import InputError, check_choice
+from circuits.core.parts import Node, Part
+from circuits.core.progress import Progress, shares, silent, track
+from circuits.core.verdicts import ABLATIONS, Ablation
+from circuits.engine.layouts import Layout, Whole, Window
+from circuits.engine.loop import Capture, LayerState, Pass, forward, run
+from circuits.engine.plan import Plan, run_budget
+from circuits.engine.replacement import AblatedPass, Outputs, Site, first_layer
+from circuits.models.memory import check_memory
+from circuits.models.model import Model
+from circuits.tasks.batching import Batch, make_batches
+from circuits.tasks.making import TaskLike, make_task
+from circuits.tasks.positions import find_position
+from circuits.tasks.readout import Final, Readout
+from circuits.tasks.task import Task
+
+Sites = Mapping[Site, Tensor]
+"""What is replaced in one run, each at the tokens of its mask."""
+Columns = dict[str, Tensor]
+"""Measurements by name. The last axis of each is the prompts'."""
+
+_WORTH_A_WINDOW = 0.8  # of a batch's padded tokens
+
+
+def choose_ablation(task: Task, ablation: str | None, reference: object = None) -> Ablation:
+    """The default is `resample` where the task has pairs and there is no reference, else `mean`."""
+    if ablation is None:
+        return "mean" if task.corrupt is None or reference is not None else "resample"
+    check_choice("ablation", ablation, ABLATIONS)
+    if ablation == "resample" and task.corrupt is None:
+        raise InputError(
+            f"The task {task.name} has no corrupt prompts to resample from. "
+            "Give each prompt one, or use the ablation mean or zero."
+        )
+    if reference is not None and ablation != "mean":
+        raise InputError(
+            f"Reference prompts give the mean that replaces a part, so {ablation} ablation has no "
+            "use for them. Use the ablation mean, or leave them out."
+        )
+    return cast(Ablation, ablation)
+
+
+@dataclass(frozen=True)
+class BatchRun:
+    """One batch's clean run, and what would replace each node's output in it."""
+
+    model: Model
+    plan: Plan
+    batch: Batch
+    layout: Layout
+    clean: Outputs
+    replacement: Outputs
+    where: Tensor  # the tokens at which the ablation applies
+    readout: Readout
+
+    def mask(self, position: str | None = None) -> Tensor:
+        return self.where & self.layout.select(self.batch.at(position))
+
+    def sites(self, parts: Iterable[Part]) -> Sites:
+        masks: dict[Site, Tensor] = {}
+        for what, position in parts:
+            masks[what] = self.mask(position) | masks.get(what, False)
+        return masks
+
+    def ablate(self, sites: Sites, stop: int | None = None, capture: Capture | None = None) -> Pass:
+        """A finished run in which all of `sites` are replaced together."""
+        network = self.model.network
+        done = AblatedPass(network, self.layout, self.clean, self.replacement, sites, stop, capture)
+        run(network, [done])
+        return done
+
+    def read(self, final: Tensor) -> Final:
+        return self.layout.read(final, self.batch.read)
+
+    def metric(self, final: Tensor) -> Tensor:
+        return self.readout.metric(self.read(final))
+
+    def ablate_each(
+        self,
+        runs: Sequence[Sites],
+        progress: Progress = silent,
+        measure: Callable[[Tensor], Tensor] | None = None,
+    ) -> Tensor:
+        """A measure of each run's last output, by default the metric, with the runs' axis first.
+
+        Runs that first differ in the same layer go side by side, and share all that they can.
+        """
+        by_layer, depth = defaultdict(list), self.model.arch.n_layers
+        for index, sites in enumerate(runs):
+            by_layer[min(first_layer(site, depth) for site in sites)].append(index)
+        size = self.plan.runs_at_once(self.where.numel())
+        groups = [
+            each[at : at + size] for each in by_layer.values() for at in range(0, len(each), size)
+        ]
+        nowhere, results = torch.zeros_like(self.where), {}
+        for group in track(groups, progress, "Running ablations"):
+            used = dict.fromkeys(site for index in group for site in runs[index])
+            masks = {
+                site: torch.stack([runs[i].get(site, nowhere) for i in group]) for site in used
+            }
+            final = self.ablate(masks).final()
+            results |= dict(zip(group, (measure or self.metric)(final), strict=True))
+        return torch.stack([results[index] for index in range(len(runs))])
+
+
+class Experiment:
+    def __init__(
+        self, model: Model, task: Task, ablation: str | None = None, reference: Task | None = None
+    ) -> None:
+        self.model, self.task, self.reference = model, task, reference
+        self.ablation = choose_ablation(task, ablation, reference)
+        task.check_fits(model)
+        self._means: Means | None = None
+
+    @classmethod
+    def of(
+        cls,
+        model: Model,
+        task: TaskLike,
+        ablation: str | None = None,
+        reference: TaskLike = None,
+        seed: int = 0,
+        bos: bool = True,
+    ) -> "Experiment":
+        """From whatever names the task and the reference prompts."""
+        made = make_task(model, task, seed=seed, bos=bos)
+        if reference is not None:  # only its prompts are used
+            reference = make_task(model, reference, seed=seed, bos=bos, metric="next-token")
+        return cls(model, made, ablation, reference)
+
+    def on(self, task: Task) -> "Experiment":
+        """The same ablation on other prompts."""
+        return Experiment(self.model, task, self.ablation, self.reference)
+
+    def record(self) -> dict[str, Any]:
+        """What a result stores, to say which experiment it came from."""
+        record = self.task.record() | {"ablation": self.ablation}
+        if self.reference is not None:
+            record |= {"reference": self.reference.name, "reference_digest": self.reference.digest}
+        return record
+
+    def check(self, part: Part) -> Part:
+        """The part, if the model has it, with its position spelt as the task spells it."""
+        self.model.wiring.check(part.what)
+        return part if part.at is None else part._replace(at=find_position(self.task, part.at))
+
+    def measure(
+        self,
+        work: Callable[[BatchRun, Progress], Columns],
+        writers: Collection[Node],
+        progress: Progress = silent,
+        window: bool = False,
+    ) -> Columns:
+        """`work`'s measurements of every batch, on the CPU and in the order of the task's prompts.
+
+        `writers` are the nodes whose outputs it may replace. With `window`, only the tokens that
+        can change are run again, where that saves enough; `work` then cannot read patterns.
+        """
+        columns: Columns = {}
+
+        def gather(done: BatchRun, share: Progress) -> None:
+            self.gather(columns, done.batch, work(done, share))
+
+        self.within_memory(lambda plan: self.visit(plan, gather, writers, progress, window))
+        return columns
+
+    def gather(self, columns: Columns, batch: Batch, found: Columns) -> None:
+        """Puts one batch's measurements in their places among the whole task's."""
+        for name, values in found.items():
+            if name not in columns:
+                columns[name] = values.new_empty((*values.shape[:-1], len(self.task)), device="cpu")
+            columns[name][..., batch.rows] = values.cpu()
+
+    def within_memory(self, work: Callable[[Plan], Any]) -> Any:
+        """Refuses prompts that cannot fit, and tries smaller batches if a device runs out."""
+        model, length = self.model, self.task.longest
+        what = f"Ablating on a prompt of {length:,} tokens"
+        needed = model.plan(length).token_bytes * length
+        check_memory(needed, model.device, what, "Use shorter prompts.")
+        return shrinking(lambda budget: work(model.plan(length, budget)), run_budget(model.device))
+
+    def visit(
+        self,
+        plan: Plan,
+        work: Callable[[BatchRun, Progress], None],
+        writers: Collection[Node],
+        progress: Progress,
+        window: bool = False,
+    ) -> None:
+        batches = make_batches(self.model, self.task, plan.batch_tokens)
+        for batch, share in shares(batches, progress):
+            share("Running the prompts", 0.0)
+            inside = self.window(batch, last=True) if window else None
+            small = inside is not None and inside.sum() < _WORTH_A_WINDOW * inside.numel()
+            layout = Window(inside) if inside is not None and small else None
+            work(self.prepare(plan, batch, writers, layout), share)
+
+    def window(self, batch: Batch, last: bool = False) -> Bool[Tensor, "sequence pos"]:
+        return batch.window({"zero": 0, "mean": 1, "resample": None}[self.ablation], last)
+
+    def prepare(
+        self,
+        plan: Plan,
+        batch: Batch,
+        writers: Collection[Node],
+        window: Window | None = None,
+        streams: bool = False,
+    ) -> BatchRun:
+        """`streams` also keeps the pair's residual stream, and allows a window to start late."""
+        network, writers = self.model.network, frozenset(writers)
+        positions = torch.arange(batch.tokens.shape[1], device=batch.device)
+        layout = Whole(positions) if window is None else window
+        clean, count = Outputs(), self._prepare_means(batch, writers)
+
+        def capture(state: LayerState) -> None:
+            clean.resids[state.layer] = layout.select(state.resid)
+            clean.add(state, writers, layout)
+            if window is not None:
+                window.remember(state.layer, state.heads.qkv)
+            if count is not None:
+                count(state)
+
+        final = forward(network, batch.tokens, capture).resid
+        clean.resids[network.n_layers] = layout.select(final)
+        where = batch.after_first if self.ablation == "mean" else batch.real
+        if self.ablation == "resample":
+            replacement = self._resampled(batch, writers, layout, streams)
+        elif self._means is not None:
+            replacement = self._means.at(batch, layout)
+        else:
+            replacement = clean.map(_zero, _zero)
+        readout = Readout(batch, network.unembedding, final[batch.read])
+        return BatchRun(
+            self.model, plan, batch, layout, clean, replacement, layout.select(where), readout
+        )
+
+    def _prepare_means(self, batch: Batch, writers: frozenset[Node]) -> Capture | None:
+        """Takes the means, unless they will come from this batch's own clean run."""
+        known = self._means is not None and self._means.complete and writers <= self._means.writers
+        if self.ablation != "mean" or known:
+            return None
+        prompts = self.task if self.reference is None else self.reference
+        self._means = Means(self.task, prompts, writers)
+        if self.reference is None and len(batch) == len(prompts):
+            return self._means.counter(batch)
+        self._means.take(self.model)
+        return None
+
+    def _resampled(
+        self, batch: Batch, writers: frozenset[Node], layout: Layout, streams: bool
+    ) -> Outputs:
+        """Each pair runs as it is, and is then lined up with its prompt."""
+        assert batch.corrupt is not None
+        network, lined_up = self.model.network, batch.lined_up
+        embed = network.embedding(batch.corrupt)
+        whole = streams or lined_up is not None
+        embed, own = (embed, None) if whole else (layout.select(embed), layout)
+        pair = Outputs({0: embed})
+
+        def capture(state: LayerState) -> None:
+            pair.add(state, writers, None)
+            if streams:
+                pair.resids[state.layer] = state.resid
+
+        stop = None if streams else 1 + max((node.layer for node in writers), default=-1)
+        run(network, [Pass(embed, own, stop=stop, capture=capture)])
+        if lined_up is None:
+            return pair.map(layout.select, layout.select_heads) if whole else pair
+        rows = torch.arange(len(lined_up), device=lined_up.device)[:, None]
+        return pair.map(
+            lambda x: layout.select(x[rows, lined_up]),
+            lambda x: layout.select_heads(x[rows, :, lined_up].transpose(1, 2)),
+        )
+
+
+def _zero(x: Tensor) -> Tensor:
+    return x.new_zeros(()).expand_as(x)

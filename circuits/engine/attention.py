@@ -1,0 +1,198 @@
+"""The arithmetic of one layer's heads: projections, attention, and what they write.
+
+These are pure functions of weights and activations, so threads can share a model. Tokens are always
+on the last axis but one, and heads on the axis before it. Any axes in front are carried along.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+import torch.nn.functional as F
+from jaxtyping import Bool, Float, Int
+from torch import Tensor
+
+from circuits.core.parts import KINDS
+from circuits.engine.weights import Attention, soft_cap, widen
+
+Resid = Float[Tensor, "... token d_model"]
+PerHead = Float[Tensor, "... _head _token d_head"]
+Positions = Int[Tensor, "token"]
+Heads = Int[Tensor, "_chosen"]
+"""Some of a layer's heads, distinct and in rising order."""
+
+
+class QKV(NamedTuple):
+    """Queries and keys are normed and rotated. Grouped keys and values are repeated by head."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+
+
+@dataclass(frozen=True)
+class HeadStates:
+    """A head's output is `written @ attention.output_weights()[head]`. Ablations replace that."""
+
+    qkv: QKV
+    z: Tensor
+    written: Tensor  # `z`, over the scale of any norm that follows the sum of heads
+    added: Tensor  # to the residual stream, by all the heads and the layer's bias
+
+
+def project(
+    attention: Attention, kind: str, normed: Resid, positions: Positions
+) -> Float[Tensor, "... token width"]:
+    """The linear step from the normed input to all heads' q, k or v."""
+    return attention.projection(kind)(_with_positions(attention, kind, normed, positions))
+
+
+def split_heads(
+    attention: Attention,
+    kind: str,
+    projected: Float[Tensor, "... token width"],
+    positions: Positions,
+) -> PerHead:
+    """A projection by head, after any norm on q or k and any rotary positions."""
+    norm = attention.inner_norm(kind)
+    if norm.gain is not None:
+        projected = norm(projected.unflatten(-1, (-1, len(norm.gain)))).flatten(-2)
+    by_head = projected.unflatten(-1, (-1, attention.d_head)).transpose(-2, -3)
+    return per_query_head(attention, _rotate(attention, kind, by_head, positions))
+
+
+def project_all(attention: Attention, resid: Resid, positions: Positions) -> QKV:
+    """Every head reads the same residual stream."""
+    normed = attention.norm(resid)
+    projected = ((kind, project(attention, kind, normed, positions)) for kind in KINDS)
+    return QKV(*(split_heads(attention, kind, x, positions) for kind, x in projected))
+
+
+def project_each(
+    attention: Attention,
+    kind: str,
+    heads: Heads,
+    inputs: Float[Tensor, "... chosen token d_model"],
+    positions: Positions,
+) -> PerHead:
+    """Each of `heads` reads an input of its own, even where a group of heads shares its weights."""
+    normed = attention.norm(inputs)
+    linear, norm, width = attention.projection(kind), attention.inner_norm(kind), attention.d_head
+    if norm.gain is not None and len(norm.gain) != width:  # its scale is taken over all heads
+        every = split_heads(attention, kind, project(attention, kind, normed, positions), positions)
+        return every[..., torch.arange(len(heads), device=heads.device), heads, :, :]
+    weight = linear.weight.unflatten(0, (-1, width))
+    groups = heads // (attention.n_heads // len(weight))
+    weight = weight[groups] if len(weight) < attention.n_heads else some_heads(weight, heads)
+    x = _with_positions(attention, kind, normed, positions) @ widen(weight).mT
+    if linear.bias is not None:
+        x = x + linear.bias.view(-1, 1, width)[groups]
+    return _rotate(attention, kind, norm(x), positions)
+
+
+def _with_positions(attention: Attention, kind: str, normed: Resid, positions: Positions) -> Resid:
+    """A shortformer adds its position embeddings to the inputs of q and k alone."""
+    plain = attention.positions is None or kind == "V"
+    return normed if plain else normed + attention.positions[positions]  # type: ignore[index]
+
+
+def _rotate(attention: Attention, kind: str, x: PerHead, positions: Positions) -> PerHead:
+    return x if attention.rotary is None or kind == "V" else attention.rotary(x, positions)
+
+
+def per_query_head(
+    attention: Attention, x: Float[Tensor, "*batch group rows columns"]
+) -> Float[Tensor, "*batch head rows columns"]:
+    repeats = attention.n_heads // x.shape[-3]
+    return x if repeats == 1 else x.repeat_interleave(repeats, dim=-3)
+
+
+def some_heads(
+    x: Float[Tensor, "*batch head rows columns"], heads: Heads | None
+) -> Float[Tensor, "*batch chosen rows columns"]:
+    """All of the heads, or None for them, need no copy."""
+    return x if heads is None or len(heads) == x.shape[-3] else x.index_select(-3, heads)
+
+
+def put_heads(x: PerHead, heads: Heads, new: PerHead) -> PerHead:
+    """A copy of `x` with these heads replaced. `new` may have more leading axes."""
+    lead = torch.broadcast_shapes(x.shape[:-3], new.shape[:-3])
+    return x.expand(*lead, -1, -1, -1).index_copy(-3, heads, new.expand(*lead, -1, -1, -1))
+
+
+def sees(attention: Attention, distance: Int[Tensor, "*cells"]) -> Bool[Tensor, "*cells"]:
+    """Whether a query may attend to a key this far before it. Scores never decide the mask."""
+    causal = distance >= 0
+    return causal if attention.window is None else causal & (distance < attention.window)
+
+
+def visible(attention: Attention, length: int, device: torch.device) -> Bool[Tensor, "query key"]:
+    positions = torch.arange(length, device=device)
+    return sees(attention, positions[:, None] - positions)
+
+
+def raw_scores(
+    attention: Attention, q: Float[Tensor, "... query d_head"], k: Float[Tensor, "... key d_head"]
+) -> Float[Tensor, "... query key"]:
+    """Scaled q·k, before the soft cap and the mask."""
+    return (q @ k.mT).mul_(attention.scale)
+
+
+def softmax(
+    attention: Attention, scores: Float[Tensor, "*cells"], seen: Bool[Tensor, "..."]
+) -> Float[Tensor, "*cells"]:
+    """The pattern from raw scores whose last axis is the key. Overwrites `scores`."""
+    # Only −∞ is a safe mask: Pythia's real scores reach −170,000.
+    mask = torch.zeros_like(seen, dtype=scores.dtype).masked_fill_(~seen, -torch.inf)
+    return soft_cap(scores, attention.cap).add_(mask).softmax(-1)
+
+
+def pattern(
+    attention: Attention, q: Float[Tensor, "... pos d_head"], k: Float[Tensor, "... pos d_head"]
+) -> Float[Tensor, "... pos pos"]:
+    """The attention pattern of whole prompts."""
+    seen = visible(attention, q.shape[-2], q.device)
+    return softmax(attention, raw_scores(attention, q, k), seen)
+
+
+def attend(
+    attention: Attention, qkv: QKV, seen: Bool[Tensor, "... query key"] | None, fused: bool = True
+) -> Tensor:
+    """The heads' `z`. Without `seen`, queries and keys are the same tokens of whole prompts.
+
+    The fused kernel never holds the pattern, but cannot apply a soft cap.
+    """
+    q, k, v = qkv
+    length, fused = q.shape[-2], fused and attention.cap is None
+    if seen is None and (not fused or (attention.window or length) < length):
+        seen = visible(attention, length, q.device)
+    if seen is not None and not fused:
+        return softmax(attention, raw_scores(attention, q, k), seen) @ v
+    lead = torch.broadcast_shapes(*(x.shape[:-2] for x in qkv))
+    q, k, v = (x.expand(*lead, -1, -1).reshape(-1, lead[-1], *x.shape[-2:]) for x in qkv)
+    mask = None if seen is None else seen.view(1, -1, *seen.shape[-2:])
+    z = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=attention.scale)
+    return z.view(*lead, *z.shape[-2:])
+
+
+def combine(attention: Attention, z: PerHead) -> tuple[Resid, Float[Tensor, "... token 1"] | None]:
+    """What the heads add to the residual stream, and the scale of any norm after their sum."""
+    total = attention.o(z.transpose(-2, -3).flatten(-2))
+    if attention.post_norm.kind == "none":
+        return total, None
+    return attention.post_norm(total), attention.post_norm.scale(total).unsqueeze(-3)
+
+
+def write(attention: Attention, qkv: QKV, z: PerHead) -> HeadStates:
+    added, scale = combine(attention, z)
+    return HeadStates(qkv, z, z if scale is None else z / scale, added)
+
+
+def rewrite(
+    attention: Attention, states: HeadStates, heads: Heads | None, written: PerHead
+) -> HeadStates:
+    """The same layer, with these heads (or all) writing something else."""
+    change = (written - some_heads(states.written, heads)).transpose(-2, -3).flatten(-2)
+    added = states.added + change @ some_heads(attention.output_weights(), heads).flatten(0, 1)
+    written = written if heads is None else put_heads(states.written, heads, written)
+    return replace(states, written=written, added=added)

@@ -1,0 +1,283 @@
+"""`patch_activations`: where a behaviour happens, by layer, head and position.
+
+Restoring is causal tracing (Meng et al. 2022) with a corrupt prompt in place of noise: the model
+runs on the corrupt prompt with one activation set to its clean value. Corrupting is the reverse.
+"""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import pandas as pd
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from circuits.ablation.circuit import CircuitBatch, check_can_run_circuits
+from circuits.ablation.experiment import BatchRun, Columns, Experiment
+from circuits.core.devices import analysis_mode
+from circuits.core.errors import InputError, check_choice, check_count
+from circuits.core.parts import KINDS, Edge, EdgeLike, Node
+from circuits.core.progress import Progress, shares, silent
+from circuits.core.results import Chart, Result
+from circuits.core.statistics import NO_DIFFERENCE
+from circuits.engine.layouts import Window
+from circuits.engine.plan import Plan
+from circuits.engine.replacement import Input, Residual, Site
+from circuits.explain.sites import DIRECTIONS, HEAD_SITES, SITES
+from circuits.models.loading import ModelLike, load
+from circuits.models.model import Model
+from circuits.tasks.batching import Batch, make_batches
+from circuits.tasks.making import TaskLike
+from circuits.tasks.positions import find_position, position_names, token_names
+from circuits.tasks.readout import Readout
+from circuits.tasks.summaries import summarise
+
+DEFAULT_TOKENS = 48  # token by token, as many prompts are used as have this many window tokens
+DEFAULT_PROMPTS = 32  # by named position
+
+Position = int | str | None
+"""A token's index, a position's name, or None for all positions at once."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Patching(Result):
+    by: str  # a site, or an edge's name
+    table: pd.DataFrame
+    rows: tuple[int, ...]  # the task's prompts that were averaged
+    pieces: tuple[str, ...]  # the tokens of the first of them
+    metric_clean: float
+    metric_ablated: float  # on the corrupt prompts, or with every node ablated
+    direction: str
+    n_prompts: int  # in the whole task
+
+    def __repr__(self) -> str:
+        return f"<Patching by {self.by}, {self._caption()}>"
+
+    def frame(self) -> pd.DataFrame:
+        """`effect` is the mean change in the metric over `n` prompts, with its 95% interval from
+        `low` to `high`. `share` is the effect over clean minus ablated."""
+        return self.table.copy()
+
+    def chart(self) -> Chart:
+        from circuits.charts.patching import patching_chart
+
+        return patching_chart(self.table, self.pieces, self.direction, self._caption())
+
+    def _caption(self) -> str:
+        how = {"restore": "restoring the corrupt run", "corrupt": "corrupting the clean run"}
+        return f"{how[self.direction]}, over {len(self.rows):,} of {self.n_prompts:,} prompts"
+
+
+@analysis_mode()
+def patch_activations(
+    model: ModelLike,
+    task: TaskLike = "induction",
+    *,
+    by: str | None = None,
+    edge: EdgeLike | None = None,
+    direction: str | None = None,
+    positions: bool | str | Sequence[str] | None = None,
+    prompt: int | None = None,
+    max_prompts: int | None = None,
+    ablation: str | None = None,
+    reference: TaskLike = None,
+    seed: int = 0,
+    bos: bool = True,
+    progress: Progress = silent,
+) -> Patching:
+    """Moves one activation at a time between the clean and the corrupt run, and reads the metric.
+
+    Positions are tokens where the prompts line up token by token. Where they do not, or the task
+    names its positions, results are pooled by name over prompts of any length.
+
+    Args:
+        model: A loaded model, or anything that `load` takes.
+        task: A task with corrupt pairs, or anything that `make_task` takes.
+        by: `residual` (the default), `attention` or `mlp`, each by layer and position. Or by head:
+            its output (`head`), one of its inputs (`Q`, `K`, `V`), or its `pattern`.
+        edge: In place of `by`: this edge is patched at one position at a time.
+        direction: `restore` puts the clean value into the corrupt run, and `corrupt` does the
+            reverse. The default is to restore a site and to corrupt an edge.
+        positions: True for every named position, or some of their names. Heads are otherwise
+            patched at all positions at once.
+        prompt: The index of a prompt. Only those that line up with it are used, token by token.
+        max_prompts: How many prompts to average at most: by default 32, or a few token by token.
+        ablation: For corrupting an edge: `resample`, `mean` or `zero`.
+        reference: The prompts whose mean replaces the edge, in place of the task's own.
+        seed: Which prompts a built-in task draws.
+        bos: Whether prompts begin with the start token.
+        progress: Called with a label and the share that is done.
+    """
+    if edge is not None and by is not None:
+        raise InputError("Give a site to patch by, or an edge, but not both.")
+    site = "residual" if by is None else by.upper() if by in ("q", "k", "v") else by
+    check_choice("site", site, SITES)
+    direction = direction or ("restore" if edge is None else "corrupt")
+    check_choice("direction", direction, DIRECTIONS)
+    chosen = site if edge is None else Edge.parse(edge)
+    if max_prompts is not None:
+        check_count("The most prompts", max_prompts)
+    experiment = Experiment.of(load(model, progress=progress), task, ablation, reference, seed, bos)
+    _check_patchable(experiment, chosen, direction)
+    task = experiment.task
+    if prompt is not None:
+        check_count("The prompt's index", prompt, 0, len(task) - 1)
+    rows, columns = _rows_and_positions(experiment, chosen, positions, prompt, max_prompts)
+    sites = _sites(experiment.model, chosen)
+    found = experiment.within_memory(
+        lambda plan: _patch(experiment, plan, rows, sites, columns, direction, progress)
+    )
+    clean, ablated = found["ends"][:, rows].double().mean(-1).tolist()
+    pieces = tuple(experiment.model.vocabulary.pieces(list(task.clean[rows[0]])))
+    table = _labels(sites, chosen, columns, pieces, token_names(task, rows[0]))
+    table = table.join(summarise(found["effects"][..., rows].flatten(0, 1), "effect"))
+    gap = clean - ablated
+    table["share"] = table["effect"] / (gap if abs(gap) > NO_DIFFERENCE else float("nan"))
+    return Patching(str(chosen), table, tuple(rows), pieces, clean, ablated, direction, len(task))
+
+
+def _check_patchable(experiment: Experiment, by: str | Edge, direction: str) -> None:
+    if isinstance(by, Edge):
+        experiment.model.wiring.check(by)
+    if experiment.ablation == "resample" or (isinstance(by, Edge) and direction == "corrupt"):
+        return
+    if experiment.task.corrupt is None:
+        raise InputError(
+            f"The task {experiment.task.name} has no corrupt prompts, so there is no run to patch "
+            "into. Give each prompt a corrupt pair, or use a built-in task that has them."
+        )
+    raise InputError("Only an edge can be corrupted by a mean or by zero. Leave the ablation out.")
+
+
+def _sites(model: Model, by: str | Edge) -> dict[int | Node, list[Site]]:
+    """By layer or by head: what is patched together in one run."""
+    layers, heads = range(model.arch.n_layers), model.arch.heads
+    if isinstance(by, Edge):
+        return {0: [by]}
+    if by == "residual":
+        return {layer: [Residual(layer)] for layer in layers}
+    if by == "attention":
+        return {layer: [head for head in heads if head.layer == layer] for layer in layers}
+    if by == "head":
+        return {head: [head] for head in heads}
+    if by in HEAD_SITES:  # a pattern is made from the queries and the keys
+        kinds = [by] if by in KINDS else ["Q", "K"]
+        return {head: [Input(head, kind) for kind in kinds] for head in heads}
+    if mlps := [node for node in model.wiring.writers if node.is_mlp]:
+        return {node.layer: [node] for node in mlps}
+    raise InputError(f"{model.name} has no MLPs. Patch the residual, attention or each head.")
+
+
+def _rows_and_positions(
+    experiment: Experiment,
+    by: str | Edge,
+    positions: bool | str | Sequence[str] | None,
+    prompt: int | None,
+    most: int | None,
+) -> tuple[list[int], list[Position]]:
+    """The prompts to average, starting with `prompt`, and the positions to patch one at a time."""
+    task, at_once = experiment.task, by in HEAD_SITES and not positions
+    if by == "pattern" and positions:
+        raise InputError("A pattern is patched whole. By position, patch Q or K.")
+    windows = experiment.window(Batch(task, range(len(task)), torch.device("cpu")))[: len(task)]
+    shapes = list(zip(map(len, task.clean), windows.long().argmax(1).tolist(), strict=True))
+    ragged = task.corrupt is not None and len(set(shapes)) > 1
+    if positions or (prompt is None and (ragged or task.positions is not None)):
+        first = prompt or 0
+        rows = [first, *(row for row in range(len(task)) if row != first)][
+            : most or DEFAULT_PROMPTS
+        ]
+        if at_once:
+            return rows, [None]
+        if positions in (None, False, True):
+            return rows, list(position_names(task.take(rows)))
+        names = [positions] if isinstance(positions, str) else positions
+        return rows, list(dict.fromkeys(find_position(task.take(rows), name) for name in names))  # type: ignore[union-attr]
+    shapes = [(0, 0)] * len(task) if at_once else shapes
+    first = shapes.index(Counter(shapes).most_common(1)[0][0]) if prompt is None else prompt
+    others = [row for row, shape in enumerate(shapes) if shape == shapes[first] and row != first]
+    rows = [first, *others][: most or max(1, DEFAULT_TOKENS // int(windows[first].sum()))]
+    return rows, [None] if at_once else list(range(len(task.clean[first])))
+
+
+def _patch(
+    experiment: Experiment,
+    plan: Plan,
+    rows: list[int],
+    sites: dict[int | Node, list[Site]],
+    columns: list[Position],
+    direction: str,
+    progress: Progress,
+) -> Columns:
+    model, task, found = experiment.model, experiment.task, Columns()
+    check_can_run_circuits(experiment, plan.token_bytes * plan.length)
+    for part, share in shares(make_batches(model, task.take(rows), plan.batch_tokens), progress):
+        batch = Batch(task, [rows[row] for row in part.rows], model.device)
+        both = CircuitBatch(experiment, plan, batch)
+        ends = both.readout.metric(both.read(torch.stack([both.clean, both.empty.resid])))
+        patched = batch.swap() if direction == "restore" else batch
+        effects = [
+            _effects(run, both.readout, sites, masks, own)
+            for run, masks, own in _runs(experiment, plan, patched, columns, share)
+        ]
+        experiment.gather(found, batch, {"ends": ends, "effects": torch.cat(effects, 1)})
+    return found
+
+
+def _runs(
+    experiment: Experiment, plan: Plan, batch: Batch, columns: list[Position], progress: Progress
+) -> Iterator[tuple[BatchRun, list[Tensor], Progress]]:
+    """Each named position has a window that starts at it, since nothing earlier can change."""
+    writers, inside = experiment.model.wiring.writers, experiment.window(batch)
+    groups = [[name] for name in columns] if isinstance(columns[0], str) else [columns]
+    for group, share in shares(groups, progress):
+        masks = [batch.at(position) for position in group]
+        begun = torch.stack(masks).any(0)
+        begun[batch.read] = True
+        window = Window(inside & (begun.cumsum(1) > 0))
+        yield experiment.prepare(plan, batch, writers, window, streams=True), masks, share
+
+
+def _effects(
+    run: BatchRun,
+    readout: Readout,
+    sites: dict[int | Node, list[Site]],
+    masks: list[Tensor],
+    progress: Progress,
+) -> Float[Tensor, "site column prompt"]:
+    """It is 0 where nothing can differ, and NaN for a prompt that lacks the position."""
+    inside = [run.layout.select(mask) & run.where for mask in masks]
+    live = [index for index, mask in enumerate(inside) if mask.any()]
+    effects = run.readout.clean.new_zeros(len(sites), len(masks), len(run.batch))
+    if live:
+        runs = [dict.fromkeys(each, inside[index]) for each in sites.values() for index in live]
+        metrics = run.ablate_each(runs, progress, lambda final: readout.metric(run.read(final)))
+        effects[:, live] = (metrics - readout.metric(run.readout.clean)).unflatten(
+            0, (-1, len(live))
+        )
+    lacking = torch.stack([~mask[: len(run.batch)].any(1) for mask in masks])
+    return effects.masked_fill(lacking, torch.nan)
+
+
+def _labels(
+    sites: dict[int | Node, list[Site]],
+    by: str | Edge,
+    columns: list[Position],
+    pieces: tuple[str, ...],
+    names: list[str],
+) -> pd.DataFrame:
+    """`token` is the first prompt's text at each position."""
+
+    def text(at: Position) -> str:
+        if isinstance(at, int):
+            return pieces[at]
+        return "".join(piece for piece, name in zip(pieces, names, strict=True) if name == at)
+
+    axis = "head" if by in HEAD_SITES else "layer"
+    cells = [
+        (str(site) if axis == "head" else site, at, text(at)) for site in sites for at in columns
+    ]
+    table = pd.DataFrame(cells, columns=[axis, "position", "token"])
+    unused = [axis] * isinstance(by, Edge) + ["position", "token"] * (columns == [None])
+    return table.drop(columns=unused)

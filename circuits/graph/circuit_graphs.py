@@ -1,0 +1,50 @@
+"""Whatever names a circuit, as a graph and as a list of parts."""
+
+import os
+from collections.abc import Iterable
+from typing import Any
+
+import networkx as nx
+
+from circuits.core.errors import InputError
+from circuits.core.parts import Edge, Part, parse_parts
+from circuits.graph.build import Graph, Key, Record, new_graph
+from circuits.graph.verbs import load_graph
+
+CircuitLike = Any
+"""A graph or its file, the result of `discover` or `evaluate_circuit`, or a list of edges."""
+
+
+def as_graph(circuit: CircuitLike) -> Graph:
+    if isinstance(circuit, str | os.PathLike):
+        return load_graph(circuit)
+    graph = circuit if isinstance(circuit, nx.MultiDiGraph) else getattr(circuit, "graph", None)
+    if isinstance(graph, nx.MultiDiGraph):
+        return graph
+    return new_graph({}, edge_records(parse_edges(circuit)).items())
+
+
+def parse_edges(names: Any) -> list[Part]:
+    parts = parse_parts(names)
+    for part in parts:
+        if not isinstance(part.what, Edge):
+            raise InputError(
+                f"{part} is not an edge, and a circuit is made of edges. Write the writer, the "
+                "reader and, into a head, Q, K or V, as in L4H11:L5H1:K or L9H9:logits."
+            )
+    return parts
+
+
+def circuit_parts(graph: Graph) -> list[Part]:
+    """Each edge; or in a circuit by position, each edge at each of its positions."""
+    edges = graph.edges(keys=True, data="at")
+    return [Part(Edge.parse(key), at) for *key, names in edges for at in names or [None]]
+
+
+def edge_records(parts: Iterable[Part]) -> dict[Key, Record]:
+    """By edge, with its positions as `at` unless it is kept at all of them."""
+    positions: dict[Key, list] = {}
+    for what, at in parts:
+        assert isinstance(what, Edge)
+        positions.setdefault(what.key, []).append(at)
+    return {key: {} if None in names else {"at": names} for key, names in positions.items()}
