@@ -2,7 +2,7 @@
 
 All three search the same prompts and are judged on the same held-out ones. The baselines follow
 their definitions (circuits/discovery/attribution.py, tested against plain hooks), run on the same
-kernels, and get the better of their signed and absolute rankings at each size.
+engine, and get the better of their signed and absolute rankings at each size.
 """
 
 import resource
@@ -13,10 +13,11 @@ from collections import Counter
 import pandas as pd
 
 import circuits
+from circuits.ablation.experiment import Experiment
 from circuits.core.devices import analysis_mode
 from circuits.core.parts import is_head
 from circuits.discovery.attribution import EAP, EAP_IG, attribute
-from circuits.discovery.bench import Bench
+from circuits.discovery.evaluator import Evaluator
 from circuits.discovery.results import Discovery
 from circuits.discovery.search import best_of, curve_row, plain_rankings
 from circuits.graph.build import Graph
@@ -62,10 +63,10 @@ def timed_search(model: Model, task: str) -> Discovery:
 @analysis_mode()
 def with_eap(model: Model, found: Discovery) -> pd.DataFrame:
     """The search's curve, which has EAP-IG's, with EAP's added. Times both attributions alone."""
-    bench, judge = Bench(model, found.search), Bench(model, found.judged_on)
+    seen, judge = (Evaluator(Experiment(model, t)) for t in (found.search, found.judged_on))
     for name, points in (("EAP-IG", EAP_IG), ("EAP", EAP)):
         start = time.perf_counter()
-        scores = attribute(bench, points, with_kl=False)
+        scores = attribute(seen, points, with_kl=False)
         print(f"{name} scores alone: {time.perf_counter() - start:.1f} s")
     rankings = plain_rankings(judge, scores)
     rows = [curve_row("EAP", size, *best_of(judge, rankings, size)[1:]) for size in found.graphs]

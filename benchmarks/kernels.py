@@ -8,9 +8,10 @@ from benchmarks.measuring import matmul_rate, score_operations, seconds
 from circuits.core.devices import GB, analysis_mode, choose_device, describe_device, memory_budget
 from circuits.engine import pairs, sweep
 from circuits.engine.composition import Rule, compose
-from circuits.engine.edges import Changes
 from circuits.engine.folding import fold
-from circuits.engine.network import Network
+from circuits.engine.loop import Network, backward, forward
+from circuits.engine.replacement import Outputs
+from circuits.engine.responses import Changes
 from circuits.engine.weights import MLP, Attention, Block, Embedding, Linear, Norm, Unembedding
 
 SHAPES = {"gpt2": (12, 12, 768), "1b": (16, 32, 2048), "7b": (32, 32, 4096)}  # layers, heads, width
@@ -66,19 +67,16 @@ def time_scores(network: Network, device: torch.device, rate: float) -> None:
 def time_sweep(network: Network, device: torch.device) -> None:
     tokens = torch.randint(1000, (8, 51), device=device)
     counted = (torch.arange(51, device=device) > 0).expand(8, -1)
-    attentions, scratch = [b.attention for b in network.blocks], memory_budget(device, 2 * GB) // 4
+    n_heads, scratch = network.blocks[0].attention.n_heads, memory_budget(device, 2 * GB) // 4
 
     def work() -> None:
-        trace = network.trace(tokens)
-        delta = -torch.cat(trace.written, 1).transpose(0, 1).contiguous()
-        changes = Changes.of(
-            delta, torch.cat([a.output_weights() for a in attentions]), attentions[0].norm
-        )
-        for layer, states, at_z in sweep.backward(network, trace, torch.ones_like(trace.resid[-1])):
-            some = changes[: layer * attentions[0].n_heads]
-            sweep.layer_effects(
-                attentions[layer], trace.resid[layer], states, at_z, some, counted, scratch
-            )
+        done = forward(network, tokens, lambda state: (state.resid, state.heads.written))
+        resids, written = (dict(enumerate(each)) for each in zip(*done.captured, strict=True))
+        clean = Outputs(heads=written)
+        zeros = clean.map(torch.zeros_like, torch.zeros_like)
+        changes = Changes.of(network, clean, zeros, counted)
+        for found in backward(network, resids, torch.ones_like(done.resid), stop=1):
+            sweep.layer_effects(found, changes[: found.state.layer * n_heads], counted, scratch)
 
     print(f"sweep of 8 prompts of 51 tokens, zero ablation: {seconds(work, 1):.2f} s")
 

@@ -37,19 +37,22 @@ def run(name: str, with_peer: bool, rate: float) -> None:
     def work() -> Scores:
         return circuits.score(model, cache=False)
 
-    memory, elapsed = extra_memory(work), seconds(work, 7)
+    start = time.perf_counter()
+    memory = extra_memory(work)
+    first, elapsed = time.perf_counter() - start, seconds(work, 7, 0)
     share = (
         score_operations(arch.n_layers, arch.n_heads, arch.d_model, arch.d_head) / elapsed / rate
     )
     print(
         f"{name}: {arch.n_edges:,} edges in {elapsed:.3f} s and {memory / 1e6:.0f} MB, "
-        f"at {share:.0%} of that rate"
+        f"at {share:.0%} of that rate; the first call took {first:.3f} s"
     )
     if with_peer:
         their_time, their_memory, difference = peer(model, work())
         print(
             f"  TransformerLens: {their_time:.3f} s and {their_memory / 1e6:.0f} MB, so "
-            f"{their_time / elapsed:.0f} times as long; scores differ by at most {difference:.1e}"
+            f"{their_time / elapsed:.0f} times as long, or {their_time / first:.0f} times the first "
+            f"call; scores differ by at most {difference:.1e}"
         )
 
 

@@ -1,19 +1,23 @@
-"""The sweep on GPT-2, in time and accuracy: `python -m benchmarks.sweep [speed|induction|ioi]`."""
+"""The sweep and `ablate` on GPT-2: `python -m benchmarks.sweep [speed|ablate|induction|ioi]`."""
 
 import random
 import sys
 import time
+from collections.abc import Callable
 from functools import partial
 
 import pandas as pd
 import torch
-from torch import Tensor
 from transformer_lens.model_bridge import TransformerBridge
+from transformers import AutoModelForCausalLM
 
 import circuits
 from benchmarks.measuring import extra_memory, seconds
+from circuits.ablation.experiment import Experiment
+from circuits.core.devices import analysis_mode
 from circuits.core.parts import Edge
-from circuits.engine import replay
+from circuits.discovery.attribution import EAP, attribute
+from circuits.discovery.evaluator import Evaluator
 from circuits.models.model import Model
 from circuits.scores.table import cell_of
 from circuits.tasks.task import Task
@@ -36,43 +40,24 @@ def speed(model: Model) -> None:
     print(f"8 prompts and 20 exact runs: {elapsed:.1f} s")
 
 
+def ablation(model: Model) -> None:
+    """`ablate` beside Hugging Face's forward pass on the same prompts."""
+    task = circuits.make_task(model, "ioi")
+    twin = AutoModelForCausalLM.from_pretrained(model.name)
+    with torch.no_grad():
+        forward = seconds(partial(twin, torch.tensor(task.clean)))
+    print(f"Hugging Face's forward pass on 32 IOI prompts: {forward:.2f} s")
+    for heads in (["L9H6", "L9H9", "L10H0"], ["L0H1", "L5H5", "L11H10"]):
+        for how in ("resample", "mean", "zero"):
+            elapsed = seconds(partial(circuits.ablate, model, heads, task, ablation=how), 3, 0)
+            print(f"{' '.join(heads)}, {how}: {elapsed:.2f} s, or {elapsed / forward:.1f} of those")
+
+
+@analysis_mode()
 def plain_eap(model: Model, task: Task, edges: list[Edge]) -> list[float]:
-    """Edge attribution patching: the writer's change, dotted with the gradient at the input."""
-    (batch,) = task.batches(model)
-    assert batch.corrupt is not None
-    network, n = model.network, model.arch.n_heads
-    clean, corrupt = model.trace(batch.tokens), model.trace(batch.corrupt)
-    resid, offsets = clean.resid[0], []
-    for block in network.blocks:
-        attention = block.attention
-        offset = torch.zeros(
-            3, n, *resid.shape, requires_grad=True
-        )  # one for each head's each input
-        q, k, v = (
-            _own_inputs(attention, kind, resid + x) for kind, x in zip("QKV", offset, strict=True)
-        )
-        seen = replay.visible(attention, resid.shape[1], resid.device)
-        z = replay.softmax(attention, replay.raw_scores(attention, q, k), seen) @ v
-        resid = replay.finish_layer(block, resid, z)[0]
-        offsets.append(offset)
-    gradients = torch.autograd.grad(batch.metric(network.unembedding, resid).mean(), offsets)
-    estimates = []
-    for (layer, head), reader, kind in edges:
-        change = (corrupt.written[layer] - clean.written[layer])[:, head]
-        change = change @ model.attention(layer).output_weights()[head]
-        estimates.append(
-            float((change * gradients[reader.layer]["QKV".index(kind), reader.head]).sum())
-        )
-    return estimates
-
-
-def _own_inputs(attention: replay.Attention, kind: str, inputs: Tensor) -> Tensor:
-    """GPT-2's q, k or v, where each head has an input of its own."""
-    linear, n = attention.projection(kind), attention.n_heads
-    projected = torch.einsum(
-        "hbtd,hmd->bhtm", attention.norm(inputs), linear.weight.unflatten(0, (n, -1))
-    )
-    return projected if linear.bias is None else projected + linear.bias.view(n, 1, -1)
+    """Edge attribution patching, with the sign of an effect: a helpful edge's is negative."""
+    scores = attribute(Evaluator(Experiment(model, task)), EAP, with_kl=False).metric
+    return [-float(scores[model.wiring.locate(edge)]) for edge in edges]
 
 
 def accuracy(model: Model, name: str) -> None:
@@ -96,7 +81,13 @@ def accuracy(model: Model, name: str) -> None:
             )
 
 
+PARTS: dict[str, Callable[[Model], None]] = {
+    "speed": speed,
+    "ablate": ablation,
+    **{name: partial(accuracy, name=name) for name in ("induction", "ioi")},
+}
+
 if __name__ == "__main__":
-    gpt2, parts = circuits.load("gpt2", device="cpu"), sys.argv[1:] or ["speed", "induction", "ioi"]
+    gpt2, parts = circuits.load("gpt2", device="cpu"), sys.argv[1:] or [*PARTS]
     for part in parts:
-        speed(gpt2) if part == "speed" else accuracy(gpt2, part)
+        PARTS[part](gpt2)

@@ -143,7 +143,7 @@ def test_edges_may_be_listed_in_any_spelling(small, paired):
     [
         ({"add": ["L0H0:L1H1"]}, "is not an edge"),
         ({"add": ["L0H0:MLP1:Q"]}, "is not an edge"),
-        ({"add": ["L0H0:L9H1:K"]}, "has no L9H1"),
+        ({"add": ["L0H0:L9H1:K"]}, "has no head L9H1"),
         ({"add": ["logits:MLP1"]}, "MLP1 cannot read logits"),
         ({"add": ["L1H0:MLP1"]}, "MLP1 cannot read L1H0"),  # they run in parallel in this family
         ({"add": 3}, "not a list of edges"),

@@ -1,0 +1,91 @@
+"""This code beside an earlier commit's, on GPT-2: `python -m benchmarks.release [COMMIT] [JOB …]`.
+
+The two take turns, each in a process of its own, and use only the public API. Time is the least of
+the runs, in processor seconds on one thread, so that other work on the machine matters little.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+
+import circuits
+
+RELEASE = "bdd7dd3"
+
+
+def jobs(folder: str) -> dict[str, tuple[Callable[[], object], int]]:
+    """Each with the number of times that it is run."""
+    model = circuits.load("gpt2", device="cpu")
+    ids = [token for prompt in circuits.make_task(model, "text").clean for token in prompt][:128]
+    return {
+        "scores": (partial(circuits.score, model, cache=False), 3),
+        "calibrated": (partial(circuits.score, model, "calibrated", cache=False), 1),
+        "sweep": (partial(circuits.sweep, model, exact=0, cache=False), 1),
+        "exact": (partial(circuits.sweep, model, cache=False), 1),
+        "verify": (partial(circuits.verify, model, "L4H11:L5H1:K"), 2),
+        "decompose": (partial(circuits.decompose, model, "L11H5", ids), 3),
+        "attribution": (partial(circuits.attribute_logits, model, ids), 3),
+        "roles": (partial(circuits.head_roles, model), 2),
+        "heads": (partial(circuits.ablate_heads, model), 1),
+        "patching": (partial(circuits.patch_activations, model, "ioi"), 1),
+        "discover": (partial(circuits.discover, model, "ioi"), 1),
+        "train": (lambda: circuits.train(tempfile.mkdtemp(dir=folder), steps=300), 1),
+    }
+
+
+def serve() -> None:
+    """Runs each job that standard input names."""
+    from benchmarks.measuring import extra_memory
+
+    with tempfile.TemporaryDirectory() as folder:
+        os.environ["CIRCUITS_CACHE"] = folder
+        known = jobs(folder)
+        print(json.dumps(list(known)), flush=True)
+        for line in sys.stdin:
+            (work, repeats), runs = known[line.strip()], []
+            for _ in range(repeats):
+                start = time.process_time()
+                memory = extra_memory(work)
+                runs.append((time.process_time() - start, memory))
+            print(json.dumps([min(column) for column in zip(*runs, strict=True)]), flush=True)
+
+
+def compare(commit: str, names: list[str]) -> None:
+    with tempfile.TemporaryDirectory() as old:
+        archive = subprocess.check_output(["git", "archive", commit])
+        subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
+        workers = [
+            subprocess.Popen(
+                [sys.executable, __file__, "--serve"],
+                env=os.environ | {"PYTHONPATH": root, "OMP_NUM_THREADS": "1"},
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+            for root in (old, str(Path(__file__).parents[1]))
+        ]
+        known = [_answer(worker) for worker in workers][0]
+        for name in names or known:
+            (then, held), (now, holds) = (_answer(worker, name) for worker in workers)
+            memory = f"{held / 1e6:5.0f} MB to {holds / 1e6:5.0f} MB"
+            print(f"{name:12}{then:7.2f} s to {now:7.2f} s   {memory}", flush=True)
+        for worker in workers:
+            worker.communicate()
+
+
+def _answer(worker: subprocess.Popen[str], question: str | None = None) -> list:
+    assert worker.stdin is not None and worker.stdout is not None
+    if question is not None:
+        print(question, file=worker.stdin, flush=True)
+    return json.loads(worker.stdout.readline())
+
+
+if __name__ == "__main__":
+    first, *rest = sys.argv[1:] or [RELEASE]
+    serve() if first == "--serve" else compare(first, rest)
