@@ -1,8 +1,10 @@
 """Indirect object identification (Wang et al. 2022, "Interpretability in the Wild").
 
-Two people are named, one of them gives something, and the model should name the other. The
-corruption makes a third person the giver, as Hanna, Pezzelle and Belinkov (2024) do, so that
-neither name is the repeated one. The templates have their names at the same word positions.
+Two people are named, one of them gives something, and the model should name the other.
+
+In `ioi` the corruption makes a third person the giver, as Hanna, Pezzelle and Belinkov (2024) do,
+and the templates have their names at the same word positions. In `ioi-abc` it replaces all three
+names, as the paper does, and the templates differ in length and in where the names stand.
 """
 
 import itertools
@@ -11,7 +13,14 @@ import random
 from circuits.core.errors import InputError
 from circuits.models.model import Model
 from circuits.tasks.task import Task
-from circuits.tasks.words import aligned_words, check_reads_english, distinct_draws, single_tokens
+from circuits.tasks.words import (
+    Case,
+    aligned_words,
+    check_reads_english,
+    distinct_draws,
+    single_tokens,
+    task_of_cases,
+)
 
 TEMPLATES = (
     "When {first} and {second} got to the {place}, {giver} gave a {thing} to",
@@ -20,6 +29,22 @@ TEMPLATES = (
     "Once {first} and {second} were inside the {place}, {giver} offered a {thing} to",
     "As {first} and {second} walked past the {place}, {giver} gave a {thing} to",
     "Before {first} and {second} left for the {place}, {giver} handed a {thing} to",
+)
+VARIED_TEMPLATES = (
+    "When {first} and {second} got to the {place}, {S2} gave a {thing} to",
+    "After {first} and {second} had lunch near the {place}, {S2} handed a {thing} to",
+    "Yesterday {first} and {second} met at the {place}, and {S2} gave a {thing} to",
+    "On Monday, {first} and {second} drove to the {place}. {S2} passed a {thing} to",
+    "It was raining when {first} and {second} left the {place}, so {S2} offered a {thing} to",
+    "While {first} and {second} waited outside the {place}, {S2} decided to give a {thing} to",
+    "That evening {first} and {second} stayed late at the {place}. Later, {S2} gave the {thing} to",
+    "As soon as {first} and {second} reached the {place}, {S2} handed the {thing} to",
+    "Last week, {first} and {second} found a {thing} at the {place}. {S2} gave it to",
+    "The day that {first} and {second} visited the {place}, {S2} offered a {thing} to",
+    "Once {first} and {second} had finished their work at the {place}, {S2} sent a {thing} to",
+    "In the morning {first} and {second} walked to the {place}, and there {S2} gave a {thing} to",
+    "Because {first} and {second} were early, {S2} had time at the {place} to give a {thing} to",
+    "Before {first} and {second} went home from the {place}, {S2} wanted to give a {thing} to",
 )
 NAMES = """Adam Alice Amy Andrew Anna Ben Brian Carl Chris Daniel David Emily Emma Eric Frank George
     Helen Henry Jack James Jane Jason John Kate Kevin Laura Lisa Lucy Martin Mary Michael Paul
@@ -58,3 +83,21 @@ def ioi(model: Model, seed: int, bos: bool, n_prompts: int) -> Task:
     return Task(
         "ioi", cleans, corrupts, answers, wrong, "logit-difference", start_token=start, seed=seed
     )
+
+
+def ioi_abc(model: Model, seed: int, bos: bool, n_prompts: int) -> Task:
+    """The positions are the paper's: `IO` is the answer, and `S1` and `S2` mention the giver."""
+    check_reads_english(model, "ioi-abc")
+    rng = random.Random(seed)
+    names = aligned_words(model.vocabulary, NAMES)
+    slots = VARIED_TEMPLATES, list(itertools.permutations(names, 2)), PLACES, THINGS
+    cases = []
+    for number, (template, pair, place, thing) in enumerate(distinct_draws(rng, slots, n_prompts)):
+        first, second = ("{S1}", "{IO}") if number.bit_count() % 2 else ("{IO}", "{S1}")
+        ordered = template.replace("{first}", first).replace("{second}", second)
+        other, giver = pair
+        words = {"IO": other, "S1": giver, "S2": giver, "place": place, "thing": thing}
+        fresh = rng.sample([name for name in names if name not in pair], 3)
+        changed = dict(zip(("IO", "S1", "S2"), fresh, strict=True))
+        cases.append(Case(ordered, words, changed, other, giver))
+    return task_of_cases(model, "ioi-abc", cases, ("IO", "S1", "S2"), seed, bos)

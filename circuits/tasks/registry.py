@@ -43,6 +43,20 @@ TASKS = {
         "A span of years has begun: end it in a later year.", "greater_than.greater_than", 32
     ),
     "text": BuiltIn("Paragraphs of prose: predict each next token.", "prose.text", 8, most=8),
+    "ioi-abc": BuiltIn(
+        "As ioi, in varied sentences, with all three names replaced in each pair.",
+        "ioi.ioi_abc",
+        32,
+    ),
+    "capitals": BuiltIn(
+        "A country is named: recall its capital.", "capitals.capitals", 32, most=1000
+    ),
+    "agreement": BuiltIn(
+        "A verb comes next: match its subject's number, not the nearer noun's.",
+        "agreement.agreement",
+        32,
+        most=5000,
+    ),
 }
 DEFAULT_TASK = "induction"
 

@@ -1,13 +1,16 @@
-"""What the tasks made from templates share: words that are one token, and distinct draws."""
+"""What the built-in tasks made of sentences share: their words' tokens, and distinct draws."""
 
 import math
 import random
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from circuits.core.errors import InputError
 from circuits.models.model import Model
 from circuits.models.vocabulary import Vocabulary
+from circuits.tasks.offsets import covered
+from circuits.tasks.slots import fill
+from circuits.tasks.task import Answers, Task
 
 _LEAD = "The year"  # words are encoded after this, since some tokenizers mark a text's start
 
@@ -63,3 +66,46 @@ def distinct_draws(
             draw.append(slot[index])
         draws.append(draw)
     return draws
+
+
+class Case(NamedTuple):
+    """One prompt of a built-in task, before it is tokenised."""
+
+    template: str
+    words: dict[str, str]  # each slot's value
+    changed: dict[str, str]  # the values that the corrupt prompt has instead
+    answer: str
+    wrong: str
+
+
+def task_of_cases(
+    model: Model, name: str, cases: Iterable[Case], named: Sequence[str], seed: int, bos: bool
+) -> Task:
+    """A task judged by the logit difference. The slots in `named` become its positions."""
+    vocabulary, rows = model.vocabulary, []
+    for case in cases:
+        text, marks = fill(case.template, case.words)
+        clean = tuple(vocabulary.encode(text, bos))
+        corrupt = tuple(vocabulary.encode(fill(case.template, case.words | case.changed)[0], bos))
+        marks = [mark for slot in named for mark in marks if mark.name == slot]
+        answers = (_answer(vocabulary, word) for word in (case.answer, case.wrong))
+        rows.append((clean, corrupt, *answers, covered(vocabulary, text, len(clean), marks)))
+    cleans, corrupts, right, wrong, positions = zip(*rows, strict=True)
+    return Task(
+        name,
+        cleans,
+        corrupts,
+        right,
+        wrong,
+        "logit-difference",
+        start_token=bool(vocabulary.start(bos)),
+        seed=seed,
+        positions=positions,
+    )
+
+
+def _answer(vocabulary: Vocabulary, word: str) -> Answers:
+    ids = tokens_within_text(vocabulary, f" {word}")
+    if not ids:
+        raise InputError(f"{word!r} is not in this model's vocabulary. Use another task.")
+    return (ids[0] if len(ids) == 1 else tuple(ids),)
