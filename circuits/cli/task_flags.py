@@ -2,45 +2,69 @@
 
 import argparse
 import sys
+import warnings
+from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
-from circuits.core.errors import InputError
+from circuits.cli.common import progress_bar
+from circuits.core.progress import silent
 from circuits.tasks.columns import ROLES
-from circuits.tasks.registry import DEFAULT_TASK, METRICS, TASKS, built_in_name
+from circuits.tasks.registry import ANSWERS, DEFAULT_TASK, METRICS, TASKS, built_in_name
 
 if TYPE_CHECKING:
     from circuits.models.model import Model
     from circuits.tasks.task import Task
 
+_OPTIONS = (
+    *("chat", "system", "reply", "templates", "metric", "answer", "verbatim", "encoding"),
+    *("skip_bad_rows", "only_correct"),
+)
+
 
 def add_task_flags(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("task")
-    group.add_argument(
+    add = parser.add_argument_group("task").add_argument
+    add(
         "--task",
         default=DEFAULT_TASK,
-        help=f"{', '.join(TASKS)}, or a CSV, JSON Lines or text file (default: %(default)s)",
+        help=f"{', '.join(TASKS)}; a CSV, JSON, text, .xlsx or .parquet file; or one prompt "
+        "(default: %(default)s)",
     )
-    group.add_argument("--prompts", type=int, metavar="N", help="the size of a built-in task")
-    group.add_argument(
+    add("--prompts", type=int, metavar="N", help="the size of a built-in task, or of a sample")
+    add(
         "--metric",
         choices=METRICS,
         metavar="METRIC",
         help=f"{', '.join(METRICS)} (default: follows from the task's columns)",
     )
-    group.add_argument(
+    add(
+        "--answer",
+        choices=ANSWERS,
+        default=ANSWERS[0],
+        help="score every token of an answer, or its first alone (default: %(default)s)",
+    )
+    add("--only-correct", action="store_true", help="keep the prompts that the model gets right")
+    add = parser.add_argument_group("prompts of your own").add_argument
+    add(
         "--column",
         action="append",
         type=_role_and_column,
         default=[],
         metavar="ROLE=NAME",
-        help=f"the file's column for a role: {', '.join(ROLES)}; repeat for each",
+        help=f"the file's column for a role: {', '.join(ROLES)}; ROLE= leaves it unread; repeat",
     )
-    group.add_argument(
-        "--chat", action="store_true", help="wrap the file's prompts in the model's chat template"
+    add(
+        "--template",
+        action="append",
+        dest="templates",
+        metavar="TEXT",
+        help="a sentence with slots such as {country}, filled from the file's columns; repeat",
     )
-    group.add_argument(
-        "--verbatim", action="store_true", help="keep the file's spaces exactly as typed"
-    )
+    add("--skip-bad-rows", action="store_true", help="go on without rows that cannot be used")
+    add("--encoding", metavar="NAME", help="the file's, such as cp1252 (default: UTF-8)")
+    add("--chat", action="store_true", help="wrap the prompts in the model's chat template")
+    add("--system", metavar="TEXT", help="a system prompt; turns --chat on")
+    add("--reply", metavar="TEXT", help="the words that each reply starts with; turns --chat on")
+    add("--verbatim", action="store_true", help="keep the file's spaces exactly as typed")
 
 
 def task_from_args(
@@ -54,7 +78,7 @@ def task_from_args(
     from circuits.tasks.making import check_task
 
     task = read_task_flags(args, model, n_prompts)
-    if check or built_in_name(args.task) is None:
+    if check or task.notes or built_in_name(args.task) is None:
         print(check_task(model, task), file=sys.stderr)
     return task
 
@@ -62,21 +86,21 @@ def task_from_args(
 def read_task_flags(
     args: argparse.Namespace, model: "Model", n_prompts: int | None = None
 ) -> "Task":
-    from circuits.tasks.making import make_task
+    from circuits.tasks.making import UnreadAnswersWarning, make_task
 
-    if args.prompts is not None and built_in_name(args.task) is None:
-        raise InputError("--prompts sizes a built-in task; a file is used whole. Leave it out.")
-    return make_task(
-        model,
-        args.task,
-        seed=args.seed,
-        bos=args.bos,
-        n_prompts=n_prompts if args.prompts is None else args.prompts,
-        chat=args.chat,
-        columns=dict(args.column),
-        metric=args.metric,
-        verbatim=args.verbatim,
-    )
+    bar = progress_bar() if args.only_correct else nullcontext(silent)
+    with warnings.catch_warnings(), bar as progress:
+        warnings.simplefilter("ignore", UnreadAnswersWarning)  # the check that follows says it
+        return make_task(
+            model,
+            args.task,
+            seed=args.seed,
+            bos=args.bos,
+            n_prompts=n_prompts if args.prompts is None else args.prompts,
+            columns=dict(args.column),
+            progress=progress,
+            **{name: getattr(args, name) for name in _OPTIONS},
+        )
 
 
 def _role_and_column(text: str) -> tuple[str, str | None]:

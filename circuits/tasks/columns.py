@@ -1,19 +1,25 @@
 """Which column of a user's table plays which role, under our names and other tools'."""
 
 import re
-from collections.abc import Collection, Mapping
+import unicodedata
+from collections.abc import Collection, Hashable, Mapping
 
 from circuits.core.errors import InputError, check_choice
+from circuits.tasks.bad_rows import OptionError
 
 Named = Mapping[str, str | None]
 """The user's own choice of column for some roles. `None` leaves a role unused."""
 
 # For each role, the names that are recognised; the first that a table has is taken.
 _KNOWN = {
-    "clean": ("clean", "clean_prompt", "clean_text", "prompt", "prompts", "text", "sentence"),
+    "clean": (
+        *("clean", "clean_prompt", "clean_text", "prompt", "prompts", "text", "sentence"),
+        *("clean_messages", "messages"),
+    ),
     "corrupt": (
         *("corrupt", "corrupted", "corrupt_prompt", "corrupted_prompt", "corrupt_text"),
         *("corrupted_text", "counterfactual", "s2_io_flip_counterfactual_prompt"),
+        *("corrupt_messages", "corrupted_messages"),
     ),
     "answer_id": (
         *("answer_id", "answer_idx", "answers_idx", "correct_idx", "clean_answer_idx"),
@@ -32,14 +38,26 @@ _KNOWN = {
         *("corrupt_answer", "corrupted_answer", "metadata_subject"),
     ),
 }
-ROLES = ("clean", "corrupt", "answer", "wrong", "answer_id", "wrong_id")
+# Names that are recognised only together, and only where the first one's role is still free.
+_LAYOUTS = (
+    {"clean": "clean_prefix", "corrupt": "patch_prefix", "wrong": "patch_answer"},
+    {"answer": "target_true", "wrong": "target_new"},
+    {"answer": "correct_token", "wrong": "wrong_token"},
+    {"answer": "correct_token", "wrong": "incorrect_token"},
+)
+ROLES = ("clean", "corrupt", "answer", "wrong", "answer_id", "wrong_id", "positions")
 YEAR_COLUMN = "label"  # an answer only where it holds the start years of greater-than prompts
 
+MAX_POSITION_NAME = 60
+
 _HOLDS_IDS = re.compile(r"_(idx|id|ids)$")
+_POSITION = re.compile(r"\s*'?@(.*\w.*)", re.S)  # a spreadsheet may keep the apostrophe before it
 
 
 def canonical(name: object) -> str:
-    """`Correct Idx`, `correctIdx` and `correct_idx` are one name."""
+    """`Correct Idx`, `correctIdx` and `correct_idx` are one name. `@X+1` stays as it is."""
+    if position := _POSITION.fullmatch(str(name)[:1000]):
+        return "@" + unicodedata.normalize("NFC", " ".join(position[1].split()))
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name))
     return re.sub(r"[\W_]+", "_", words).strip("_").casefold()
 
@@ -47,11 +65,32 @@ def canonical(name: object) -> str:
 def check_named(named: Named) -> None:
     if not isinstance(named, Mapping):
         raise InputError("columns must map roles to column names, as in {'clean': 'sentence'}.")
-    for role in named:
+    for role, name in named.items():
         check_choice("column role", role, ROLES)
+        if not isinstance(name, Hashable):
+            raise InputError(f"The column for {role} is {name!r}. Give one column's name.")
+    if named.get("positions"):
+        raise InputError(
+            "Positions come from columns such as @country, or from a field called positions. "
+            "That role only turns them off: give it no column."
+        )
     for role in ("answer", "wrong"):
         if named.get(role) and named.get(f"{role}_id"):
             raise InputError(f"Both {role} and {role}_id are given a column. Keep one of them.")
+
+
+def is_reserved(position: str) -> bool:
+    return position.strip().casefold() in ("end", "other")
+
+
+def check_position_name(source: str, name: str) -> None:
+    if is_reserved(name):
+        fault = "is taken: END is the last token, and other is all that have no name"
+    elif len(name) > MAX_POSITION_NAME or "@" in name or not name.isprintable():
+        fault = f"must be at most {MAX_POSITION_NAME} visible characters, with no @"
+    else:
+        return
+    raise InputError(f"{source}: the position's name {name[:80]!r} {fault}. Rename it.")
 
 
 def recognise(columns: Collection[str], named: Named) -> dict[str, str]:
@@ -71,22 +110,26 @@ def recognise(columns: Collection[str], named: Named) -> dict[str, str]:
         free = [name for name in names if name in columns and name not in roles.values()]
         if free:
             roles[role] = free[0]
+    for layout in _LAYOUTS:
+        taken = {_part(role) for role in (*named, *roles)}
+        if next(iter(layout)) not in taken and all(name in columns for name in layout.values()):
+            free = [role for role in layout if role not in taken]
+            roles |= {role: layout[role] for role in free if layout[role] not in roles.values()}
     return roles
 
 
-def assign(source: str, columns: Collection[str], named: Named) -> dict[str, str]:
-    """As `recognise`, but a named column or the prompts' column that is missing is an error."""
+def assign(source: str, columns: Collection[str], named: Named, prompts: bool) -> dict[str, str]:
+    """As `recognise`, but it is an error to lack a named column, or one of `prompts` if wanted."""
     for role, name in named.items():
         if name and canonical(name) not in columns:
-            raise InputError(
-                f"{source} has no column {name!r} to use as {role}. "
-                f"Choose one of: {listing(columns)}."
-            )
+            problem = f"{source} has no column {name!r} to use as {role}."
+            raise OptionError(f"{problem} Choose one of: {listing(columns)}.", "", "columns")
     roles = recognise(columns, named)
-    if "clean" not in roles:
-        raise InputError(
-            f"{source} has no column named clean; it has: {listing(columns)}. Call the prompts' "
-            "column clean, or say which it is (--column clean=NAME)."
+    if "clean" not in roles and prompts:
+        raise OptionError(
+            f"{source} has no column named clean; it has: {listing(columns)}.",
+            " Call the prompts' column clean, or say which it is (--column clean=NAME).",
+            "columns",
         )
     return roles
 

@@ -1,16 +1,22 @@
-"""CSV as people and spreadsheets write it: any usual separator, and a header below a title."""
+"""Rows of cells under a header, as people and spreadsheets write them.
+
+Any usual separator is read, and the header may stand below a title.
+"""
 
 import csv
 import io
 import itertools
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 from circuits.core.errors import InputError
+from circuits.tasks.bad_rows import Problem
+from circuits.tasks.cells import is_blank
 from circuits.tasks.columns import Named, canonical, recognise
-from circuits.tasks.records import Record, Table, collect
+from circuits.tasks.records import Record, Table, as_record, collect
 
 HEADER_WITHIN = 50  # lines
 
@@ -24,68 +30,109 @@ class Header:
     line: int  # from 1
     separator: str
     cells: tuple[str, ...]
-    roles: dict[str, str]
+    roles: dict[str, str]  # the column for each role and each slot that it names
 
     @property
-    def names(self) -> list[str]:
-        return [canonical(cell) for cell in self.cells]
+    def width(self) -> int:
+        return _filled(self.cells)
 
 
-def find_header(text: str, named: Named) -> Header | None:
-    """The early line, and the separator, that name the most roles; else the most columns."""
-    lines = itertools.islice(io.StringIO(text), HEADER_WITHIN)
-    candidates = [
-        Header(number, separator, cells, recognise({canonical(cell) for cell in cells}, named))
-        for number, line in enumerate(lines, 1)
-        if line.strip() and len(line) <= csv.field_size_limit()
-        for separator in _SEPARATORS
-        for cells in [tuple(next(csv.reader([line], delimiter=separator)))]
-    ]
+def choose_header(
+    lines: Iterable[tuple[int, str, Sequence[str]]], named: Named, slots: Collection[str]
+) -> Header | None:
+    """Of some lines, each split by a separator, the one that names the most roles.
+
+    If none names any, it is the first that has the table's usual number of cells.
+    """
+    candidates = []
+    for number, separator, cells in lines:
+        names = {canonical(cell) for cell in cells}
+        roles = recognise(names, named) | {f"{{{slot}}}": slot for slot in slots if slot in names}
+        candidates.append(Header(number, separator, tuple(cells), roles))
     if recognised := [header for header in candidates if header.roles]:
-        return max(recognised, key=lambda header: ("clean" in header.roles, len(header.roles)))
-    first = [header for header in candidates if header.line == candidates[0].line]
-    return max(first, key=lambda header: len(header.cells), default=None)
+        return max(recognised, key=lambda h: ("clean" in h.roles and not slots, len(h.roles)))
+    usual = Counter((header.separator, header.width) for header in candidates if header.width > 1)
+    return max(candidates, key=lambda h: usual[h.separator, h.width], default=None)
+
+
+def find_header(text: str, named: Named, slots: Collection[str] = ()) -> Header | None:
+    splits = (
+        (number, separator, _split(line, separator))
+        for number, line in _early_lines(text)
+        for separator in _SEPARATORS
+    )
+    return choose_header(splits, named, slots)
+
+
+def is_table(header: Header, text: str) -> bool:
+    """Whether a line of a text file is a header beyond doubt, and not a prompt."""
+    lines = list(_early_lines(text))
+    words = all(re.fullmatch(r"\w* *", cell) for cell in header.cells)
+    if len(header.roles) > 1 or ("clean" in header.roles and words and lines[0][0] == header.line):
+        return True
+    rows = [_filled(_split(line, header.separator)) > 1 for n, line in lines if n > header.line]
+    tight = "clean" in header.roles and not any(cell.startswith(" ") for cell in header.cells)
+    return (tight or header.separator == "\t") and header.width > 1 and 2 * sum(rows) > len(rows)
 
 
 def read_delimited(source: str, text: str, header: Header) -> Table:
-    names = header.names
-    repeated = [name for name, n in Counter(names).items() if n > 1]
-    if ambiguous := set(repeated) & set(header.roles.values()):
-        raise InputError(f"{source} has two columns called {min(ambiguous)}. Remove or rename one.")
     *above, _, body = [*text.split("\n", header.line), ""][: header.line + 1]
-    notes = _skipped(source, above, header)
+    title = [line.split(header.separator) for line in above]
+    return read_grid(source, title, header, _rows(source, body, header), "line")
+
+
+def read_grid(
+    source: str,
+    above: Sequence[Sequence[Any]],
+    header: Header,
+    body: Iterable[tuple[int, Sequence[Any]]],
+    unit: str,
+) -> Table:
+    """`above` is the rows over the header, and `body` those under it, each after its number."""
+    names = [canonical(cell) for cell in header.cells]
+    repeated = {name for name, count in Counter(names).items() if count > 1}
+    used = {name for name in repeated if name in header.roles.values() or name.startswith("@")}
+    if used:
+        raise InputError(f"{source} has two columns called {min(used)}. Remove or rename one.")
     columns = tuple(dict.fromkeys(filter(None, names)))
     if not header.roles:  # the body may not be a table at all; the header is what to complain of
         return Table(source, columns, ())
-    return replace(collect(source, _records(source, body, header)), columns=columns, notes=notes)
-
-
-def _skipped(source: str, above: list[str], header: Header) -> tuple[str, ...]:
-    """A note of the lines above the header. If they look like data, an error."""
-    filled = [sum(bool(cell.strip()) for cell in line.split(header.separator)) for line in above]
-    width = len(set(header.names) - {""})
+    filled, width = [_filled(cells) for cells in above], len(columns)
     if width > 2 and sum(count >= width for count in filled) > 1:
         raise InputError(
-            f"{source} has full rows above its header, which is on line {header.line}. "
+            f"{source} has full rows above its header, which is on {unit} {header.line}. "
             "Move the header to the top, or delete those rows."
         )
-    return (f"Skipped the text above the header on line {header.line}.",) if any(filled) else ()
+    table = collect(source, _records(body, header, names, unit))
+    notes = (f"Skipped the text above the header on {unit} {header.line}.",) * any(filled)
+    return replace(table, columns=tuple(dict.fromkeys(columns + table.columns)), notes=notes)
 
 
-def _records(source: str, body: str, header: Header) -> Iterator[Record]:
-    names = header.names
+def _records(
+    body: Iterable[tuple[int, Sequence[Any]]], header: Header, names: list[str], unit: str
+) -> Iterator[Record | Problem]:
     width = max(index for index, name in enumerate(names, 1) if name)
-    for line, cells in _rows(source, body, header):
-        if tuple(cell.strip() for cell in cells) == tuple(cell.strip() for cell in header.cells):
-            continue  # two files joined end to end
-        if all(map(_RULE.fullmatch, cells)):
+    again = [cell.strip() for cell in header.cells]  # where two files were joined end to end
+    for number, cells in body:
+        where, texts = f"{unit} {number}", [str(cell).strip() for cell in cells]
+        if texts == again or all(map(_RULE.fullmatch, texts)):
             continue
-        if len(cells) > len(names) and any(cell.strip() for cell in cells[width:]):
-            raise InputError(
-                f"{source}, line {line}: the row has more cells than the header's {width}. Put "
-                f"double quotes round any prompt that holds {header.separator!r}."
+        if len(cells) > len(names) and any(texts[width:]):
+            yield Problem(
+                where,
+                "too many cells",
+                f"the row has more cells than the header's {width}. Put double quotes round any "
+                f"prompt that holds {header.separator!r}.",
             )
-        yield Record(f"line {line}", {n: c for n, c in zip(names, cells, strict=False) if n})
+            continue
+        fields = {name: cell for name, cell in zip(names, cells, strict=False) if name}
+        # A first column with no name is an index. A later one is reported, if it holds anything.
+        unnamed = [
+            at for at, text in enumerate(texts[: len(names)]) if at and text and not names[at]
+        ]
+        if unnamed and not all(map(is_blank, fields.values())):
+            fields |= {f"column_{at + 1}": cells[at] for at in unnamed}
+        yield as_record(where, fields) if "positions" in fields else Record(where, fields)
 
 
 def _rows(source: str, body: str, header: Header) -> Iterator[tuple[int, list[str]]]:
@@ -112,3 +159,16 @@ def _rows(source: str, body: str, header: Header) -> Iterator[tuple[int, list[st
                 'a quote inside it twice, as in "She said ""no"""'
             )
         raise InputError(f"{source}, line {line}: {problem}.") from None
+
+
+def _early_lines(text: str) -> Iterator[tuple[int, str]]:
+    lines = enumerate(itertools.islice(io.StringIO(text), HEADER_WITHIN), 1)
+    return ((n, line) for n, line in lines if line.strip() and len(line) <= csv.field_size_limit())
+
+
+def _split(line: str, separator: str) -> list[str]:
+    return next(csv.reader([line], delimiter=separator))
+
+
+def _filled(cells: Sequence[Any]) -> int:
+    return sum(not is_blank(cell) for cell in cells)

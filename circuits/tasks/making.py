@@ -1,25 +1,27 @@
 """From whatever names a task to a `Task` for one model."""
 
-import os
+import warnings
 from typing import Any
 
 from circuits.core.devices import analysis_mode
-from circuits.core.errors import InputError
+from circuits.core.errors import InputError, check_choice, check_count
 from circuits.core.progress import Progress, silent
 from circuits.models.loading import ModelLike, load
-from circuits.tasks import check
+from circuits.tasks import check, filters
 from circuits.tasks.columns import Named, check_named
-from circuits.tasks.files import read_table
 from circuits.tasks.metrics import Metric, check_metric, with_metric
-from circuits.tasks.own import own_task
 from circuits.tasks.prose import calibration_texts, prose_task
-from circuits.tasks.records import Table, from_objects
-from circuits.tasks.registry import TASKS, built_in_name
-from circuits.tasks.rows import read_rows
+from circuits.tasks.registry import ANSWERS, TASKS, built_in_name
 from circuits.tasks.task import Task
+from circuits.tasks.user_tasks import Reading, load_table, user_task
 
 TaskLike = Any
-"""A built-in task's name, a file, a list of prompts or of dicts, a DataFrame, or a `Task`."""
+"""A built-in task's name, a file, one prompt, a list of prompts or of dicts, a dict, a DataFrame,
+or a `Task`."""
+
+
+class UnreadAnswersWarning(UserWarning):
+    """A table gave no answers, and has a filled column that may hold them."""
 
 
 @analysis_mode()
@@ -31,42 +33,105 @@ def make_task(
     bos: bool = True,
     n_prompts: int | None = None,
     chat: bool = False,
+    system: str | None = None,
+    reply: str | None = None,
     columns: Named | None = None,
+    templates: Any = None,
     metric: Metric | None = None,
     metric_name: str | None = None,
+    answer: str = "whole",
     verbatim: bool = False,
+    encoding: str | None = None,
+    skip_bad_rows: bool = False,
+    only_correct: bool = False,
+    progress: Progress = silent,
 ) -> Task:
-    """Tokenises a task for a model. A `Task` is returned as it is, unless `metric` changes it.
+    """Tokenises a task for a model. An option that cannot apply to the task is refused.
 
-    `seed` and `n_prompts` are for built-in tasks; your own prompts are always used whole. For
-    those, `chat` wraps each in the model's chat template, `columns` maps the roles `clean`,
-    `corrupt`, `answer` and `wrong` to your column names, and `verbatim` keeps every space as typed.
+    Args:
+        model: A loaded model, or anything that `load` takes.
+        task: A built-in task's name; a file's path; one prompt, as a string; a list of prompts,
+            or of dicts with `clean` and any of `corrupt`, `answer`, `wrong` and `positions`; a
+            DataFrame; a dict of `templates` and `values`; or a `Task`, which options can narrow.
+        seed: Fixes whatever is drawn: a built-in task, a template's pairs, or a sample.
+        bos: Whether text gets the tokenizer's start token. Token ids are used as given.
+        n_prompts: The size of a built-in task. Of any other, a random sample of at most so many.
+        chat: Makes each prompt a user's message in the model's chat template, with thinking off.
+            `system`, `reply` and prompts that are lists of messages turn this on.
+        system: A system prompt for every prompt.
+        reply: The words that every reply has started with. The answer follows them.
+        columns: Your column for each of the roles `clean`, `corrupt`, `answer`, `wrong`,
+            `answer_id` and `wrong_id`. `None` leaves a role, or `positions`, unread.
+        templates: Sentences with slots such as `{country}`, which makes `task` a table of values.
+        metric: A metric's name, or a function of the logits and the batch that gives a number for
+            each prompt. By default it follows from the task's columns.
+        metric_name: Names such a function, so that results can be stored under that name.
+        answer: `"whole"` scores every token of an answer, and `"first"` its first alone.
+        verbatim: Keeps every space as typed, and adds none before an answer.
+        encoding: That of a text file, such as `"cp1252"`, if it is not UTF-8.
+        skip_bad_rows: Goes on without the rows that cannot be used, and counts them.
+        only_correct: Keeps the prompts on which the answer beats the wrong one, or with no wrong
+            one, is the model's own first choice at each of its tokens.
+        progress: Called with a label and the share done, while a model is loaded or run.
     """
     check_metric(metric, metric_name)
+    check_choice("answer option", answer, ANSWERS)
+    check_count("The seed", seed, least=0)
+    if n_prompts is not None:
+        check_count("The number of prompts", n_prompts)
+    for what, text in (("system", system), ("reply", reply), ("encoding", encoding)):
+        if not isinstance(text, str | None):
+            raise InputError(f"The option {what} is a {type(text).__name__}. Give it as text.")
+    check_named(named := {} if columns is None else columns)
+    reading = Reading(
+        named={role: None if name is None else str(name) for role, name in named.items()},
+        templates=templates,
+        encoding=encoding,
+        chat=chat,
+        system=system,
+        reply=reply,
+        verbatim=verbatim,
+        metric=None if callable(metric) else metric,
+        first=answer == "first",
+        skip=skip_bad_rows,
+        seed=int(seed),
+        bos=bos,
+    )
     name = built_in_name(task)
     if name is None and not isinstance(task, Task):
-        named = {} if columns is None else columns
-        check_named(named)
-        rows = read_rows(_table(task, named), named, None if callable(metric) else metric, verbatim)
-        model = load(model)
-        made = own_task(model, rows, bos, chat, verbatim).made_for(model)
-        return with_metric(made, metric, metric_name)
-    if chat or columns or verbatim:
-        raise InputError(
-            "The chat, column and verbatim options are for prompts of your own. Give a file or a "
-            "list of prompts as the task, or leave them out."
-        )
-    if name is not None:
-        model = load(model)
-        task = TASKS[name].build(model, seed, bos, n_prompts).made_for(model)
-    return with_metric(task, metric, metric_name)
+        table = load_table(task, reading)
+        model = load(model, progress=progress)
+        made = user_task(model, table, reading).made_for(model)
+    elif name is None:
+        _check_applicable(reading, task)
+        made = task
+    else:
+        _check_applicable(reading)
+        model = load(model, progress=progress)
+        made = TASKS[name].build(model, seed, bos, n_prompts).made_for(model)
+    made = with_metric(made, metric, metric_name)
+    if n_prompts is not None:
+        made = filters.sample(made, int(n_prompts), reading.seed)
+    if reading.first or only_correct:
+        made.check_fits(model := load(model, progress=progress))
+        made = filters.first_tokens(model, made, skip_bad_rows) if reading.first else made
+        made = filters.only_right(model, made, progress) if only_correct else made
+    if made.unread and not isinstance(task, Task):
+        warnings.warn(check.unread_warning(made.unread), UnreadAnswersWarning, stacklevel=3)
+    return made
 
 
 @analysis_mode()
 def check_task(
     model: ModelLike, task: TaskLike = "induction", *, progress: Progress = silent
 ) -> check.TaskCheck:
-    """How the task's prompts and answers tokenise, and whether the model can do it."""
+    """How the task's prompts and answers tokenise and line up, and whether the model can do it.
+
+    Args:
+        model: A loaded model, or anything that `load` takes.
+        task: Anything that `make_task` takes. To give options, make the task first.
+        progress: Called with a label and the share done, while the model is loaded or run.
+    """
     loaded = load(model, progress=progress)
     return check.check_task(loaded, make_task(loaded, task), progress)
 
@@ -81,14 +146,18 @@ def calibration_task(model: ModelLike, text: TaskLike = None, *, bos: bool = Tru
     return make_task(loaded, text, bos=bos, metric="next-token")
 
 
-def _table(task: TaskLike, named: Named) -> Table:
-    if isinstance(task, Table):
-        return task
-    if not isinstance(task, str | os.PathLike):
-        return from_objects("own task", task)
-    if not os.path.exists(os.path.expanduser(task)):  # noqa: PTH110, PTH111 (these never raise)
+def _check_applicable(reading: Reading, made: Task | None = None) -> None:
+    """Refuses the options that a built-in task, or one that is already made, has no use for."""
+    given = [name for name in ("chat", "system", "reply", "verbatim") if getattr(reading, name)]
+    given += [name for name in ("templates", "encoding") if getattr(reading, name) is not None]
+    given += ["columns"] if reading.named else []
+    if given:
         raise InputError(
-            f"Unknown task {os.fspath(task)[:200]!r}: there is no such file. Give the path of a "
-            f"task file, or one of: {', '.join(TASKS)}. In Python, prompts go in a list."
+            f"The option {' and '.join(given)} is for prompts of your own, as they are read. Give "
+            "a file or a list of prompts as the task, or leave it out."
         )
-    return read_table(task, named)
+    if made is not None and made.start_token and not reading.bos:
+        raise InputError(
+            f"The task {made.name} was made with a start token, so bos=False cannot apply. Make "
+            "it again with make_task(…, bos=False)."
+        )

@@ -1,13 +1,19 @@
-"""A user's table before anything is known about its columns, and the limits on it."""
+"""A user's table before anything is known about its columns, and the limits on it.
+
+Python objects and JSON become one here, in any of their layouts: a row for each item, a list for
+each column, rows wrapped under `prompts` as auto-circuit writes them, or templates with values.
+"""
 
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from numbers import Integral
+from itertools import chain
 from typing import Any, NamedTuple
 
 from circuits.core.errors import InputError
-from circuits.tasks.columns import canonical
+from circuits.tasks.bad_rows import BadRow, Problem, settle
+from circuits.tasks.cells import TokenNumber, is_blank, is_integer, is_messages, unwritten
+from circuits.tasks.columns import Named, canonical, is_reserved, listing, recognise
 
 MAX_BYTES = 100_000_000
 MAX_ROWS = 100_000
@@ -15,10 +21,14 @@ MAX_COLUMNS = 1_000
 MAX_DEPTH = 20
 MAX_NAME = 500
 
+Item = tuple[str, Any]
+"""A value, after its place."""
+
 
 class Record(NamedTuple):
     where: str  # such as "line 7", for messages
-    cells: dict[str, Any]  # by canonical column name
+    cells: dict[str, Any]  # by canonical column name; a position's is `@name`
+    wrapped: bool = False  # whether it came in auto-circuit's layout
 
 
 @dataclass(frozen=True)
@@ -26,65 +36,170 @@ class Table:
     source: str
     columns: tuple[str, ...]
     records: tuple[Record, ...]
+    problems: tuple[Problem, ...] = ()  # rows that could not be split into cells
     notes: tuple[str, ...] = ()  # what the reader passed over
+    templates: Any = None  # those that came with the table
+    named: Named = field(default_factory=dict)  # and the columns that came named with them
 
 
-def collect(source: str, records: Iterable[Record]) -> Table:
+def collect(source: str, records: Iterable[Record | Problem]) -> Table:
     """Leaves out rows with nothing in them, and stops at the limits."""
     kept: list[Record] = []
+    problems: list[Problem] = []
     columns: dict[str, None] = {}
+    characters = 0
     for record in records:
-        columns |= dict.fromkeys(record.cells)
-        if not all(map(is_blank, record.cells.values())):
-            kept.append(record)
-        if len(kept) > MAX_ROWS:
-            raise InputError(f"{source} has over {MAX_ROWS:,} rows. Use a sample of them.")
-        if len(columns) > MAX_COLUMNS:
-            raise InputError(f"{source} has over {MAX_COLUMNS:,} columns. Remove unused ones.")
+        if isinstance(record, Problem):
+            problems.append(record)
+        else:
+            columns |= dict.fromkeys(record.cells)
+            kept += [] if all(map(is_blank, record.cells.values())) else [record]
+            characters += sum(map(_characters, record.cells.values()))
+        check_extent(source, len(kept) + len(problems), len(columns), characters)
     if not kept:
+        settle(source, problems, 0, False)
         raise InputError(f"{source} has no prompts. Add at least one.")
-    return Table(source, tuple(columns), tuple(kept))
+    return Table(source, tuple(columns), tuple(kept), tuple(problems))
 
 
-def from_objects(source: str, items: Any) -> Table:
-    """From a DataFrame, or from prompts, lists of token ids or dicts."""
-    if hasattr(items, "isna") and hasattr(items, "columns"):
-        cells = items.iloc[: MAX_ROWS + 1].astype(object)
-        items = cells.where(cells.notna(), None).to_dict("records")
-    elif isinstance(items, Mapping):
-        items = [items]
-    elif not isinstance(items, Iterable) or isinstance(items, bytes):
+def check_extent(source: str, rows: int = 0, columns: int = 0, size: int = 0) -> None:
+    if rows > MAX_ROWS:
+        raise InputError(f"{source} has over {MAX_ROWS:,} rows. Use a sample of them.")
+    if columns > MAX_COLUMNS:
+        raise InputError(f"{source} has over {MAX_COLUMNS:,} columns. Remove unused ones.")
+    if size > MAX_BYTES:
         raise InputError(
-            f"A task cannot be made from a {type(items).__name__}. Give a built-in task's name, "
+            f"{source} unpacks to over the limit of {MAX_BYTES / 1e6:g} MB. Use a sample of it."
+        )
+
+
+def from_objects(source: str, given: Any, named: Named) -> Table:
+    """From a DataFrame, a dict, or a list of prompts or of dicts."""
+    if hasattr(given, "isna") and hasattr(given, "columns"):
+        check_extent(source, columns=len(given.columns))
+        cells = given.iloc[: MAX_ROWS + 1].astype(object)
+        given = cells.where(cells.notna(), None).to_dict("records")
+    elif isinstance(given, Mapping) or is_conversation(given, named):
+        return from_items(source, [("", given)], named)
+    elif not isinstance(given, Iterable) or isinstance(given, bytes | str):
+        raise InputError(
+            f"A task cannot be made from a {type(given).__name__}. Give a built-in task's name, "
             "a file, a list of prompts or of dicts, or a DataFrame."
         )
-    rows = (as_record(source, f"row {n}", item) for n, item in enumerate(items, 1))
-    return collect(source, rows)
+    return from_items(source, ((f"row {n}", item) for n, item in enumerate(given, 1)), named)
 
 
-def as_record(source: str, where: str, item: Any) -> Record:
+def from_items(source: str, items: Iterable[Item | Problem], named: Named) -> Table:
+    items = iter(items)
+    first = next(items, None)
+    if first and not isinstance(first, Problem) and _holds_templates(first[1], named):
+        if next(items, None) is not None:
+            raise InputError(f"{source} has more after its templates and values. Remove it.")
+        return _with_templates(source, first[1])
+    passed_over: dict[str, None] = {}
+    rows = (_rows(source, item, named, passed_over) for item in chain([first] * bool(first), items))
+    table = collect(source, chain.from_iterable(rows))
+    return replace(table, notes=(f"Not used: {listing(passed_over)}.",) if passed_over else ())
+
+
+def is_conversation(value: Any, named: Named) -> bool:
+    """Whether a list is one prompt's messages, and not rows."""
+    return is_messages(value) and not named.get("clean") and not _clean_key(value[0], named)
+
+
+def as_record(where: str, item: Any) -> Record | Problem:
     """A dict gives its fields, with nested ones under joined names. Anything else is a prompt."""
-    if not isinstance(item, Mapping):
-        item = {"clean": item}
     cells: dict[str, Any] = {}
     try:
-        for name, value in _fields(item, "", 1):
+        for name, value in _fields(item if isinstance(item, Mapping) else {"clean": item}, "", 1):
             if name in cells and cells[name] != value:
-                raise InputError(f"two fields are called {name}. Remove or rename one.")
+                message = f"two fields are called {name}. Remove or rename one."
+                raise BadRow("a repeated field", message)
             cells[name] = value
-    except InputError as error:
-        raise InputError(f"{source}, {where}: {error}") from None
+    except BadRow as error:
+        return error.at(where)
     return Record(where, cells)
 
 
-def is_blank(cell: Any) -> bool:
-    if isinstance(cell, str):
-        return not cell.strip()
-    return cell is None or cell == [] or (isinstance(cell, float) and cell != cell)
+def _rows(
+    source: str, item: Any, named: Named, passed_over: dict[str, None]
+) -> Iterator[Record | Problem]:
+    """The rows that one value holds: usually itself alone."""
+    if isinstance(item, Problem):
+        yield item
+        return
+    where, value = item
+    key = _clean_key(value, named) if isinstance(value, Mapping) else None
+    inner = value[key] if key is not None else None
+    first = inner[0] if isinstance(inner, list | tuple) and inner else None
+    places = (f"{where}{', ' * bool(where)}prompt {n}" for n in range(1, 2 * MAX_ROWS))
+    if isinstance(first, Mapping) and not is_messages(inner):
+        numbers = _token_numbers(source, value.get("word_idxs") or {})
+        passed_over |= {str(name): None for name in value if name not in (key, "word_idxs")}
+        for row in map(as_record, places, inner):  # type: ignore[arg-type]
+            yield row if isinstance(row, Problem) else Record(row.where, row.cells | numbers, True)
+    elif isinstance(first, str) or (key is None and not where and _all_lists(value)):
+        yield from map(as_record, places, _by_column(source, value))
+    else:
+        yield as_record(where or "row 1", value)
 
 
-def is_integer(value: Any) -> bool:
-    return isinstance(value, Integral) and not isinstance(value, bool)
+def _clean_key(item: Mapping, named: Named) -> Any:
+    keys = tuple(map(str, item))
+    name = _clean_column(keys, tuple(named.items()))
+    return next((key for key in item if _column(str(key)) == name), None)
+
+
+@lru_cache(maxsize=64)
+def _clean_column(keys: tuple[str, ...], named: tuple[tuple[str, str | None], ...]) -> str | None:
+    return recognise({canonical(key) for key in keys}, dict(named)).get("clean")
+
+
+def _all_lists(value: Any) -> bool:
+    return isinstance(value, Mapping) and all(isinstance(v, list | tuple) for v in value.values())
+
+
+def _by_column(source: str, columns: Mapping) -> Iterator[dict[Any, Any]]:
+    """Rows from a list for each column. A value that is no list goes in every row."""
+    lists = {name: cells for name, cells in columns.items() if isinstance(cells, list | tuple)}
+    if len(set(map(len, lists.values()))) > 1:
+        lengths = listing([f"{name} has {len(cells)}" for name, cells in lists.items()])
+        raise InputError(f"{source}: the lists differ in length ({lengths}). Give one item a row.")
+    for cells in zip(*lists.values(), strict=True):
+        yield {**columns, **dict(zip(lists, cells, strict=True))}
+
+
+def _token_numbers(source: str, word_idxs: Any) -> dict[str, TokenNumber]:
+    """auto-circuit's positions, but for its `end`, whose name is ours for the last token."""
+    if not isinstance(word_idxs, Mapping) or not all(map(is_integer, word_idxs.values())):
+        raise InputError(f'{source}: word_idxs must give a number for each name, as in {{"S": 4}}.')
+    check_extent(source, columns=len(word_idxs))
+    names = [name for name in word_idxs if not is_reserved(str(name))]
+    return {_column(f"@{name}"): TokenNumber(word_idxs[name]) for name in names}
+
+
+def _holds_templates(value: Any, named: Named) -> bool:
+    keys = {canonical(key) for key in value} if isinstance(value, Mapping) else set()
+    return bool(keys & {"template", "templates"}) and _clean_key(value, named) is None
+
+
+def _with_templates(source: str, document: Mapping) -> Table:
+    fields = {canonical(key): value for key, value in document.items()}
+    templates = fields.pop("templates" if "templates" in fields else "template")
+    values = fields.pop("values", None)
+    names = all(name is None or isinstance(name, str) for name in fields.values())
+    if (
+        values is None
+        or isinstance(values, str)
+        or fields.keys() - {"answer", "wrong"}
+        or not names
+    ):
+        raise InputError(
+            f"{source} has templates, and the fields {listing([*map(str, document)])}. Write it as "
+            '{"templates": ["The capital of {country} is"], "values": [{"country": "Peru", '
+            '"capital": "Lima"}, …], "answer": "capital"}.'
+        )
+    return replace(from_objects(source, values, {"clean": None}), templates=templates, named=fields)
 
 
 def _fields(item: Mapping, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:
@@ -92,11 +207,24 @@ def _fields(item: Mapping, prefix: str, depth: int) -> Iterator[tuple[str, Any]]
     for key, value in item.items():
         name = f"{prefix}{key}"
         if len(name) > MAX_NAME:
-            raise InputError(f"a field's name is over {MAX_NAME} characters. Shorten it.")
+            message = f"a field's name is over {MAX_NAME} characters. Shorten it."
+            raise BadRow("too long a name", message)
+        if _column(name) == "positions":
+            value = unwritten(value) if isinstance(value, str) else value
+            if isinstance(value, Mapping):
+                yield from _fields(dict(map(_position_field, value.items())), "", depth + 1)
+                continue
         if isinstance(value, Mapping):
             yield from _fields(value, f"{name}.", depth + 1)
         elif column := _column(name):
             yield column, _plain(value, depth + 1)
+
+
+def _position_field(entry: tuple[Any, Any]) -> tuple[str, Any]:
+    name, value = entry
+    if is_integer(value):
+        return f"@{name}", TokenNumber(value)
+    return f"{'@' if value is None or isinstance(value, str) else 'positions.'}{name}", value
 
 
 def _plain(value: Any, depth: int) -> Any:
@@ -111,9 +239,16 @@ def _plain(value: Any, depth: int) -> Any:
     return [_plain(member, depth + 1) for member in value]
 
 
+def _characters(cell: Any) -> int:
+    if isinstance(cell, list | dict):
+        return sum(map(_characters, cell.values() if isinstance(cell, dict) else cell))
+    return len(cell) if isinstance(cell, str) else 0
+
+
 def _check_depth(depth: int) -> None:
     if depth > MAX_DEPTH:
-        raise InputError(f"values are nested over {MAX_DEPTH} deep. Flatten them.")
+        message = f"values are nested over {MAX_DEPTH} deep. Flatten them."
+        raise BadRow("too deep a value", message)
 
 
 _column = lru_cache(maxsize=MAX_COLUMNS)(canonical)

@@ -60,6 +60,8 @@ TASKS = {
 }
 DEFAULT_TASK = "induction"
 
+ANSWERS = ("whole", "first")  # how much of an answer is scored
+
 YEARS = "greater-than"
 METRICS = {
     "logit-difference": "The right answer's logit minus the wrong one's.",

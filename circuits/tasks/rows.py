@@ -1,217 +1,224 @@
-"""From a table's cells to checked prompts and answers. Needs no model.
+"""From a table's cells to checked prompts, answers and positions. Needs no model."""
 
-Text is a `str` and a token id is an `int`, in prompts and in answers alike.
-"""
-
-import ast
-import re
 import reprlib
-import unicodedata
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from circuits.core.errors import InputError
-from circuits.tasks.columns import YEAR_COLUMN, Named, assign, listing
-from circuits.tasks.records import Record, Table, is_blank, is_integer
+from circuits.tasks import cells
+from circuits.tasks.bad_rows import BadRow, OptionError, Problem
+from circuits.tasks.cells import Alternatives, Prompt, TokenNumber
+from circuits.tasks.columns import YEAR_COLUMN, Named, assign, check_position_name, listing
+from circuits.tasks.records import Record, Table
 from circuits.tasks.registry import YEARS
 from circuits.tasks.spacing import OPEN_SPAN, SPACES
 
-Prompt = str | tuple[int, ...]
-Answers = tuple[str | int, ...]
+Place = str | TokenNumber | range
+"""Where a position is: text of the prompt, a token's number, or a range of its characters."""
 
-_MEMBER = r"""(?:\d+|'(?:[^'\\]|\\[\\'"ntxu])*+'|"(?:[^"\\]|\\[\\'"ntxu])*+")"""
-_WRITTEN_LIST = re.compile(rf"\s*\[\s*{_MEMBER}(?:\s*,\s*{_MEMBER}){{0,9999}}+\s*\]\s*", re.ASCII)
-_AMBIGUOUS_THOUSANDS = re.compile(r"\d{1,3}\.\d{3}")
-_INVISIBLE = str.maketrans({"\u00a0": " ", "\u202f": " ", "\u200b": None, "\ufeff": None})
+_INDEX = "unnamed_0"  # what pandas calls an index that it wrote and read back
 
 
 class Row(NamedTuple):
     where: str
     clean: Prompt
     corrupt: Prompt | None
-    answer: Answers | None
-    wrong: Answers | None
+    answer: Alternatives | None
+    wrong: Alternatives | None
+    positions: tuple[tuple[str, Place], ...] = ()
 
 
 @dataclass(frozen=True)
 class Rows:
     source: str
     rows: tuple[Row, ...]
+    problems: tuple[Problem, ...]  # the rows that are not among `rows`
     roles: dict[str, str]  # each role's column
-    listed: bool  # whether any answer came as a list
+    listed: bool  # whether the answers are lists, whose probabilities are to be summed
     years: bool  # whether each answer is the last two digits of a start year
     notes: tuple[str, ...]
+    unread: tuple[str, ...]  # filled columns that may hold the answers, where none were found
 
 
 def read_rows(
     table: Table, named: Named, metric: str | None = None, verbatim: bool = False
 ) -> Rows:
-    """Every row of the table, or an error that names the first that cannot be used."""
-    roles = _filled_roles(table, table.columns, named)
+    """Every row of the table, as a `Row` or as the problem with it."""
+    roles = filled_roles(table, table.columns, named)
     years = _year_column(table, roles, metric)
     if years:
         roles = {role: roles[role] for role in ("clean", "corrupt") if role in roles}
         roles["answer_id"] = years
-    unwanted = {"next-token": ("answer", "wrong"), "log-probability": ("wrong",)}.get(metric or "")
-    roles = {role: name for role, name in roles.items() if not role.startswith(unwanted or ())}
-    answered = [roles[role] for role in roles if role.startswith(("answer", "wrong"))]
-    if answered and not roles.keys() & {"answer", "answer_id"}:
-        raise InputError(
-            f"{table.source} has wrong answers but no right ones; its columns are: "
-            f"{listing(table.columns)}. Fill a column named answer, or say which it is "
-            "(--column answer=NAME)."
-        )
-    rows = tuple(_row(table.source, record, roles, verbatim) for record in table.records)
-    if not verbatim and not _all_start_with_a_space(rows):
-        rows = tuple(
-            row._replace(clean=_flush(row.clean), corrupt=_flush(row.corrupt)) for row in rows
-        )
-    listed = any(_is_list(record.cells[name]) for record in table.records for name in answered)
-    return Rows(table.source, rows, roles, listed, bool(years), _notes(table, roles))
+    roles = for_metric(table, roles, metric)
+    positions = {} if "positions" in named else _position_columns(table)
+    rows, problems = [], list(table.problems)
+    for record in table.records:
+        try:
+            rows.append(_row(record, roles, positions, verbatim))
+        except BadRow as error:
+            problems.append(error.at(record.where))
+    prompts = [prompt for row in rows for prompt in (row.clean, row.corrupt)]
+    if not verbatim and not all_start_with_a_space(prompts):
+        rows = [row._replace(clean=flush(row.clean), corrupt=flush(row.corrupt)) for row in rows]
+    notes, unread = account(table, roles, positions, named, metric)
+    if any(isinstance(place, TokenNumber) for row in rows for _, place in row.positions):
+        notes += ("Positions given as numbers count tokens from 0, after any start token.",)
+    listed = are_lists(table, roles)
+    return Rows(
+        table.source, tuple(rows), tuple(problems), roles, listed, bool(years), notes, unread
+    )
 
 
-def _filled_roles(table: Table, columns: Sequence[str], named: Named) -> dict[str, str]:
+def filled_roles(
+    table: Table, columns: Sequence[str], named: Named, prompts: bool = True
+) -> dict[str, str]:
     """The roles, once optional columns that are wholly empty have been set aside."""
-    roles = assign(table.source, columns, named)
+    roles = assign(table.source, columns, named, prompts)
     empty = {
         name
         for role, name in roles.items()
-        if role != "clean" and all(_is_empty(r.cells.get(name)) for r in table.records)
+        if role != "clean" and all(cells.is_empty(r.cells.get(name)) for r in table.records)
     }
     if not empty:
         return roles
-    return _filled_roles(table, [name for name in columns if name not in empty], named)
+    return filled_roles(table, [name for name in columns if name not in empty], named, prompts)
+
+
+def for_metric(table: Table, roles: dict[str, str], metric: str | None) -> dict[str, str]:
+    """Without the answers that the metric does not read."""
+    unwanted = {"next-token": ("answer", "wrong"), "log-probability": ("wrong",)}.get(metric or "")
+    roles = {role: name for role, name in roles.items() if not role.startswith(unwanted or ())}
+    if roles.keys() & {"wrong", "wrong_id"} and not roles.keys() & {"answer", "answer_id"}:
+        raise OptionError(
+            f"{table.source} has wrong answers but no right ones; its columns are: "
+            f"{listing(table.columns)}.",
+            " Fill a column named answer, or say which it is (--column answer=NAME).",
+            "columns",
+        )
+    return roles
+
+
+def are_lists(table: Table, roles: dict[str, str]) -> bool:
+    """auto-circuit's layout has a list even for one answer, so there it takes a longer one."""
+    names = [name for role, name in roles.items() if role.startswith(("answer", "wrong"))]
+    return any(
+        cells.is_list(cell) and (len(cell) > 1 or not record.wrapped)
+        for record in table.records
+        for cell in map(record.cells.get, names)
+        if cell is not None
+    )
+
+
+def account(
+    table: Table, roles: dict[str, str], used: Collection[str], named: Named, metric: str | None
+) -> tuple[tuple[str, ...], tuple[str, ...]]:
+    """Notes on how the table was read, and the columns whose answers may have been missed."""
+    notes = list(table.notes)
+    if renamed := [f"{name} as {role}" for role, name in roles.items() if name != role]:
+        notes.append(f"Read {', '.join(renamed)}.")
+    unused = [
+        name
+        for name in table.columns
+        if name not in (*roles.values(), *used, _INDEX)
+        and not all(cells.is_blank(record.cells.get(name)) for record in table.records)
+    ]
+    if unused:
+        notes.append(f"Columns not used: {listing(unused)}.")
+    settled = metric == "next-token" or {"answer", "answer_id"} & {*roles, *named}
+    return tuple(notes), () if settled else tuple(name for name in unused if name[0] != "@")
+
+
+def read_cell(record: Record, column: str | None, parse: Callable[[Any], Any]) -> Any:
+    if column is None:
+        return None
+    cell = record.cells.get(column)
+    if cells.is_empty(cell):
+        raise BadRow("an empty cell", f"{column} is empty. Fill it in, or delete the row.")
+    try:
+        return parse(cell)
+    except ValueError as error:
+        message = f"{column} is {reprlib.repr(cell)}, {error}"
+        raise BadRow("a cell that cannot be read", message) from None
+
+
+def read_answers(
+    record: Record, roles: dict[str, str], verbatim: bool, numbers_are_ids: bool = False
+) -> tuple[Alternatives | None, ...]:
+    """The right answers and the wrong ones."""
+    words = partial(cells.as_answers, verbatim=verbatim, numbers_are_ids=numbers_are_ids)
+    return tuple(
+        read_cell(record, roles.get(role), words)
+        or read_cell(record, roles.get(f"{role}_id"), cells.as_token_ids)
+        for role in ("answer", "wrong")
+    )
+
+
+def all_start_with_a_space(prompts: Sequence[Any]) -> bool:
+    """On every prompt, one leading space is deliberate: it keeps the first word one token."""
+    return all(text == f" {text.strip(SPACES)}" for text in prompts if isinstance(text, str))
+
+
+def flush(prompt: Any) -> Any:
+    return prompt.lstrip(SPACES) if isinstance(prompt, str) else prompt
 
 
 def _year_column(table: Table, roles: dict[str, str], metric: str | None) -> str | None:
     """The column of start years: if the user says so, or if every prompt bears it out."""
+    name = roles.get("answer_id") or roles.get("answer") or YEAR_COLUMN
     if metric == YEARS:
-        name = roles.get("answer_id") or roles.get("answer") or YEAR_COLUMN
         if name not in table.columns:
-            raise InputError(
+            raise OptionError(
                 f"The {YEARS} metric needs a column of start years, and {table.source} has: "
-                f"{listing(table.columns)}. Say which it is (--column answer=NAME)."
+                f"{listing(table.columns)}.",
+                " Say which it is (--column answer=NAME).",
+                "columns",
             )
         return name
-    name = roles.get("answer_id") or roles.get("answer") or YEAR_COLUMN
     numeric = "answer_id" in roles or name == YEAR_COLUMN
     if metric == "next-token" or not numeric or roles.keys() & {"wrong", "wrong_id"}:
         return None
-    for record in table.records:
-        span = OPEN_SPAN.search(str(record.cells.get(roles["clean"])))
-        if span is None or _whole_number(record.cells.get(name)) != int(span[2]):
+    pairs = [(r.cells.get(roles["clean"]), r.cells.get(name)) for r in table.records]
+    if "answer_id" in roles:  # a row that will be refused or skipped has no say
+        pairs = [pair for pair in pairs if not any(map(cells.is_empty, pair))]
+    for prompt, year in pairs:
+        span = OPEN_SPAN.search(str(prompt))
+        if span is None or cells.whole_number(year) != int(span[2]):
             return None
-    return name
+    return name if pairs else None
 
 
-def _row(source: str, record: Record, roles: dict[str, str], verbatim: bool) -> Row:
-    def read(role: str, parse: Callable[[Any], Any]) -> Any:
-        if role not in roles:
-            return None
-        cell, place = record.cells.get(roles[role]), f"{source}, {record.where}: {roles[role]}"
-        if _is_empty(cell):
-            others = "" if role == "clean" else ", or leave the whole column empty"
-            raise InputError(f"{place} is empty. Fill it in or delete the row{others}.")
-        try:
-            return parse(cell)
-        except InputError as error:
-            raise InputError(f"{place} is {reprlib.repr(cell)}, {error}") from None
+def _position_columns(table: Table) -> dict[str, str]:
+    """Each `@` column, with its name as that is first spelled."""
+    spellings: dict[str, str] = {}
+    columns = [column for column in table.columns if column.startswith("@")]
+    for column in columns:
+        check_position_name(table.source, column[1:])
+    return {column: spellings.setdefault(column.casefold(), column[1:]) for column in columns}
 
-    clean = read("clean", partial(_prompt, verbatim=verbatim))
-    words = partial(_answers, verbatim=verbatim, numbers_are_ids=not isinstance(clean, str))
-    return Row(
-        record.where,
-        clean,
-        read("corrupt", partial(_prompt, verbatim=verbatim)),
-        read("answer", words) or read("answer_id", _token_ids),
-        read("wrong", words) or read("wrong_id", _token_ids),
+
+def _row(record: Record, roles: dict[str, str], positions: dict[str, str], verbatim: bool) -> Row:
+    prompt = partial(cells.as_prompt, verbatim=verbatim)
+    clean, corrupt = (read_cell(record, roles.get(role), prompt) for role in ("clean", "corrupt"))
+    of_ids = isinstance(clean, tuple)
+    answer, wrong = read_answers(record, roles, verbatim, of_ids)
+    places = tuple(
+        (positions[column], read_cell(record, column, partial(_place, of_ids, verbatim)))
+        for column, cell in record.cells.items()
+        if column in positions and not cells.is_blank(cell)
     )
+    if len(dict(places)) < len(places):
+        raise BadRow("a repeated field", "two positions differ only in case. Rename one.")
+    return Row(record.where, clean, corrupt, answer, wrong, places)
 
 
-def _all_start_with_a_space(rows: tuple[Row, ...]) -> bool:
-    """On every prompt, one leading space is deliberate: it keeps the first word one token."""
-    texts = [text for row in rows for text in (row.clean, row.corrupt) if isinstance(text, str)]
-    return all(text == f" {text.strip(SPACES)}" for text in texts)
-
-
-def _flush(prompt: Any) -> Any:
-    return prompt.lstrip(SPACES) if isinstance(prompt, str) else prompt
-
-
-def _is_list(cell: Any) -> bool:
-    return isinstance(cell, list) or (isinstance(cell, str) and bool(_WRITTEN_LIST.fullmatch(cell)))
-
-
-def _members(cell: Any) -> list[Any]:
-    """A cell's answers. In CSV, pandas writes a list as Python does."""
-    if not _is_list(cell):
-        return [cell]
-    try:
-        return cell if isinstance(cell, list) else list(ast.literal_eval(cell.strip()))
-    except (ValueError, SyntaxError):
-        raise InputError("which is not a list. Write it as in ['is', 'was'].") from None
-
-
-def _is_empty(cell: Any) -> bool:
-    """A line break is blank, but it may be an answer."""
-    return is_blank(cell) and not (isinstance(cell, str) and "\n" in cell)
-
-
-def _prompt(cell: Any, verbatim: bool) -> Prompt:
-    if isinstance(cell, str):
-        return _text(cell, verbatim)
-    if isinstance(cell, list) and all(map(is_integer, cell)):
-        return tuple(map(int, cell))
-    raise InputError("which is not a prompt. Give text in quotes, or a list of token ids.")
-
-
-def _answers(cell: Any, verbatim: bool, numbers_are_ids: bool) -> Answers:
-    answers: list[str | int] = []
-    for answer in _members(cell):
-        if isinstance(answer, str) and answer:
-            answers.append(_text(answer, verbatim))
-        elif not isinstance(answer, str) and (number := _whole_number(answer)) is not None:
-            answers.append(number if numbers_are_ids else str(number))
-        else:
-            raise InputError("which is not an answer. Give text in quotes, or a list of texts.")
-    return tuple(answers)
-
-
-def _token_ids(cell: Any) -> Answers:
-    numbers = [_whole_number(value) for value in _members(cell)]
-    if None in numbers:
-        raise InputError(
-            "which is not a whole number. Write plain digits, with no thousands separator, or "
-            "put the answer as text in a column named answer."
-        )
-    return tuple(number for number in numbers if number is not None)
-
-
-def _whole_number(value: Any) -> int | None:
-    """Spreadsheets and pandas also write 5335 as `5335.0` or `5.335E+03`."""
-    if is_integer(value):
-        return int(value) if abs(value) < 1e15 else None
-    if isinstance(value, str) and not _AMBIGUOUS_THOUSANDS.fullmatch(value.strip()):
-        try:
-            value = float(value)
-        except ValueError:
-            return None
-    whole = isinstance(value, float) and value.is_integer() and abs(value) < 1e15
-    return int(value) if whole else None
-
-
-def _text(text: str, verbatim: bool) -> str:
-    """Undoes what copying and saving do unseen: split accents and look-alike spaces."""
-    return text if verbatim else unicodedata.normalize("NFC", text).translate(_INVISIBLE)
-
-
-def _notes(table: Table, roles: dict[str, str]) -> tuple[str, ...]:
-    notes = list(table.notes)
-    if renamed := [f"{name} as {role}" for role, name in roles.items() if name != role]:
-        notes.append(f"Read {', '.join(renamed)}.")
-    filled = {name for r in table.records for name, cell in r.cells.items() if not is_blank(cell)}
-    if unused := [name for name in table.columns if name in filled and name not in roles.values()]:
-        notes.append(f"Columns not used: {listing(unused)}.")
-    return tuple(notes)
+def _place(of_ids: bool, verbatim: bool, cell: Any) -> Place:
+    if isinstance(cell, TokenNumber):
+        return cell
+    if not of_ids:
+        if words := cells.as_words(cell, verbatim).strip():
+            return words
+        raise ValueError("which has no visible text. Copy the position's text from the prompt.")
+    if (number := cells.whole_number(cell)) is None:
+        raise ValueError("but the prompt is token ids. Give the token's number, from 0.")
+    return TokenNumber(number)

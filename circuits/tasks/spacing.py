@@ -39,10 +39,10 @@ def _needs_space(ending: str, word: str, on_answer: bool, on_prompt: bool) -> bo
         return True
     if word[0].isdigit() and _IN_NUMBER.search(ending):
         return False
-    return not (_OPENS.search(ending) or _is_unspaced_script(ending[-1:] or " "))
+    return not (_OPENS.search(ending) or is_unspaced_script(ending[-1:] or " "))
 
 
-def _is_unspaced_script(character: str) -> bool:
+def is_unspaced_script(character: str) -> bool:
     """Chinese, Japanese and Thai put no space between words. Korean does."""
     name = unicodedata.name(character, "")
     return name.startswith(("CJK", "HIRAGANA", "KATAKANA", "THAI", "IDEOGRAPHIC", "FULLWIDTH"))

@@ -5,10 +5,14 @@ import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from circuits.core.errors import InputError
 from circuits.models.model import Model
+from circuits.models.vocabulary import Vocabulary
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Ids = tuple[int, ...]
 Answers = tuple[int | Ids, ...]
@@ -17,7 +21,7 @@ Spans = tuple[tuple[str, Ids], ...]
 """A prompt's named positions, in the user's order: each name with the tokens that it covers."""
 
 UNNAMED = "unnamed function"
-_BY_PROMPT = ("clean", "corrupt", "answers", "wrong", "positions")
+_BY_PROMPT = ("clean", "corrupt", "answers", "wrong", "positions", "origins")
 
 
 @dataclass(frozen=True, repr=False)
@@ -39,6 +43,11 @@ class Task:
     notes: tuple[str, ...] = ()  # how the user's table was read
     spellings: Mapping[int, str] | None = field(default=None, compare=False)
     """What each of its token ids means to the tokenizer that it was made with."""
+    vocabulary: Vocabulary | None = field(default=None, compare=False)  # to show its prompts
+    origins: tuple[str, ...] | None = field(default=None, compare=False)  # such as "line 7"
+    skipped_rows: int = 0  # of the user's, which could not be used
+    incorrect_rows: int = 0  # left out because the model got them wrong
+    unread: tuple[str, ...] = ()  # filled columns that may hold the answers, where none were found
 
     def __post_init__(self) -> None:
         if not self.clean:
@@ -55,6 +64,17 @@ class Task:
 
     def __repr__(self) -> str:
         return f"<Task {self.name}: {len(self)} prompts, {self.metric}>"
+
+    def _repr_html_(self) -> str:
+        from circuits.tasks.token_views import task_html
+
+        return task_html(self)
+
+    def frame(self) -> "pd.DataFrame":
+        """A row a prompt: its text and answers, its named tokens, and how its pair lines up."""
+        from circuits.tasks.token_views import task_frame
+
+        return task_frame(self)
 
     @property
     def cacheable(self) -> bool:
@@ -92,6 +112,10 @@ class Task:
             if not any(other != start and other[: len(start)] == start for other in starts)
         ]
 
+    def origin(self, row: int) -> str:
+        """Where a prompt came from, for a message."""
+        return self.origins[row] if self.origins else f"prompt {row + 1}"
+
     def token_ids(self) -> set[int]:
         return set(self._tokens())
 
@@ -104,6 +128,7 @@ class Task:
 
     def record(self) -> dict[str, Any]:
         """What a result stores, to say which task it came from."""
+        left_out = {"skipped_rows": self.skipped_rows, "incorrect_rows": self.incorrect_rows}
         return {
             "task": self.name,
             "task_digest": self.digest,
@@ -111,7 +136,7 @@ class Task:
             "n_prompts": len(self),
             "start_token": self.start_token,
             "seed": self.seed,
-        }
+        } | {name: count for name, count in left_out.items() if count}
 
     def take(self, rows: Sequence[int]) -> "Task":
         """The same task on some of its prompts."""
@@ -124,7 +149,8 @@ class Task:
 
     def made_for(self, model: Model) -> "Task":
         """The same task, knowing the model's tokenizer as its own."""
-        return replace(self, spellings=model.vocabulary.spellings(self.token_ids()))
+        spellings = model.vocabulary.spellings(self.token_ids())
+        return replace(self, spellings=spellings, vocabulary=model.vocabulary)
 
     def check_fits(self, model: Model) -> None:
         """Refuses a model to which the task's token ids mean something else, or are too many."""

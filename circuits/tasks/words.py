@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from circuits.core.errors import InputError
 from circuits.models.model import Model
 from circuits.models.vocabulary import Vocabulary
-from circuits.tasks.offsets import covered
+from circuits.tasks.mentions import covered
 from circuits.tasks.slots import fill
 from circuits.tasks.task import Answers, Task
 

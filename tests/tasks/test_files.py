@@ -1,13 +1,18 @@
 """The reader, without a model: every ordinary way to save a table gives the same rows."""
 
 import csv
+import datetime
+import gzip
 import io
 import json
 
+import openpyxl
+import pandas as pd
 import pytest
 
 from circuits import InputError
 from circuits.tasks import files, records
+from circuits.tasks.bad_rows import settle
 from circuits.tasks.files import parse_table
 from circuits.tasks.rows import read_rows
 
@@ -25,13 +30,15 @@ def table(rows=(HEADER, *ROWS), **dialect):
     return text.getvalue()
 
 
-def read(text, name="task.csv", named=None, **options):
+def read(text, name="task.csv", named=None, encoding=None, skip=False, **options):
     data = text if isinstance(text, bytes) else text.encode()
-    return read_rows(parse_table(name, data, named or {}), named or {}, **options)
+    rows = read_rows(parse_table(name, data, named or {}, encoding), named or {}, **options)
+    settle(name, rows.problems, len(rows.rows), skip)
+    return rows
 
 
 def cells(*arguments, **options):
-    return [row[1:] for row in read(*arguments, **options).rows]
+    return [row[1:5] for row in read(*arguments, **options).rows]
 
 
 CLEAN = table()
@@ -68,6 +75,9 @@ JSONS = {
     "commas between lines": LINES.replace("\n", ",\n"),
     "key case": LINES.replace('"clean"', '"Clean"', 1),
     "comment": "// my task\n" + LINES,
+    "wrapped": json.dumps({"seq_labels": ["a"], "Prompts": OBJECTS}, indent=1),
+    "wrapped one by one": json.dumps([{"prompts": [item]} for item in OBJECTS]),
+    "a list for each column": json.dumps(pd.DataFrame(OBJECTS).to_dict("list")),
 }
 
 
@@ -115,7 +125,7 @@ def test_a_leading_space_is_kept_only_if_every_prompt_has_one():
 
 def test_lists_of_answers_read_as_pandas_writes_them():
     rows = read(table([HEADER, ["a", "b", ["is", "it's"], ["are"]], ["c", "d", "[", "[x]"]]))
-    assert [row[3:] for row in rows.rows] == [(("is", "it's"), ("are",)), (("[",), ("[x]",))]
+    assert [row[3:5] for row in rows.rows] == [(("is", "it's"), ("are",)), (("[",), ("[x]",))]
     assert rows.listed
 
 
@@ -134,7 +144,9 @@ def test_the_user_can_name_columns_and_switch_one_off():
 
 @pytest.mark.parametrize("spelling", ["5335", "5335.0", "5.335E+03", " 5335 ", "[5335]"])
 def test_ids_read_as_spreadsheets_write_them(spelling):
-    assert cells(f"clean,correct_idx\nThe sky,{spelling}\n") == [("The sky", None, (5335,), None)]
+    assert cells(f"clean,correct_idx\nThe sky,{spelling}\n") == [
+        ("The sky", None, ((5335,),), None)
+    ]
 
 
 @pytest.mark.parametrize(
@@ -147,7 +159,7 @@ def test_ids_read_as_spreadsheets_write_them(spelling):
     ],
 )
 def test_other_tools_id_columns_open_as_they_are(header, row):
-    assert cells(f"{header}\n{row}\n") == [("a", "b", (11,), (22,))]
+    assert cells(f"{header}\n{row}\n") == [("a", "b", ((11,),), ((22,),))]
 
 
 def test_mibs_nested_rows_open_as_they_are():
@@ -170,7 +182,7 @@ def test_numbers_are_years_only_where_every_prompt_bears_it_out(column):
 
 def test_a_number_is_text_after_text_and_an_id_after_ids():
     text = '{"clean": "2 + 2 =", "answer": 4}\n{"clean": [5, 6], "answer": 4}'
-    assert [row.answer for row in read(text, "t.jsonl").rows] == [("4",), (4,)]
+    assert [row.answer for row in read(text, "t.jsonl").rows] == [("4",), ((4,),)]
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "utf-16-le", "mac_roman"])
@@ -230,5 +242,185 @@ def test_a_named_column_that_is_missing_lists_the_columns():
     ],
 )
 def test_input_past_a_limit_is_refused(name, make, message):
+    with pytest.raises(InputError, match=message):
+        read(make(), name)
+
+
+def workbook(rows, *other_sheets):
+    book = openpyxl.Workbook()
+    for index, sheet in enumerate((*other_sheets, rows)):
+        page = book.create_sheet(f"Sheet {index}")
+        for row in sheet:
+            page.append(row)
+    book.save(saved := io.BytesIO())
+    return saved.getvalue()
+
+
+SHEETS = {
+    "plain": [HEADER, *ROWS],
+    "header case": [["Clean ", "CORRUPTED", "Answer", "Wrong Answer"], *ROWS],
+    "title and empty rows": [["My prompts, version 2"], [], HEADER, ROWS[0], [], [" "], ROWS[1]],
+    "starts at B2": [[], *([None, *row] for row in (HEADER, *ROWS))],
+}
+
+
+@pytest.mark.parametrize("variant", SHEETS)
+def test_a_workbook_reads_as_its_csv_does(variant):
+    assert cells(workbook(SHEETS[variant]), "Task.XLSX") == EXPECTED
+
+
+def test_the_sheet_with_the_prompts_is_read_and_the_others_are_named():
+    rows = read(workbook([[], HEADER, *ROWS], [["Read me", "first"]]), "task.xlsx")
+    assert [row.where for row in rows.rows] == ["row 3", "row 4"]
+    assert "Read the sheet Sheet 1, and not: Sheet 0." in rows.notes
+
+
+def test_a_spreadsheets_numbers_are_text_and_its_dates_and_booleans_are_bad_rows():
+    answers = [4, 2.5, True, datetime.date(2024, 3, 4)]
+    rows = read(
+        workbook([["clean", "answer"], *(["a b", a] for a in answers)]), "t.xlsx", skip=True
+    )
+    assert [row.answer for row in rows.rows] == [("4",), ("2.5",)]
+    assert [(p.where, "Text format" in p.message) for p in rows.problems] == [
+        ("row 4", True),
+        ("row 5", True),
+    ]
+
+
+@pytest.mark.parametrize("variant", ["plain", "semicolons", "title", "empty rows", "windows"])
+def test_a_gzipped_file_reads_as_the_file_does(variant):
+    assert cells(gzip.compress(TABLES[variant].encode()), "task.CSV.gz") == EXPECTED
+    assert cells(gzip.compress(LINES.encode()), "task.jsonl.gz") == EXPECTED
+
+
+def test_parquet_keeps_text_lists_positions_and_messages():
+    frame = pd.DataFrame([*OBJECTS, dict.fromkeys(HEADER)]).rename(columns=str.upper)
+    assert cells(frame.to_parquet(), "task.parquet") == EXPECTED
+    assert cells(frame.set_index("CLEAN").to_parquet(), "task.parquet") == EXPECTED
+    nested = [
+        {"messages": [{"role": "user", "content": "a b"}], "answers": ["c", "d"], "positions": p}
+        for p in ({"first": "a"}, {"Second": "b"})
+    ]
+    lines = "\n".join(map(json.dumps, nested))
+    expected = [row[1:] for row in read(lines, "t.jsonl").rows]
+    assert [row[-1] for row in expected] == [(("first", "a"),), (("Second", "b"),)]
+    for name, data in (("t.parquet", pd.DataFrame.to_parquet), ("t.csv", pd.DataFrame.to_csv)):
+        assert [row[1:] for row in read(data(pd.DataFrame(nested)), name).rows] == expected
+
+
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16", "mac_roman", "utf-8", "UTF-8-sig"])
+def test_a_named_encoding_is_read(encoding):
+    assert cells(CLEAN.encode(encoding), encoding=encoding) == EXPECTED
+
+
+@pytest.mark.parametrize(
+    ("name", "encoding", "message"),
+    [
+        ("t.csv", "klingon", "Unknown encoding 'klingon'"),
+        ("t.csv", "base64", "Unknown encoding"),
+        ("t.csv", "ascii", "not ascii text"),
+        ("t.xlsx", "cp1252", "no encoding to choose"),
+        ("t.xlsx", None, "cannot be read as an Excel workbook"),
+        ("t.parquet", None, "cannot be read as Parquet"),
+        ("t.csv.gz", None, "cannot be unpacked"),
+        ("t.xls", None, "format that is not read.*xlsx"),
+    ],
+)
+def test_a_wrong_encoding_or_format_is_named(name, encoding, message):
+    with pytest.raises(InputError, match=message):
+        read(CLEAN, name, encoding=encoding)
+
+
+@pytest.mark.parametrize("title", ["", "My prompts\n\n", "My prompts{0}\n{0}\n"])
+def test_a_tab_delimited_text_file_with_unknown_headers_gets_the_message_of_its_csv(title):
+    messages = []
+    for name, separator in (("t.csv", ","), ("t.txt", "\t")):
+        text = (title + "Satz{0}Das Ziel\nDer Himmel ist{0}blau\nGras ist{0}grün\n").format(
+            separator
+        )
+        with pytest.raises(InputError, match="no column named clean; it has: satz, das_ziel") as e:
+            read(text, name)
+        messages.append(str(e.value).removeprefix(name))
+    assert messages[0] == messages[1]
+
+
+def test_prose_with_indents_or_a_stray_tab_is_still_prose():
+    assert len(read("\tOne day\n\tThe next\nA\tB\nThe last\nof all\n", "t.txt").rows) == 5
+
+
+@pytest.mark.parametrize("name", ["t.csv", "t.txt"])
+@pytest.mark.parametrize("title", ["", "My prompts\n"])
+@pytest.mark.parametrize("separator", ",;\t|")
+def test_a_column_that_may_hold_unread_answers_is_named(name, title, separator):
+    rows = read(title + "Prompt,Expected word\nThe sky is,blue\n".replace(",", separator), name)
+    assert ([row.clean for row in rows.rows], rows.unread) == (["The sky is"], ("expected_word",))
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "unread"),
+    [
+        ("prompt,\na,b\n", {}, ("column_2",)),
+        (",prompt,notes\n0,a,\n", {}, ()),
+        ("Unnamed: 0,prompt\n0,a\n", {}, ()),
+        ("prompt,answer,notes\na,b,c\n", {}, ()),
+        ("prompt,answer,notes\na,,c\n", {}, ("notes",)),
+        ("prompt,notes\na,c\n", {"metric": "next-token"}, ()),
+        ("prompt,notes\na,c\n", {"metric": "kl"}, ("notes",)),
+        ("prompt,notes\na,c\n", {"named": {"answer": None}}, ()),
+    ],
+)
+def test_answers_are_unread_only_where_none_were_found_or_ruled_out(text, options, unread):
+    assert read(text, **options).unread == unread
+
+
+def test_newly_known_names_do_not_change_a_table_that_already_had_answers():
+    text = "prompt,answer,target_true,target_new\na,b,c,d\n"
+    assert cells(text) == [("a", None, ("b",), None)]
+
+
+def test_bad_rows_are_all_counted_by_cause_in_a_few_lines():
+    text = "clean,answer\n" + "a,b\nc,\nd,\ne, f,g\n" * 500
+    with pytest.raises(InputError) as error:
+        read(text)
+    first, empty, wide, remedy = str(error.value).splitlines()
+    assert first == "task.csv: 1,500 of 2,000 rows cannot be used."
+    assert empty.startswith("- 1,000 with an empty cell (line 3; line 4; line 7; …)")
+    assert wide.startswith("- 500 with too many cells (line 5; line 9; line 13; …)")
+    assert "other 500, use --skip-bad-rows" in remedy
+    assert len(read(text, skip=True).rows) == 500
+
+
+def test_a_broken_line_of_json_lines_is_a_bad_row_but_broken_json_stops_the_file():
+    rows = read(LINES + '{"clean": "cut o\n' + LINES, "t.jsonl", skip=True)
+    assert (len(rows.rows), [problem.cause for problem in rows.problems]) == (4, ["invalid JSON"])
+    with pytest.raises(InputError, match="not valid JSON"):
+        read(json.dumps(OBJECTS, indent=1)[:-20], "t.json", skip=True)
+
+
+def test_a_skipped_row_does_not_turn_years_into_token_ids():
+    assert read("clean,correct_idx\nFrom 1707 to 17,7\nFrom 1243 to 12,\n", skip=True).years
+
+
+def far_corner():
+    book = openpyxl.Workbook()
+    book.active["A1"], book.active["XFD90000"] = "clean", "stray"
+    book.save(saved := io.BytesIO())
+    return saved.getvalue()
+
+
+def one_text_many_times():
+    return pd.DataFrame({"clean": pd.Categorical(["a" * 10**6] * 101)}).to_parquet()
+
+
+@pytest.mark.parametrize(
+    ("name", "make", "message"),
+    [
+        ("t.csv.gz", lambda: gzip.compress(bytes(records.MAX_BYTES + 1), 1), "limit of 100 MB"),
+        ("t.xlsx", far_corner, "spans over 10,000,000 cells"),
+        ("t.parquet", lambda: pd.DataFrame({"clean": [1] * 100_001}).to_parquet(), "100,000 rows"),
+        ("t.parquet", one_text_many_times, "limit of 100 MB"),
+    ],
+)
+def test_a_small_file_that_unpacks_past_a_limit_is_refused(name, make, message):
     with pytest.raises(InputError, match=message):
         read(make(), name)

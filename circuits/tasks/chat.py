@@ -1,0 +1,101 @@
+"""A prompt as the text that a chat model reads, up to where it answers."""
+
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
+from typing import Any
+
+from circuits.core.errors import InputError, first_line
+from circuits.models.model import Model
+from circuits.tasks.bad_rows import BadRow
+from circuits.tasks.cells import BREAK, Messages, as_text
+from circuits.tasks.slots import Mark
+from circuits.tasks.spacing import SPACES
+
+_CUT = "\ufdd1"  # another noncharacter
+_REFUSED = "messages that the chat template refuses"
+
+
+class Chat:
+    """The model's own template, with thinking turned off where the template has that switch.
+
+    `system` goes before every prompt, and `reply` starts every reply.
+    """
+
+    def __init__(self, model: Model, system: str | None, reply: str | None, verbatim: bool) -> None:
+        self.tokenizer, self.verbatim = model.vocabulary.tokenizer, verbatim
+        self.system, self.reply = (text and as_text(text, verbatim) for text in (system, reply))
+        if not getattr(self.tokenizer, "chat_template", None):
+            raise InputError(
+                f"{model.name} has no chat template. Use an instruction-tuned model, or plain "
+                "prompts with the chat options off."
+            )
+
+    def render(self, prompt: Messages) -> str:
+        """A last message from the assistant is a reply that it has started, and goes on with."""
+        messages = self._messages(prompt)
+        if messages[-1]["role"] != "assistant":
+            return self._apply(messages, add_generation_prompt=True)
+        opened, started = self._apply(messages[:-1], add_generation_prompt=True), messages[-1]
+        words = started["content"].rstrip()
+        if not words:
+            return opened + started["content"]
+        # Only the template knows what goes between its opening and the reply's first word. But
+        # some write their empty thoughts in the opening alone.
+        whole = self._apply(
+            [*messages[:-1], started | {"content": words}], continue_final_message=True
+        )
+        return (whole if whole.startswith(opened) else opened + words) + started["content"][
+            len(words) :
+        ]
+
+    def moved(self, prompt: Messages, marks: Sequence[Mark], rendered: str) -> list[Mark]:
+        """The marks on the prompt's own text, at their places in `rendered`."""
+        cuts = sorted({cut for mark in marks for cut in (mark.start, mark.stop)})
+        pieces = [prompt.text[a:b] for a, b in pairwise([0, *cuts, len(prompt.text)])]
+        found = self.render(Messages(prompt.roles, _CUT.join(pieces))).split(_CUT)
+        if len(found) != len(pieces) or "".join(found) != rendered:
+            raise BadRow(
+                _REFUSED, "the chat template rewrites the text of a position. Name other text."
+            )
+        places = dict(zip(cuts, accumulate(map(len, found)), strict=False))
+        return [Mark(name, places[start], places[stop]) for name, start, stop in marks]
+
+    def _messages(self, prompt: Messages) -> list[dict[str, str]]:
+        turns = list(zip(prompt.roles, prompt.text.split(BREAK), strict=False))
+        if len(turns) != prompt.text.count(BREAK) + 1:
+            raise BadRow(_REFUSED, "the text holds a broken character. Type it again.")
+        for role, given, turn in (("system", self.system, 0), ("assistant", self.reply, -1)):
+            if given and turns[turn][0] == role:
+                raise BadRow(
+                    "a message that an option also gives",
+                    f"it has its own {role} message, and an option gives another. Keep one.",
+                )
+        turns = [("system", self.system)] * bool(self.system) + turns  # type: ignore[operator]
+        turns += [("assistant", self.reply)] if self.reply else []
+        # The spaces after a started reply are kept, to say whether one goes before the answer.
+        kept = len(turns) - 1 if turns[-1][0] == "assistant" else None
+        return [
+            {"role": role, "content": text if self.verbatim or at == kept else text.rstrip(SPACES)}
+            for at, (role, text) in enumerate(turns)
+        ]
+
+    def _apply(self, messages: list[dict[str, str]], **ending: Any) -> str:
+        try:
+            text = self.tokenizer.apply_chat_template(
+                messages, tokenize=False, enable_thinking=False, **ending
+            )
+        except Exception as error:  # a template can raise anything
+            message = f"the chat template fails ({first_line(error)}). Change the messages."
+            raise BadRow(_REFUSED, message) from error
+        for message in messages:
+            # Templates may drop an earlier reply's thoughts, and read switches in a system prompt.
+            word = max(
+                message["content"].split(), key=lambda word: (word.isalpha(), len(word)), default=""
+            )
+            if message["role"] != "assistant" and word not in text:
+                raise BadRow(
+                    _REFUSED,
+                    f"the chat template leaves out the message from {message['role'][:40]!r}. "
+                    "Put its text in a message from the user.",
+                )
+        return text

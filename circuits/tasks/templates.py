@@ -1,0 +1,221 @@
+"""Rows from a few sentences with slots and a table of values. Needs no model.
+
+Every row of values goes into every template. Its corrupt pair is the same template with another
+row's values, and that row's answer is the wrong one. Each slot names a position.
+"""
+
+import random
+from collections import Counter
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any, NamedTuple
+
+from circuits.core.errors import InputError
+from circuits.tasks import cells
+from circuits.tasks.bad_rows import BadRow, OptionError, Problem
+from circuits.tasks.cells import Alternatives, Messages
+from circuits.tasks.columns import Named, canonical, check_position_name, listing
+from circuits.tasks.records import MAX_BYTES, MAX_ROWS, Table
+from circuits.tasks.registry import YEARS
+from circuits.tasks.rows import (
+    Row,
+    Rows,
+    account,
+    all_start_with_a_space,
+    are_lists,
+    filled_roles,
+    flush,
+    for_metric,
+    read_answers,
+    read_cell,
+)
+from circuits.tasks.slots import fill, parse
+
+Template = str | Messages
+
+_TRIES = 50  # to draw a row whose values differ
+
+
+class _Values(NamedTuple):
+    where: str
+    words: dict[str, str]  # by slot
+    answer: Alternatives | None
+    wrong: Alternatives | None
+
+
+def read_templates(given: Any, verbatim: bool) -> list[Template]:
+    """From one template or a list of them. A template is text, or a list of messages."""
+    listed = [given] if not isinstance(given, list | tuple) or cells.is_messages(given) else given
+    templates: list[Template] = []
+    for item in listed:
+        try:
+            template = None if cells.is_blank(item) else cells.as_prompt(item, verbatim)
+        except ValueError:
+            template = ()
+        if isinstance(template, tuple):
+            raise InputError("A template must be text, or a list of messages with text in each.")
+        if template is not None and not _slots(template):
+            raise InputError(
+                f"The template {_text(template)[:80]!r} has no slot. Put a column's name in "
+                "braces, as in 'The capital of {country} is'."
+            )
+        templates += [] if template is None else [template]
+    if not templates:
+        raise InputError("There is no template. Give one, such as 'The capital of {country} is'.")
+    if not verbatim and not all_start_with_a_space(templates):
+        templates = list(map(flush, templates))
+    return list(dict.fromkeys(templates))
+
+
+def slot_columns(templates: Sequence[Template]) -> dict[str, str]:
+    """Each slot, as it is written, with the column that fills it."""
+    return {slot: canonical(slot) for template in templates for slot in _slots(template)}
+
+
+def template_rows(
+    table: Table,
+    templates: Sequence[Template],
+    named: Named,
+    metric: str | None,
+    verbatim: bool,
+    seed: int,
+    identity: Callable[[Any], Hashable],
+) -> Rows:
+    """`identity` is what tells one answer from another: a pair's rows must differ in it."""
+    slots = slot_columns(templates)
+    roles = _roles(table, slots, named, metric)
+    values, problems = _read_values(table, slots, roles, verbatim)
+    _check_size(table.source, templates, values)
+    names = [] if "positions" in named else _position_names(table.source, templates)
+    groups: dict[Hashable, list[_Values]] = {}
+    for row in values:
+        groups.setdefault(row.answer and frozenset(map(identity, row.answer)), []).append(row)
+    draw, rows = _partners(list(groups.values()), random.Random(seed)), []
+    for row in values:
+        for index, template in enumerate(templates):
+            where = f"{row.where}, template {index + 1}" if len(templates) > 1 else row.where
+            try:
+                made = _row(template, row, draw(row), names and names[index], len(groups) > 1)
+                rows.append(made._replace(where=where))
+            except BadRow as error:
+                problems.append(error.at(where))
+    notes, unread = account(table, roles, slots.values(), named, metric)
+    if "wrong" in named or metric == "log-probability":
+        rows = rows if "wrong" in roles else [row._replace(wrong=None) for row in rows]
+    count = f"{len(templates):,} template{'s' * (len(templates) > 1)}"
+    notes = (f"Made from {count} and {len(values):,} rows of values.", *notes)
+    listed = are_lists(table, roles)
+    return Rows(table.source, tuple(rows), tuple(problems), roles, listed, False, notes, unread)
+
+
+def _roles(table: Table, slots: dict[str, str], named: Named, metric: str | None) -> dict[str, str]:
+    if missing := [f"{{{slot}}}" for slot, column in slots.items() if column not in table.columns]:
+        raise InputError(
+            f"{table.source} has no column for the slot {listing(missing)}; it has: "
+            f"{listing(table.columns)}. Give the slot and its column the same name."
+        )
+    if named.get("clean") or named.get("corrupt") or metric == YEARS:
+        raise OptionError(
+            "Templates make the clean and the corrupt prompts, and take answers as text or ids.",
+            f" Name no column for either prompt, and leave out the {YEARS} metric.",
+            "columns",
+        )
+    # A slot's column is an answer only if the user says so, or calls it that.
+    chosen = {"answer", "wrong", *(canonical(name) for name in named.values() if name)}
+    free = [name for name in table.columns if name in chosen or name not in slots.values()]
+    roles = filled_roles(table, free, {**named, "clean": None, "corrupt": None}, prompts=False)
+    return for_metric(table, roles, metric)
+
+
+def _read_values(
+    table: Table, slots: dict[str, str], roles: dict[str, str], verbatim: bool
+) -> tuple[list[_Values], list[Problem]]:
+    values, problems = [], list(table.problems)
+    words = partial(cells.as_words, verbatim=verbatim)
+    for record in table.records:
+        try:
+            filled = {slot: read_cell(record, column, words) for slot, column in slots.items()}
+            values.append(_Values(record.where, filled, *read_answers(record, roles, verbatim)))
+        except BadRow as error:
+            problems.append(error.at(record.where))
+    return values, problems
+
+
+def _check_size(source: str, templates: Sequence[Template], values: Sequence[_Values]) -> None:
+    uses = Counter(slot for template in templates for slot in _slots(template))
+    size = len(values) * sum(len(_text(template)) for template in templates)
+    size += sum(count * len(row.words[slot]) for row in values for slot, count in uses.items())
+    if len(templates) * len(values) > MAX_ROWS or size > MAX_BYTES:
+        raise InputError(
+            f"{source}: {len(templates):,} templates with {len(values):,} rows make over "
+            f"{MAX_ROWS:,} prompts or {MAX_BYTES / 1e6:g} MB. Use fewer of either."
+        )
+
+
+def _position_names(source: str, templates: Sequence[Template]) -> list[list[str]]:
+    """For each template, its slots' names. A slot that any repeats is numbered: `S1`, `S2`."""
+    spellings: dict[str, str] = {}
+    used = [[spellings.setdefault(canonical(s), s) for s in _slots(each)] for each in templates]
+    repeated = {slot for slots in used for slot, count in Counter(slots).items() if count > 1}
+    names = []
+    for slots in used:
+        seen: Counter[str] = Counter()
+        names.append([f"{s}{seen.update([s]) or seen[s]}" if s in repeated else s for s in slots])
+        for name in names[-1]:
+            check_position_name(source, name)
+        if len({name.casefold() for name in names[-1]}) < len(slots):
+            raise InputError(
+                f"{source}: a repeated slot is numbered, and the positions {listing(names[-1])} "
+                "then clash. Rename a slot."
+            )
+    return names
+
+
+def _partners(
+    groups: list[list[_Values]], rng: random.Random
+) -> Callable[[_Values], Iterator[_Values]]:
+    """For a row, random rows from the groups with other answers, if there are any such groups."""
+    ordered = [row for group in groups for row in group]
+    blocks, first = {}, 0
+    for group in groups if len(groups) > 1 else [[row] for row in ordered]:
+        blocks |= {id(row): (first, len(group)) for row in group}
+        first += len(group)
+
+    def draw(row: _Values) -> Iterator[_Values]:
+        first, size = blocks[id(row)]
+        for _ in range(_TRIES * (len(ordered) > size)):
+            index = rng.randrange(len(ordered) - size)
+            yield ordered[index + size * (index >= first)]
+
+    return draw
+
+
+def _row(
+    template: Template, row: _Values, others: Iterator[_Values], names: Sequence[str], rivals: bool
+) -> Row:
+    """With `rivals`, the other row has another answer, which can be the wrong one."""
+    text, marks = fill(_text(template), row.words)
+    for other in others:
+        corrupt = fill(_text(template), other.words)[0]
+        if corrupt != text:
+            break
+    else:
+        raise BadRow(
+            "no other row to pair with",
+            "a corrupt prompt needs another row, with other values and another answer. Add one.",
+        )
+    prompts = (
+        replace(template, text=t) if isinstance(template, Messages) else t for t in (text, corrupt)
+    )
+    places = tuple((name, range(m.start, m.stop)) for name, m in zip(names, marks, strict=False))
+    wrong = row.wrong or (other.answer if rivals else None)
+    return Row(row.where, next(prompts), next(prompts), row.answer, wrong, places)
+
+
+def _text(template: Template) -> str:
+    return template if isinstance(template, str) else template.text
+
+
+def _slots(template: Template) -> list[str]:
+    return [slot for _, slot in parse(_text(template)) if slot is not None]

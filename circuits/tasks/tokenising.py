@@ -1,0 +1,239 @@
+"""One row of a user's task as token ids for one model."""
+
+from functools import cached_property, lru_cache
+from typing import NamedTuple
+
+from circuits.core.errors import InputError
+from circuits.models.model import Model
+from circuits.tasks.bad_rows import BadRow
+from circuits.tasks.cells import BREAK, Messages, Prompt, TokenNumber
+from circuits.tasks.chat import Chat
+from circuits.tasks.mentions import covered, find_mention, numbered_token, token_offsets
+from circuits.tasks.rows import Place, Row
+from circuits.tasks.slots import Mark
+from circuits.tasks.spacing import OPEN_SPAN, SPACES, spaced
+from circuits.tasks.task import Answers, Ids, Spans
+from circuits.tasks.token_views import show
+
+_CONTEXT_CHARACTERS = 200
+_CACHED = 65_536
+
+
+class Tokenised(NamedTuple):
+    clean: Ids
+    corrupt: Ids | None
+    answer: Answers | None
+    wrong: Answers | None
+    positions: Spans
+
+
+class Tokeniser:
+    """With `first`, an answer is its first token alone. A row that fails raises `BadRow`."""
+
+    def __init__(
+        self, model: Model, bos: bool, chat: Chat | None, verbatim: bool, first: bool
+    ) -> None:
+        self.model, self.vocabulary = model, model.vocabulary
+        self.bos, self.chat, self.verbatim, self.first = bos, chat, verbatim, first
+        self._following = lru_cache(_CACHED)(self._follow)
+        self._preamble = lru_cache(_CACHED)(self._shared_opening)
+
+    def tokenise(self, row: Row) -> Tokenised:
+        text = self._as_read(row.clean)
+        clean = self._ids(text)
+        corrupt = None if row.corrupt is None else self._ids(self._as_read(row.corrupt))
+        positions = self._positions(row, text, clean)
+        groups = [self._answers(text, answers or ()) for answers in (row.answer, row.wrong)]
+        if isinstance(text, str) and (space := self._shared_space(groups, row)):
+            clean, corrupt = clean + space, corrupt and corrupt + space
+            groups = [[ids[1:] for ids in group] for group in groups]
+        answer, wrong = settle_answers(self.model, *groups, first=self.first)
+        more = 0 if self.first else max((len(ids) - 1 for g in groups for ids in g), default=0)
+        self._check_length("prompt", clean, more)
+        if corrupt is not None:
+            self._check_length("corrupt prompt", corrupt, more)
+        return Tokenised(clean, corrupt, answer, wrong, positions)
+
+    def preamble(self, prompt: Prompt) -> int:
+        """How many tokens the chat template and any system prompt put before the user's words."""
+        if not isinstance(prompt, Messages) or prompt.roles[0] != "system":
+            return self._preamble(("user",), "")
+        return self._preamble(("system", "user"), prompt.text.split(BREAK)[0] + BREAK)
+
+    def _shared_opening(self, roles: tuple[str, ...], before: str) -> int:
+        one, other = (self._ids(self._as_read(Messages(roles, before + end))) for end in "ab")
+        return next((i for i, (a, b) in enumerate(zip(one, other, strict=False)) if a != b), 0)
+
+    def _as_read(self, prompt: Prompt) -> str | Ids:
+        """The prompt as the model gets it, but for any trailing space."""
+        if self.chat is None:
+            assert not isinstance(prompt, Messages)
+            return prompt
+        if isinstance(prompt, tuple):
+            message = "token ids cannot go in a chat template. Turn the chat options off."
+            raise BadRow("token ids for a chat", message)
+        return self.chat.render(_as_messages(prompt))
+
+    def _ids(self, prompt: str | Ids) -> Ids:
+        if isinstance(prompt, tuple):
+            return self._known(prompt)
+        return self._encode(self._trimmed(prompt), self.bos)
+
+    def _trimmed(self, text: str) -> str:
+        return text if self.verbatim else text.rstrip(SPACES)
+
+    def _encode(self, text: str, bos: bool = False) -> Ids:
+        try:
+            return tuple(self.vocabulary.encode(text, bos))
+        except InputError as error:
+            raise BadRow("text that the model cannot read", str(error)) from None
+
+    def _positions(self, row: Row, text: str | Ids, ids: Ids) -> Spans:
+        spans, marks = {}, []
+        for name, place in row.positions:
+            if isinstance(place, TokenNumber) and self.chat is None:
+                first = int(ids[:1] == (self.vocabulary.bos,))
+                spans[name] = (numbered_token(name, int(place), len(ids), first),)
+            else:
+                marks.append(self._mark(name, place, _as_messages(row.clean).text))
+        if marks and isinstance(text, str):
+            marks = self.chat.moved(_as_messages(row.clean), marks, text) if self.chat else marks
+            spans |= dict(covered(self.vocabulary, self._trimmed(text), len(ids), marks))
+        return tuple((name, spans[name]) for name, _ in row.positions)
+
+    def _mark(self, name: str, place: Place, text: str) -> Mark:
+        if isinstance(place, str):
+            return find_mention(name, place, text)
+        if isinstance(place, range):
+            return Mark(name, place.start, place.stop)
+        offsets = token_offsets(self.vocabulary, text)  # a number counts the prompt's own tokens
+        start, stop = offsets[numbered_token(name, int(place), len(offsets), 0)]
+        return Mark(name, stop - len(text[start:stop].lstrip()), stop)
+
+    def _answers(self, prompt: str | Ids, answers: tuple[str | Ids, ...]) -> list[Ids]:
+        return [
+            self._known(answer) if isinstance(answer, tuple) else self._answer(prompt, answer)
+            for answer in answers
+        ]
+
+    def _answer(self, prompt: str | Ids, answer: str) -> Ids:
+        """The tokens that follow the prompt when both are encoded together."""
+        ending = prompt[-_CONTEXT_CHARACTERS:]
+        if isinstance(ending, str):
+            before = _last_words(self._trimmed(ending))
+        else:
+            before = _last_words(ending := self.vocabulary.decode(list(ending)))
+        written = answer if self.verbatim else self._as_meant(ending, before, answer)
+        ids = self._following(before, written)
+        if not ids:
+            message = f"the answer {written!r} gives no token. Choose another."
+            raise BadRow("an answer of no tokens", message)
+        # Ids are used as given, so they cannot take the space that was put before the answer.
+        added = isinstance(prompt, tuple) and not answer.startswith(" ")
+        return ids[1:] if added and self._opens_with_space(ids) else ids
+
+    def _as_meant(self, ending: str, before: str, answer: str) -> str:
+        if answer.startswith(self._markers):
+            return answer.rstrip(SPACES)
+        opens_reply = self.chat is not None and ending.endswith("\n")
+        written = spaced(ending, answer.lstrip(SPACES) if opens_reply else answer)
+        if before.endswith(" "):
+            return written.lstrip(" ")
+        # Spreadsheets and pandas turn the 07 that ends a year into 7.
+        lost_zero = len(written) == 1 and written.isdigit() and OPEN_SPAN.search(ending)
+        if lost_zero and len(self._following(before, f"0{written}")) == 1:
+            return f"0{written}"
+        return written
+
+    @cached_property
+    def _markers(self) -> tuple[str, ...]:
+        """Special and added tokens that are not words, such as `<|endoftext|>`: no space before."""
+        added = getattr(self.vocabulary.tokenizer, "added_tokens_decoder", {}).values()
+        return tuple(
+            t.content for t in added if t.content[:1].strip() and not t.content[0].isalnum()
+        )
+
+    def _follow(self, before: str, text: str) -> Ids:
+        """The tokens of `text` when encoded with what precedes it.
+
+        Where the two merge, as " 17" and "00" do into " 1700", it is encoded after a line break.
+        """
+        for lead in (before, ".\n", "."):
+            head, whole = self._encode(lead), self._encode(lead + text)
+            if whole[: len(head)] == head:
+                return whole[len(head) :]
+        return self._encode(text)
+
+    def _shared_space(self, groups: list[list[Ids]], row: Row) -> Ids:
+        """The space token that goes at the end of the prompt, if every answer comes after one."""
+        answers = [ids for group in groups for ids in group]
+        typed = all(isinstance(each, str) for each in (*(row.answer or ()), *(row.wrong or ())))
+        return (
+            answers[0][:1]
+            if answers and typed and all(map(self._opens_with_space, answers))
+            else ()
+        )
+
+    def _opens_with_space(self, ids: Ids) -> bool:
+        return len(ids) > 1 and self.vocabulary.piece(ids[0]) == " "
+
+    def _known(self, ids: Ids) -> Ids:
+        if unknown := [token for token in ids if not 0 <= token < self.vocabulary.size]:
+            raise BadRow(
+                "an unknown token id",
+                f"{self.model.name} has no token {unknown[0]}; its ids run from 0 to "
+                f"{self.vocabulary.size - 1}. They may be another tokenizer's: give text instead.",
+            )
+        return ids
+
+    def _check_length(self, what: str, ids: Ids, of_answer: int) -> None:
+        if len(ids) + of_answer > self.model.context:
+            answer = f", its answer adds {of_answer:,}" if of_answer else ""
+            raise BadRow(
+                "too long a prompt",
+                f"the {what} is {len(ids):,} tokens long{answer}, and {self.model.name} takes at "
+                f"most {self.model.context:,}. Shorten it.",
+            )
+        if len(ids) < 2:
+            message = f"the {what} has under two tokens: nothing to attend to. Lengthen it."
+            raise BadRow("too short a prompt", message)
+
+
+def settle_answers(
+    model: Model, right: list[Ids], wrong: list[Ids], first: bool
+) -> tuple[Answers | None, Answers | None]:
+    """Each list as a task holds it, without an answer that an earlier or shorter one includes."""
+    given = right, wrong
+    if first:
+        right, wrong = ([ids[:1] for ids in group] for group in given)
+    right, wrong = _without_repeats(right), _without_repeats(wrong)
+    if right and set(right) == set(wrong) and set(given[0]) == set(given[1]):
+        raise BadRow(
+            "the same answer as right and wrong",
+            f"{model.vocabulary.decode(list(given[0][0]))[:60]!r} is both a right and a wrong "
+            "answer. Change one of them.",
+        )
+    merged = set(right) & set(wrong) - (set(given[0]) & set(given[1])) if first else set()
+    if merged or (right and set(right) == set(wrong)):
+        raise BadRow(
+            "answers that begin alike",
+            f"a right and a wrong answer both begin with "
+            f"{show(model.vocabulary, min(merged or right))}. Use whole answers, or change one.",
+        )
+    answer, other = (tuple(ids if ids[1:] else ids[0] for ids in g) for g in (right, wrong))
+    return answer or None, other or None
+
+
+def _without_repeats(answers: list[Ids]) -> list[Ids]:
+    """`New` includes `New Delhi`, whose probability would otherwise be counted twice."""
+    distinct = dict.fromkeys(answers)
+    return [ids for ids in distinct if not any(ids[:n] in distinct for n in range(1, len(ids)))]
+
+
+def _as_messages(prompt: Prompt) -> Messages:
+    return prompt if isinstance(prompt, Messages) else Messages(("user",), str(prompt))
+
+
+def _last_words(text: str) -> str:
+    """Enough of a prompt's end to decide how the next word is encoded."""
+    return " ".join(text.split(" ")[-2:])

@@ -1,0 +1,199 @@
+"""A user's own prompts, from wherever they are, as a `Task` for one model."""
+
+import difflib
+import os
+import re
+from collections.abc import Hashable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from circuits.core.errors import InputError
+from circuits.core.files import read_file
+from circuits.models.model import Model
+from circuits.models.vocabulary import Vocabulary
+from circuits.tasks.bad_rows import BadRow, settle
+from circuits.tasks.cells import Messages
+from circuits.tasks.chat import Chat
+from circuits.tasks.check import check_ids_are_meant
+from circuits.tasks.columns import Named
+from circuits.tasks.files import TaskFile, parse_table
+from circuits.tasks.greater_than import later_and_earlier, two_digit_tokens
+from circuits.tasks.records import MAX_BYTES, Table, from_objects
+from circuits.tasks.registry import TASKS
+from circuits.tasks.rows import Row, Rows, read_rows
+from circuits.tasks.spacing import is_unspaced_script
+from circuits.tasks.task import Ids, Task
+from circuits.tasks.templates import read_templates, slot_columns, template_rows
+from circuits.tasks.tokenising import Tokeniser
+from circuits.tasks.words import tokens_within_text
+
+_ONE_NAME = re.compile(r"[\w./\\~-]*")
+_PATH = re.compile(r"^(~|\.\.?)?[/\\]\w|^[A-Za-z]:[/\\]|\S\.[A-Za-z]\w{0,7}$")
+_LISTS_NOTE = (
+    "The answers are lists, so the metric is a difference of probabilities. Each list holds one "
+    "answer: for the difference of their logits, choose the metric logit-difference."
+)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """`make_task`'s options for prompts of the user's own."""
+
+    named: Named
+    templates: Any
+    encoding: str | None
+    chat: bool
+    system: str | None
+    reply: str | None
+    verbatim: bool
+    metric: str | None
+    first: bool
+    skip: bool
+    seed: int
+    bos: bool
+
+
+def load_table(given: Any, reading: Reading) -> Table:
+    """Reads a file or Python objects. A string that names no file is a prompt."""
+    if isinstance(given, os.PathLike) or (isinstance(given, str) and not _is_prompt(given)):
+        if not _exists(given):
+            raise _unknown(os.fspath(given))
+        given = TaskFile(Path(given).name, read_file(given, MAX_BYTES))
+    if isinstance(given, TaskFile):
+        templates = reading.templates
+        slots = {} if templates is None else slot_columns(read_templates(templates, False))
+        return parse_table(*given, reading.named, reading.encoding, set(slots.values()))
+    if reading.encoding is not None:
+        raise InputError("An encoding is for a task that is read from a file. Leave it out.")
+    if isinstance(given, str):
+        name = given.strip()
+        return from_objects(repr(name if len(name) <= 60 else f"{name[:59]}…"), [given], {})
+    return given if isinstance(given, Table) else from_objects("own task", given, reading.named)
+
+
+def user_task(model: Model, table: Table, reading: Reading) -> Task:
+    """Tokenises every row. The metric follows from the columns that there are."""
+    rows = _rows(model, table, reading)
+    prompts = (prompt for row in rows.rows for prompt in (row.clean, row.corrupt))
+    chatting = reading.chat or reading.system or reading.reply
+    chatting = chatting or any(isinstance(prompt, Messages) for prompt in prompts)
+    chat = Chat(model, reading.system, reading.reply, reading.verbatim) if chatting else None
+    tokeniser = Tokeniser(model, reading.bos, chat, reading.verbatim, reading.first)
+    digits = two_digit_tokens(model) if rows.years else ()
+    kept, made, preambles, problems = [], [], set(), list(rows.problems)
+    for row in rows.rows:
+        try:
+            tokenised = tokeniser.tokenise(_with_year_answers(row, digits) if digits else row)
+            preambles.add(tokeniser.preamble(row.clean) if chat else 0)
+        except BadRow as error:
+            problems.append(error.at(row.where))
+        else:
+            kept.append(row)
+            made.append(tokenised)
+    notes = settle(rows.source, problems, len(kept), reading.skip) + rows.notes
+    clean, corrupt, answers, wrong, positions = zip(*made, strict=True)
+    typed = any(not isinstance(row.clean, tuple) for row in kept)
+    task = Task(
+        rows.source,
+        clean,
+        *(None if column[0] is None else column for column in (corrupt, answers, wrong)),  # type: ignore[arg-type]
+        metric=_default_metric(rows),
+        first_scored=max(0, min(preambles) - 1),
+        start_token=typed and bool(model.vocabulary.start(reading.bos)),
+        seed=None if reading.templates is None and table.templates is None else reading.seed,
+        positions=positions if any(positions) else None,
+        notes=notes + _metric_notes(rows, reading),
+        origins=tuple(row.where for row in kept),
+        skipped_rows=len(problems),
+        unread=rows.unread,
+    )
+    if typed and not rows.years and (named := rows.roles.get("answer_id")):
+        check_ids_are_meant(model, task, named)
+    return task
+
+
+def _rows(model: Model, table: Table, reading: Reading) -> Rows:
+    if reading.templates is None and table.templates is None:
+        return read_rows(table, reading.named, reading.metric, reading.verbatim)
+    if reading.templates is not None and table.templates is not None:
+        raise InputError(f"{table.source} has templates of its own. Give no others with it.")
+    given = table.templates if reading.templates is None else reading.templates
+    return template_rows(
+        table,
+        read_templates(given, reading.verbatim),
+        {**table.named, **reading.named},
+        reading.metric,
+        reading.verbatim,
+        reading.seed,
+        partial(_identity, model.vocabulary, reading.first),
+    )
+
+
+def _identity(vocabulary: Vocabulary, first: bool, answer: str | Ids) -> Hashable:
+    """What the metric sees of an answer, near enough to tell two rows apart."""
+    if isinstance(answer, tuple):
+        return answer[:1] if first else answer
+    ids = tokens_within_text(vocabulary, f" {answer.strip()}") if first else []
+    return next((token for token in ids if vocabulary.piece(token) != " "), answer.strip())
+
+
+def _default_metric(rows: Rows) -> str:
+    first = rows.rows[0]
+    if first.answer is None:
+        return "next-token"
+    if first.wrong is None and not rows.years:
+        return "log-probability"
+    return "probability-difference" if rows.listed or rows.years else "logit-difference"
+
+
+def _metric_notes(rows: Rows, reading: Reading) -> tuple[str, ...]:
+    if rows.years:
+        return (f"{rows.roles['answer_id']} holds start years: any later year is right.",)
+    single = all(len(row.answer or ()) == len(row.wrong or ()) == 1 for row in rows.rows)
+    return (_LISTS_NOTE,) if rows.listed and single and reading.metric is None else ()
+
+
+def _with_year_answers(row: Row, digits: Ids) -> Row:
+    year, *others = (int(number) for answer in row.answer or () for number in answer)
+    if others or not (0 <= year <= 9999 and year % 100 < 99):
+        raise BadRow(
+            "an impossible start year",
+            f"{year} is not a start year that a later one can follow in its century. Give its "
+            "last two digits, from 0 to 98.",
+        )
+    later, earlier = (tuple(zip(ids)) for ids in later_and_earlier(digits, year % 100))
+    return row._replace(answer=later, wrong=earlier)
+
+
+def _is_prompt(text: str) -> bool:
+    """Whether a string can be neither a file's path nor a built-in task's name, mistyped."""
+    words = text.strip()
+    if _exists(text) or _exists(words) or _nearest_task(words):
+        return False
+    if "\n" in words:
+        return True
+    folder, slash, _ = words.replace("\\", "/").partition("/")
+    if _PATH.search(words.strip("\"'")) or (slash and folder and _exists(folder)):
+        return False
+    return not _ONE_NAME.fullmatch(words) or (not slash and any(map(is_unspaced_script, words)))
+
+
+def _exists(path: Any) -> bool:
+    return os.path.exists(os.path.expanduser(path))  # noqa: PTH110, PTH111 (these never raise)
+
+
+def _nearest_task(text: str) -> str | None:
+    name = re.sub(r"[\W_]+", "-", text[:100].lower()).strip("-").removesuffix("-task")
+    return next(iter(difflib.get_close_matches(name, TASKS, 1, 0.85)), None)
+
+
+def _unknown(text: str) -> InputError:
+    nearest = _nearest_task(text)
+    return InputError(
+        f"Unknown task {text[:200]!r}: there is no such file. "
+        + (f"Did you mean {nearest}? " if nearest else "")
+        + f"Give the path of a task file, or one of: {', '.join(TASKS)}. A prompt that looks like "
+        "a name or a path goes in a file, or in Python, in a list."
+    )

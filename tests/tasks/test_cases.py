@@ -1,0 +1,122 @@
+"""Files as researchers brought them, on distilgpt2. The values are from plain transformers."""
+
+import csv
+import json
+from pathlib import Path
+
+import pytest
+import transformers as tf
+
+import circuits
+from circuits.cli import main
+from tests.support.plain_answers import log_probability
+
+pytestmark = pytest.mark.real
+CASES = Path(__file__).parents[1] / "fixtures" / "tasks"
+
+
+@pytest.fixture(scope="module")
+def model(real):
+    return real("distilgpt2")
+
+
+@pytest.fixture(scope="module")
+def difference(model):
+    twin = tf.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2")
+    encode = model.vocabulary.tokenizer.encode
+
+    def of(prompt, right, wrong, tokens=None):
+        ids = [50256, *encode(prompt)]
+        a, b = (
+            log_probability(twin, ids, encode(f" {x.strip()}")[:tokens]) for x in (right, wrong)
+        )
+        return a - b
+
+    return of
+
+
+def checked(model, name, **options):
+    task = circuits.make_task(model, CASES / name, **options)
+    return task, circuits.check_task(model, task)
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "metric", "value"),
+    [
+        ("end_token.jsonl", {}, "log-probability", -1.8464),
+        ("facts.json", {}, "logit-difference", 4.0236),
+        ("facts_token_columns.csv", {}, "logit-difference", 4.0236),
+        ("wrapped_positions.json", {}, "logit-difference", 1.3155),
+        ("single_lists.jsonl", {"metric": "logit-difference"}, "logit-difference", 1.3155),
+    ],
+)
+def test_a_case_gives_its_value(model, name, options, metric, value):
+    task, check = checked(model, name, **options)
+    assert task.metric == metric
+    assert check.frame()["metric"].mean() == pytest.approx(value, abs=2e-4)
+
+
+def test_auto_circuits_layout_keeps_its_positions_apart(model, named):
+    task, check = checked(model, "wrapped_positions.json")
+    assert check.frame()["metric_corrupt"].mean() == pytest.approx(-3.6255, abs=2e-4)
+    assert named(task) == {"X-1": " of", "X": " hot", "END": " is"}
+    assert dict(task.positions[0]) == {"X": (4,), "X-1": (3,), "X+1": (5,)}
+    bare = circuits.make_task(model, CASES / "wrapped_positions.json", bos=False)
+    assert named(bare) == named(task)
+
+
+def test_lists_of_one_answer_keep_their_released_metric_and_say_so(model):
+    task, check = checked(model, "single_lists.jsonl")
+    assert task.metric == "probability-difference"
+    assert "choose the metric logit-difference" in check.description
+    assert "0.000 " not in str(check)
+
+
+@pytest.mark.parametrize(
+    ("name", "columns"),
+    [
+        ("capitals.csv", "clean corrupt answer wrong"),
+        ("one_long_answer.jsonl", "clean - answer wrong"),
+        ("one_uneven_pair.jsonl", "clean_prefix patch_prefix clean_answer patch_answer"),
+    ],
+)
+def test_every_row_runs_and_scores_as_in_transformers(model, difference, name, columns):
+    lines = (CASES / name).read_text().splitlines()
+    rows = list(csv.DictReader(lines) if name.endswith("csv") else map(json.loads, lines))
+    clean, corrupt, right, wrong = columns.split()
+
+    frame = checked(model, name)[1].frame()
+
+    for column, prompt in (("metric", clean), ("metric_corrupt", corrupt))[: 1 + (corrupt != "-")]:
+        expected = [difference(row[prompt], row[right], row[wrong]) for row in rows]
+        assert frame[column].tolist() == pytest.approx(expected, abs=1e-3)
+
+
+def test_first_tokens_alone_are_scored_on_request(model, difference):
+    task, check = checked(model, "capitals.csv", answer="first")
+    kenya = task.frame().iloc[9]
+    assert (kenya["answer"], kenya["origin"]) == (" N", "line 11")
+    expected = difference(kenya["clean"], "Nairobi", "Lima", tokens=1)
+    assert check.frame()["metric"][9] == pytest.approx(expected, abs=1e-3)
+    whole = circuits.make_task(model, CASES / "capitals.csv")
+    assert circuits.make_task(model, whole, answer="first").digest == task.digest != whole.digest
+
+
+def test_the_check_shows_how_uneven_pairs_line_up(model):
+    text = str(checked(model, "capitals.csv")[1])
+    assert "In 2 of 16 pairs the lengths differ" in text
+    assert "line 5: [·the][·United][·Kingdom] ← [·Egypt][·Egypt][·Egypt]" in text
+    assert "line 7: [·South][·Korea] ← [·China][·China]" in text
+
+
+def test_unread_answers_get_a_warning_and_the_mapping_and_never_a_pass(model, tmp_path, capsys):
+    path = tmp_path / "facts.csv"
+    path.write_text("Prompt,Expected\nThe Louvre is a museum in,Paris\n")
+    with pytest.warns(UserWarning, match="not used: expected.*columns=\\{'answer': 'expected'\\}"):
+        check = circuits.check_task(model, path)
+    assert not check.able
+    assert "expected" in check.warnings[0]
+    assert main(["task", "distilgpt2", "--task", str(path)]) == 0
+    assert "".join(capsys.readouterr()).count("--column answer=expected") == 1
+    mapped = circuits.make_task(model, path, columns={"answer": "expected"})
+    assert circuits.check_task(model, mapped).warnings == ()
