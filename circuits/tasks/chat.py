@@ -88,14 +88,13 @@ class Chat:
             message = f"the chat template fails ({first_line(error)}). Change the messages."
             raise BadRow(_REFUSED, message) from error
         for message in messages:
-            # Templates may drop an earlier reply's thoughts, and read switches in a system prompt.
-            word = max(
-                message["content"].split(), key=lambda word: (word.isalpha(), len(word)), default=""
-            )
-            if message["role"] != "assistant" and word not in text:
+            role, words = message["role"], message["content"].split()
+            # Its longest word is looked for, since a template may cut switches out of the rest.
+            longest = max(words, key=lambda word: (word.isalpha(), len(word)), default="")
+            if role not in ("user", "assistant") and longest not in text:
                 raise BadRow(
                     _REFUSED,
-                    f"the chat template leaves out the message from {message['role'][:40]!r}. "
-                    "Put its text in a message from the user.",
+                    f"the chat template leaves out the message from {role[:40]!r}. Put its text "
+                    "in a message from the user.",
                 )
         return text

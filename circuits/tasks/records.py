@@ -199,7 +199,8 @@ def _with_templates(source: str, document: Mapping) -> Table:
             '{"templates": ["The capital of {country} is"], "values": [{"country": "Peru", '
             '"capital": "Lima"}, …], "answer": "capital"}.'
         )
-    return replace(from_objects(source, values, {"clean": None}), templates=templates, named=fields)
+    table = from_objects(source, values, {"clean": None})
+    return replace(table, templates=[] if templates is None else templates, named=fields)
 
 
 def _fields(item: Mapping, prefix: str, depth: int) -> Iterator[tuple[str, Any]]:

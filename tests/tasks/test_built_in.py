@@ -1,6 +1,7 @@
 import re
 import subprocess
 import sys
+from collections import Counter
 from dataclasses import replace
 
 import pytest
@@ -15,7 +16,7 @@ from tests.support.small_models import CONTEXT, small_native
 
 def test_the_registry_and_the_file_reader_do_not_import_torch():
     code = (
-        "import sys, circuits.cli.task_flags, circuits.tasks.files, circuits.tasks.rows;"
+        "import sys, circuits.cli.task_flags, circuits.tasks.files, circuits.tasks.templates;"
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0
@@ -52,7 +53,50 @@ def test_greater_than_counts_exactly_the_later_years_as_right(gpt2):
 
 
 @pytest.mark.real
-@pytest.mark.parametrize("name", ["ioi", "greater-than"])
+def test_ioi_abc_replaces_all_three_names_and_knows_where_they_stand(gpt2):
+    task, first = circuits.make_task(gpt2, "ioi-abc", n_prompts=300), []
+    for row, (clean, corrupt) in enumerate(zip(task.clean, task.corrupt, strict=True)):
+        (io,), (s1,), (s2,) = (dict(task.positions[row])[name] for name in ("IO", "S1", "S2"))
+        assert (clean[io], clean[s1], clean[s2]) == (*task.answers[row], *task.wrong[row] * 2)
+        assert {at for at, token in enumerate(corrupt) if token != clean[at]} == {io, s1, s2}
+        assert len({clean[io], clean[s1], corrupt[io], corrupt[s1], corrupt[s2]}) == 5
+        assert max(io, s1) < s2
+        first.append(io < s1)
+    assert (sum(first), len(set(task.clean))) == (150, 300)
+    assert len({prompt[1:3] for prompt in task.clean if prompt[2] not in prompt[3:]}) >= 10
+    assert len(set(map(len, task.clean))) >= 4
+
+
+@pytest.mark.real
+def test_capitals_pairs_each_country_with_its_capital_whatever_their_lengths(gpt2, named):
+    task = circuits.make_task(gpt2, "capitals", n_prompts=1000)
+    capital = {}
+    for row, (clean, corrupt, answer, wrong) in enumerate(task.frame().iloc[:, :4].values):
+        country = named(task, row)["country"]
+        assert named(task, row)["relation"] == " capital"
+        assert capital.setdefault(country, answer) == answer != wrong
+        before, after = clean.split(country)
+        other = corrupt.removeprefix(before).removesuffix(after)
+        assert capital.setdefault(other, wrong) == wrong
+    assert (capital[" Kenya"], capital[" the United Kingdom"]) == (" Nairobi", " London")
+    assert len(circuits.make_task(gpt2, task, answer="first")) == len(set(task.clean)) == 1000
+
+
+@pytest.mark.real
+def test_agreement_follows_the_subject_and_is_balanced(gpt2, named):
+    task, kinds = circuits.make_task(gpt2, "agreement", n_prompts=64), []
+    for row, (clean, corrupt, answer, wrong) in enumerate(task.frame().iloc[:, :4].values):
+        subject, attractor = (named(task, row)[name] for name in ("subject", "attractor"))
+        plural = subject.endswith("s")
+        assert corrupt == clean.replace(subject, subject[:-1] if plural else f"{subject}s")
+        verbs = (wrong, answer) if plural else (answer, wrong)
+        assert verbs in [(" is", " are"), (" was", " were"), (" has", " have")]
+        kinds.append((plural, attractor.endswith("s")))
+    assert sorted(Counter(kinds).values()) == [16] * 4
+
+
+@pytest.mark.real
+@pytest.mark.parametrize("name", ["ioi", "greater-than", "ioi-abc", "capitals", "agreement"])
 def test_a_seed_fixes_the_prompts_and_gpt2_can_do_them(gpt2, name):
     task = circuits.make_task(gpt2, name, seed=3)
     assert len(task) == 32
@@ -71,7 +115,7 @@ def test_a_tokenizer_that_cannot_do_a_task_is_refused_with_the_reason(small, nam
         circuits.make_task(small("llama"), name)
 
 
-@pytest.mark.parametrize("name", ["ioi", "greater-than"])
+@pytest.mark.parametrize("name", ["ioi", "greater-than", "ioi-abc", "capitals", "agreement"])
 def test_a_model_with_a_language_of_its_own_is_refused_english(small, name):
     with pytest.raises(InputError, match="no English"):
         circuits.make_task(replace(small("gpt2"), own_text=("ab", "cd")), name)

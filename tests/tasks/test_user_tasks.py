@@ -13,6 +13,7 @@ from circuits import InputError
 from circuits.cli import main
 from circuits.models.vocabulary import Vocabulary
 from circuits.tasks.making import check_task
+from tests.support.plain_answers import log_probability
 from tests.support.small_models import VOCAB, byte_tokenizer, small_model, small_native
 
 IOI = "When Mary and John went to the store, {} gave a drink to"
@@ -26,13 +27,6 @@ def with_tokenizer(model, tokenizer, rows=VOCAB):
 def saved(tmp_path, text, name="task.csv"):
     (tmp_path / name).write_text(text, encoding="utf-8")
     return tmp_path / name
-
-
-@pytest.fixture(scope="module")
-def smol(small):
-    """SmolLM2's tokenizer and chat template, which is all that encoding looks at."""
-    tokenizer = tf.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct")
-    return with_tokenizer(small("llama"), tokenizer, len(tokenizer))
 
 
 def test_a_file_a_list_and_a_dataframe_give_one_task(small, tmp_path):
@@ -157,31 +151,62 @@ def test_a_space_that_is_a_token_of_its_own_goes_at_the_end_of_both_prompts(smol
     task, encode = circuits.make_task(smol, [row], bos=False), smol.vocabulary.tokenizer.encode
     assert [*task.clean[0], *task.answers[0]] == encode("2 + 2 = 4")
     assert [*task.corrupt[0], *task.wrong[0]] == encode("2 + 3 = 5")
-    with pytest.raises(InputError, match="row 1: .*all words or all digits"):
-        circuits.make_task(smol, [row | {"wrong": "five"}])
+    mixed = circuits.make_task(smol, [row | {"answer": "42", "wrong": "five"}], bos=False)
+    assert [*mixed.clean[0], *mixed.answers[0][0]] == encode("2 + 2 = 42")
+    assert [*mixed.clean[0], *mixed.wrong[0]] == encode("2 + 2 = five")
 
 
-@pytest.mark.real
-@pytest.mark.parametrize("answer", ["Paris", " Paris"])
-def test_a_chat_prompt_is_the_templates_own_and_the_answer_opens_the_reply(smol, answer):
-    task = circuits.make_task(smol, [{"clean": "France's capital? ", "answer": answer}], chat=True)
-    tokenizer = smol.vocabulary.tokenizer
-    asked = {"role": "user", "content": "France's capital?"}
-    whole = tokenizer.apply_chat_template([asked, {"role": "assistant", "content": "Paris"}])
-    assert [*task.clean[0], *task.answers[0]] == whole["input_ids"][:-2]
+@pytest.mark.parametrize(
+    ("answer", "text"), [("<yes>", "Is it<yes>"), (" <yes>", "Is it <yes>"), ("yes", "Is it yes")]
+)
+def test_an_added_token_takes_no_space_unless_it_is_a_word_or_one_was_typed(small, answer, text):
+    tokenizer = byte_tokenizer()
+    tokenizer.add_tokens(["<yes>", "yes"])
+    model = with_tokenizer(small("gpt2"), tokenizer)
+    task = circuits.make_task(model, [{"clean": "Is it", "answer": answer}], bos=False)
+    assert [*task.clean[0], *task.answers[0]] == tokenizer.encode(text)
 
 
-@pytest.mark.real
-def test_the_chat_templates_preamble_is_not_scored(smol):
-    task = circuits.make_task(smol, ["Hello there"], chat=True)
-    assert smol.vocabulary.decode(list(task.clean[0][task.first_scored + 1 :])).startswith("Hello")
+def test_long_answers_and_uneven_pairs_score_as_in_transformers(small):
+    rows = [
+        {"clean": "ab (", "corrupt": "a longer one (", "answer": ["yes", "yep", "y", "no"]},
+        {"clean": "a much longer one (", "corrupt": "c (", "answer": ["x"]},
+    ]
+    rows = [row | {"wrong": ["maybe"]} for row in rows]
+    twin, encode = small_model("llama"), byte_tokenizer().encode
+
+    def expected(prompt, answers):
+        right = [log_probability(twin, [256, *encode(prompt)], encode(a)) for a in answers]
+        wrong = log_probability(twin, [256, *encode(prompt)], encode("maybe"))
+        return float(torch.tensor(right).logsumexp(0)) - wrong
+
+    task = circuits.make_task(small("llama"), rows, metric="logit-difference")
+    frame = check_task(small("llama"), task).frame()
+
+    for column, prompt in (("metric", "clean"), ("metric_corrupt", "corrupt")):
+        values = [expected(rows[0][prompt], ["y", "no"]), expected(rows[1][prompt], ["x"])]
+        assert frame[column].tolist() == pytest.approx(values, abs=1e-4)
+
+
+def test_the_check_warns_where_one_answer_is_the_start_of_the_other(small):
+    check = check_task(small("gpt2"), [{"clean": "a (", "answer": "sink", "wrong": "sinks"}])
+    assert "first at row 1, one answer is the start of the other" in str(check)
+
+
+@pytest.mark.parametrize("metric", ["kl", lambda logits, batch: logits[:, -1, 0]])
+@pytest.mark.parametrize("answers", [{}, {"answer": "xy", "wrong": "z"}])
+def test_whether_the_model_can_do_a_task_does_not_depend_on_the_metric(small, metric, answers):
+    model, rows = small("gpt2"), [{"clean": "abc ("} | answers]
+    check = check_task(model, circuits.make_task(model, rows, metric=metric))
+    assert (check.able, check.findings) == (False, check_task(model, rows).findings)
 
 
 @pytest.mark.parametrize(
     ("row", "options", "message"),
     [
-        ({"corrupt": "bb("}, {}, r"row 2: .* 3 tokens and the corrupt one 4.*Reword"),
-        ({"answer": "yes"}, {}, r"row 2: the answer 'yes' is 3 tokens, \[y\]\[e\].*its first"),
+        ({"corrupt": "(" * 96}, {}, "row 2: the corrupt prompt is 97 tokens"),
+        ({"answer": "y" * 96}, {}, "row 2: the prompt is 3 tokens long, its answer adds 95"),
+        ({"answer": "do"}, {"answer": "first"}, r"row 2: .* both begin with \[d\]"),
         ({"answer": "y", "wrong": "y "}, {}, "row 2: 'y' is both a right and a wrong"),
         ({"clean": "(" * 96}, {}, "row 2: the prompt is 97 tokens"),
         ({"clean": [5], "corrupt": [6]}, {}, "row 2: the prompt has under two tokens"),
@@ -197,12 +222,6 @@ def test_a_row_that_cannot_be_used_is_named_with_the_remedy(small, row, options,
     good = {"clean": "a(", "corrupt": "b(", "answer": "c", "wrong": "d"}
     with pytest.raises(InputError, match=message):
         circuits.make_task(small("gpt2"), [good, good | row], **options)
-
-
-def test_several_bad_rows_are_named_together(small):
-    rows = [{"clean": "ab", "corrupt": "a" * length} for length in (2, 3, 2, 4, 5)]
-    with pytest.raises(InputError, match="row 2: .*Also look at row 4, row 5"):
-        circuits.make_task(small("gpt2"), rows)
 
 
 @pytest.mark.real
@@ -252,10 +271,10 @@ def test_the_check_shows_tokens_and_warns_of_a_task_that_the_model_cannot_do(gpt
     assert "do not clearly lower the metric" in str(swapped)
 
 
-def test_the_task_command_takes_columns_and_reports_mistakes(small_folder, tmp_path, capsys):
+def test_the_task_command_takes_columns_and_a_sample(small_folder, tmp_path, capsys):
     path = saved(tmp_path, "Satz;Ziel\na(;b\nab(;c\n")
     command = ["task", str(small_folder("gpt2")), "--task", str(path), "--column", "clean=Satz"]
     assert main([*command, "--column", "answer=Ziel", "-o", str(tmp_path / "out.csv")]) == 0
     assert pd.read_csv(tmp_path / "out.csv")["answer"].tolist() == ["[b]", "[c]"]
-    assert main([*command, "--prompts", "1"]) == 2
-    assert "a file is used whole" in capsys.readouterr().err
+    assert main([*command, "--prompts", "1"]) == 0
+    assert "Drew 1 of the 2 prompts" in capsys.readouterr().out
