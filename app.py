@@ -1,52 +1,73 @@
-"""The dashboard's first page: choose a model. It is drawn before torch is imported."""
+"""The dashboard's first page: a model, the two ways in, and the study. It is drawn before torch."""
 
 import streamlit as st
 
-from circuits.dashboard import address, frame
+from circuits.dashboard import address, frame, study_panel
 from circuits.models.presets import PRESETS, TOY, full_name
 
 
 def choose(name: str) -> None:
-    if name := name.strip():
-        address.switch_model(full_name(name))
-        address.allow_download(full_name(name))
+    if name := full_name(name.strip()):
+        address.switch_model(name)
+        address.ask_for(("download", name))
 
 
-with frame.page(
-    "Head Circuits",
-    "Which attention heads talk to each other? Choose a model, look at its composition scores, "
-    "draw them as a graph, and test the edges by ablation.",
-):
-    current = st.container()
+def pick_model() -> None:
     offers = [(p.name, f"{p.parameters} parameters, {p.download_mb} MB", p.about) for p in PRESETS]
     offers.append((TOY, "No download", "2 layers of 4 heads, trained here on first use"))
     for row in (offers[:3], offers[3:]):
-        for column, (name, size, about) in zip(st.columns(3, border=True), row, strict=True):
-            kind = "primary" if name == address.get("model") else "secondary"
-            column.button(name.split("/")[-1], on_click=choose, args=(name,), type=kind)  # type: ignore[arg-type]
-            column.caption(f"{size}  \n{about}")
-
+        for column, (name, size, about) in zip(st.columns(3), row, strict=True):
+            kind = "primary" if name == full_name(address.get("model") or "") else "secondary"
+            with column.container(gap="xxsmall"):
+                st.button(name.split("/")[-1], on_click=choose, args=(name,), type=kind)  # type: ignore[arg-type]
+                st.caption(f"{size}. {about}")
     with st.container(horizontal=True, vertical_alignment="bottom"):
         st.text_input(
             "Any other hub name, or a folder",
-            key="typed_model",
             placeholder="Qwen/Qwen2.5-0.5B, or ./runs/my model",
-            on_change=lambda: choose(st.session_state["typed_model"]),
+            **address.show_value("typed_model", "", choose),
         )
         with st.popover("Device and memory"):
-            st.text_input(
-                "Device",
-                placeholder="CUDA if there is one, else cpu",
-                **address.bind(
-                    "device", address.get("device", ""), lambda text: text.strip() or None
-                ),
-            )
+            bound = address.bind("device", address.get("device", ""), lambda x: x.strip() or None)
+            st.text_input("Device", placeholder="CUDA if there is one, else cpu", **bound)
             hint = "bfloat16 holds the weights in half the memory. The arithmetic stays float32."
             address.choose(st.radio, "Weights", "dtype", ["float32", "bfloat16"], help=hint)
-    frame.link("graph", "Or open a saved graph, which needs no model")
+
+
+def show_ways_in() -> None:
+    weights, behaviour = st.columns(2, border=True)
+    with weights:
+        st.markdown("**Start from the weights**")
+        st.caption(
+            "Which heads could talk? Draw the edges that score high, test them by ablation, and "
+            "see what those that matter carry. A saved graph opens there too, with no model."
+        )
+        frame.link("graph", "Draw the graph")
+    with behaviour:
+        st.markdown("**Start from a behaviour**")
+        st.caption(
+            "How does the model do this? Give your prompts or take a built-in task, find the "
+            "circuit behind it, and see where in the prompt it happens."
+        )
+        frame.link("task", "Choose the prompts")
+
+
+with frame.page(
+    "app.py",
+    "Head Circuits",
+    "Which attention heads talk to each other? Choose a model, then start from its weights or "
+    "from a behaviour. Both ways end at claims that ablation has tested.",
+):
+    st.subheader("Choose a model", anchor=False)
+    pick_model()
+    current = st.container()
+    st.subheader("Choose a way in", anchor=False)
+    show_ways_in()
+    st.subheader("This study", anchor=False)
+    study_panel.show_studies()
 
     if address.get("model"):
-        with current, frame.show_errors():
+        with current:
             with st.spinner("Starting torch"):
                 from circuits.dashboard.models import require_weights, show_architecture
             show_architecture(require_weights())

@@ -2,13 +2,14 @@
 
 import streamlit as st
 
-from circuits.dashboard import address, comparing, display, frame
+from circuits.dashboard import address, comparing, display, frame, jobs
 from circuits.dashboard.text import sentence
 from circuits.graph.drawing import MAX_DRAWN
 from circuits.reporting.exchange import DRAWN, compare_graphs
 from circuits.scores.measures import MEASURES
 
 with frame.page(
+    "compare",
     "Compare two graphs",
     "Do two methods, tasks or tools find the same edges? Choose two graphs, such as a circuit "
     "that you downloaded here and one from EAP-IG, then look at where they differ.",
@@ -20,14 +21,14 @@ with frame.page(
     first, second = (comparing.side_of(side, source) for side, source in sources.items())
     if first is None or second is None:
         st.info("Choose both graphs. Every graph and circuit here has a Download JSON button.")
-        st.stop()
+        jobs.halt()
 
     with st.container(horizontal=True, vertical_alignment="bottom", gap="large"):
+        most = max(DRAWN, min(len(first.graph.edges) + len(second.graph.edges), MAX_DRAWN))
         count = address.choose_number(
-            st.slider, "Strongest edges drawn", "compared", DRAWN, 5, MAX_DRAWN, width=260
+            st.slider, "Strongest edges drawn", "compared", DRAWN, 5, most, width=260
         )
-        bound = address.bind("heads_only", bool(address.get("heads_only")), lambda on: on or None)
-        heads_only = st.toggle("Only edges between heads", **bound)
+        heads_only = address.switch(st.toggle, "Only edges between heads", "heads_only")
     names = first.name, second.name
     result = compare_graphs(first.graph, second.graph, heads_only=heads_only, names=names)
     for note in result.notes:
@@ -41,7 +42,8 @@ with frame.page(
 
     table = result.frame()
     if len(table):
-        display.show_chart(result.chart(count), "comparison", table.head(count))
+        display.show_network(chart := result.chart(count), "comparison")
+        display.offer_figure(chart, "comparison", table.head(count))
         st.caption(
             "Width is an edge's strength beside the strongest of its own graph. Q enters a head at "
             "the top, K in the middle and V at the bottom."
@@ -50,7 +52,8 @@ with frame.page(
     options = {"heads_only": heads_only or None, "names": names}
     display.show_code(
         "both = " + display.call("compare_graphs", first.code, second.code, **options),
-        "both.frame()",
-        f"both.chart({count})",
+        "print(both)",
+        table="both.frame()",
+        chart=f"both.chart({count})",
         model=any(source in MEASURES for source in sources.values()),
     )

@@ -11,13 +11,14 @@ from circuits.core.parts import Edge
 from circuits.dashboard import (
     address,
     display,
+    experiments,
     explaining,
     frame,
+    jobs,
     pickers,
-    task_picker,
+    task_choice,
     weight_views,
 )
-from circuits.dashboard.jobs import compute
 from circuits.dashboard.models import model_key, require_model
 from circuits.explain.channels import Channels
 from circuits.explain.verbs import edge_channels, find_erasers
@@ -58,22 +59,24 @@ def show_channels(model: Model, edge: Edge) -> None:
     for column in ("responds_to", "promotes"):
         table[column] = ["  ".join(map(token_label, pieces)) for pieces in table[column]]
     display.show_table(table, "channel-tokens", channels.tokens)
-    display.show_code(f"channels = {code}", "channels.tokens()", "circuits.chart(channels)")
+    display.show_code(f"channels = {code}", table="channels.tokens()", chart="channels.chart(128)")
 
 
 def show_channel_ablation(model: Model, edge: Edge) -> None:
     st.caption(
         "Ablates one channel alone. If it carries the edge, it matches the whole edge's row."
     )
-    task = task_picker.pick_task(model)
+    experiment = experiments.require_experiment()
+    task = experiment.task
+    task_choice.show_task(task, experiment.setup.source, experiment.ablation)
     with st.container(horizontal=True, vertical_alignment="bottom"):
         last = min(model.arch.d_head, model.arch.d_model) - 1
         channel = address.choose_number(
             st.number_input, "Channel", "channel", 0, 0, last, width=140
         )
-        options: dict[str, Any] = {"ablate": channel, "ablation": pickers.pick_ablation(task)}
+        options: dict[str, Any] = {"ablate": channel, "ablation": experiment.ablation}
     options |= weight_views.pick_weight_options(model, layer=0, scores=edge.kind != "V")
-    result: Channels | None = compute(
+    result: Channels | None = jobs.compute(
         ("channel", model_key(model), edge, task.digest, repr(options)),
         lambda progress: edge_channels(model, edge, task=task, progress=progress, **options),
         "Ablate the channel",
@@ -81,7 +84,7 @@ def show_channel_ablation(model: Model, edge: Edge) -> None:
     if result is not None:
         display.show_table(result.ablations, "channel-ablation")
         code = display.call("edge_channels", "model", repr(str(edge)), "task=task", **options)
-        display.show_code(task_picker.task_code(), f"{code}.ablations")
+        display.show_code(experiment.task_code(), table=f"{code}.ablations")
 
 
 def show_full_circuit(model: Model, edge: Edge) -> None:
@@ -99,14 +102,25 @@ def show_erasers(model: Model, edge: Edge) -> None:
     )
     erasers, code = explaining.run_small(find_erasers, model)
     table, scopes = erasers.frame(), ["between the two heads", "in the whole model"]
+    first = edge.writer.layer + model.arch.parallel  # a parallel MLP misses its own layer
+    last, only = edge.reader.layer - 1, ""
     if address.choose(st.radio, "Neurons", "neurons", scopes, horizontal=True) == scopes[0]:
-        first = edge.writer.layer + model.arch.parallel  # a parallel MLP misses its own layer
-        table = table[table["layer"].between(first, edge.reader.layer - 1)]
+        if first > last:
+            st.info(
+                f"No MLP lies between {edge.writer} and {edge.reader}: this model runs each MLP "
+                "beside its layer's heads, not after them. Look in the whole model instead."
+            )
+            return
+        table, only = (
+            table[table["layer"].between(first, last)],
+            f".query('{first} <= layer <= {last}')",
+        )
     display.show_table(table, "erasers")
-    display.show_code(f"{code}.frame()")
+    display.show_code(f"erasers = {code}", table=f"erasers.frame(){only}")
 
 
 with frame.page(
+    "edge",
     "This edge",
     "What does the writer say to the reader? Read the top channels' tokens, then ablate a channel "
     "to see whether it carries the edge.",
@@ -115,8 +129,14 @@ with frame.page(
     with st.container(horizontal=True, vertical_alignment="bottom"):
         edge = pickers.pick_edge(model)
         for role, head in (("writer", edge.writer), ("reader", edge.reader)):
-            st.button(f"Explain the {role}", on_click=pickers.open_head, args=(str(head),))
+            if head.is_head:
+                st.button(f"Explain the {role}", on_click=pickers.open_head, args=(str(head),))
         st.button("Verify it", on_click=pickers.open_edge, args=(str(edge),))
+    if not edge.between_heads:
+        st.info(
+            "Channels belong to an edge between two heads. Choose such an edge, or verify this one."
+        )
+        jobs.halt()
     views = {
         "Channels": partial(show_channels, model, edge),
         "Ablate a channel": partial(show_channel_ablation, model, edge),

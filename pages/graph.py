@@ -2,54 +2,79 @@
 
 import streamlit as st
 
-from circuits.dashboard import address, display, experiments, frame, opening, pickers, work
-from circuits.dashboard.graph_view import show_graph, show_too_large
-from circuits.dashboard.models import require_model, require_weights
+from circuits.dashboard import address, display, experiments, frame, graph_view, opening, pickers
+from circuits.dashboard.evidence import offer_verification, pick_evidence
+from circuits.dashboard.graph_code import TABLE, annotation_code
+from circuits.dashboard.models import require_weights
 from circuits.dashboard.selecting import Selected, pick_selection
 from circuits.graph.build import EdgeValues
-from circuits.graph.drawing import MAX_DRAWN
+from circuits.models.model import Weights
+
+
+def pick_values(
+    weights: Weights, row: st.delta_generator.DeltaGenerator
+) -> tuple[EdgeValues, str, list[str]]:
+    """Every edge's score or effect, its name in Python, and the lines that compute it."""
+    with row:
+        sources = ["scores", "effects"]
+        source = address.choose(st.selectbox, "Edges from", "source", sources, width=110)
+        get_scores = pickers.pick_measure(weights) if source == "scores" else None
+    if get_scores:
+        scores, line = get_scores()
+        return scores, source, [line]
+    experiment = experiments.require_experiment()
+    lines = [experiment.task_code(), f"effects = {experiment.code('sweep')}"]
+    return experiments.require_sweep(experiment), source, lines
 
 
 def show_selection() -> None:
     weights = require_weights()
     controls = st.container(horizontal=True, vertical_alignment="bottom")
-    with controls:
-        source = address.choose(
-            st.selectbox, "Edges from", "source", ["scores", "effects"], width=120
-        )
-        get_scores = pickers.pick_measure(weights) if source == "scores" else None
-    values: EdgeValues
-    if get_scores:
-        experiment, (values, code) = None, get_scores()
-    else:
-        experiment = experiments.pick_experiment(require_model())
-        values, code = experiments.require_sweep(experiment)
+    values, name, lines = pick_values(weights, controls)
     with controls:
         selection = pick_selection(values)
-    selected = Selected.of(values, selection)
-    if address.get("missed"):
-        selected = selected.with_missed(work.recall(weights.fingerprint))
-    if len(selected) > MAX_DRAWN:
-        show_too_large(len(selected))
-    graph = selected.strongest()
-    show_graph(graph, whole=selected.whole, around=selected.around)
+    actions = st.container(horizontal=True, vertical_alignment="center")
+    evidence, check = pick_evidence(weights), graph_view.in_model(weights.arch)
+    selected = Selected.of(values, selection).with_pinned(graph_view.pins(check))
+    selected = selected.with_confirmed(evidence.confirmed(), address.get("missed") != "False")
+    node = graph_view.focus(check)
+    part = selected if node is None else selected.around(node)
+    plain = part.graph()
+    graph = evidence.annotate(plain)
+    with actions:
+        offer_verification(graph, evidence)
+        graph_view.offer_search(graph, check, [str(head) for head in weights.arch.heads])
+    advice = "No edge is selected. Lower the threshold, or allow more kinds and layers."
+    whole = lambda: selected.graph(most=None)  # noqa: E731
+    view = graph_view.GraphView("graph", graph, len(part), whole, selected.record, advice)
+    graph_view.show_graph(view, evidence)
+    added = len(selected) - selected.passing
+    more = f", and {added:,} more are added because they are confirmed or pinned" * bool(added)
+    st.caption(f"{selected.passing:,} edges are selected{more}. The downloads hold them all.")
 
-    st.subheader("Test the whole graph", anchor=False)
-    name = "scores" if get_scores else "effects"
-    lines = [code, "graph = " + display.call("build_graph", name, **selection.record())]
-    lines += experiments.offer_graph_tests(weights, graph, experiment)
-    display.show_code(*lines, 'circuits.save_graph(graph, "graph.json")', "circuits.chart(graph)")
+    lines += selected.code(name)
+    if node is not None:
+        ends = f"[*graph.in_edges('{node}', keys=True), *graph.out_edges('{node}', keys=True)]"
+        lines.append(f"graph = graph.edge_subgraph({ends}).copy()")
+    lines += [*annotation_code(plain, graph, evidence), 'circuits.save_graph(graph, "graph.json")']
+    display.show_code(
+        *lines,
+        table=TABLE,
+        chart=display.call("chart", "graph", fold_weak=graph_view.folds_weak() or None),
+    )
 
 
 with frame.page(
+    "graph",
     "Graph",
-    "Which edges are worth testing? Click an edge to verify it by ablation, or a head to see what "
-    "feeds it and what it feeds.",
+    "Which heads really talk? The scores propose edges, and **Verify** tests them by ablation. "
+    "Click an edge or a head to inspect it.",
 ):
-    main = st.container()
-    opening.offer_upload()  # drawn first, since what fills `main` may stop the page
-    with main:
+    with frame.section():
         if (opened := opening.opened_graph()) is not None:
             opening.show_opened(opened)
         else:
+            if address.get("graph"):
+                st.warning("The graph that this link refers to is not in this study.")
             show_selection()
+    opening.offer_opening()

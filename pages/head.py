@@ -6,7 +6,15 @@ from functools import partial
 import streamlit as st
 
 from circuits.core.parts import Node, parse_head
-from circuits.dashboard import display, explaining, frame, pickers, score_views, weight_views
+from circuits.dashboard import (
+    address,
+    display,
+    explaining,
+    frame,
+    pickers,
+    score_views,
+    weight_views,
+)
 from circuits.dashboard.models import require_model
 from circuits.explain.verbs import weight_circuit
 from circuits.models.model import Model
@@ -15,7 +23,9 @@ from circuits.models.model import Model
 def show_ov(model: Model, head: Node) -> None:
     st.caption("The OV circuit: which tokens the head promotes when it attends to a token.")
     others = [str(other) for other in model.arch.heads if other != head]
-    added = st.multiselect("Sum it with these heads", others, width=420)
+    kept = [name for name in (address.get("summed") or "").split(",") if name in others]
+    bound = address.bind("summed", kept, lambda names: ",".join(names) or None)
+    added = st.multiselect("Sum it with these heads", others, width=420, **bound)
     heads = [head, *map(parse_head, added)]
     options = weight_views.pick_weight_options(model, min(heads).layer, scores=False)
     weight_views.show_token_circuit(model, [str(each) for each in heads], "OV", **options)
@@ -39,10 +49,12 @@ def show_positions(model: Model, head: Node) -> None:
     st.subheader("The position embedding's main components", anchor=False)
     st.caption("Principal components, each with its share of the variance.")
     display.show_chart(circuit.component_chart(), "components", circuit.component_frame())
-    display.show_code(f"circuit = {code}", "circuit.chart()", "circuit.component_chart()")
+    lines = f"circuit = {code}", "print(circuit.previous_token)"
+    display.show_code(*lines, table="circuit.component_frame()", chart="circuit.component_chart()")
 
 
 with frame.page(
+    "head",
     "This head",
     "Why does this head attend where it does, and what does it pass on? Find the part that steers "
     "it, then verify that edge.",

@@ -46,7 +46,12 @@ def show_attribution(model: Model) -> None:
     display.show_table(
         table.assign(token=table["token"].map(token_label)), "logits", result.by_token
     )
-    display.show_code(f"result = {code}", "result.frame()", "result.by_token()")
+    display.show_code(
+        f"result = {code}",
+        "print(result.by_token())",
+        table="result.frame()",
+        chart="result.chart()",
+    )
 
 
 def choose_share(clicked: str) -> None:
@@ -57,7 +62,11 @@ def choose_share(clicked: str) -> None:
 def ablate(model: Model, heads: list[str] | None) -> tuple[Damage, str]:
     prompt = explaining.pick_text(model)
     offered = [name for name in ABLATIONS if name != "resample" or "text" not in prompt.options]
-    how = address.choose(st.selectbox, "Ablation", "ablation", offered, offered[-1], width=140)
+    how = address.option("ablation", offered, offered[-1])
+    unpaired = " A text has no corrupt pair to resample from." * (
+        address.get("ablation", how) != how
+    )
+    st.caption(f"Ablation: {how}.{unpaired}")
     runs = len(model.arch.heads) if heads is None else 3
     button = explaining.if_slow(
         "Ablate them" if heads else "Ablate each head", model, runs * prompt.length
@@ -81,7 +90,10 @@ def show_each(model: Model) -> None:
     show_tokens(result, head)
     st.button("Explain this head", on_click=pickers.open_head, args=(head,))
     display.show_code(
-        code, "result.frame()", f"result.chart({head!r})", f"result.most_hurt({head!r})"
+        code,
+        f"print(result.most_hurt({head!r}))",
+        table="result.frame()",
+        chart=f"result.chart({head!r})",
     )
 
 
@@ -97,7 +109,8 @@ def show_set(model: Model) -> None:
         return
     result, code = ablate(model, heads)
     show_tokens(result, result.runs[0])
-    display.show_code(code, "result.frame()", "result.chart()", "result.most_hurt()")
+    lines = code, "print(result.frame())", "print(result.most_hurt())"
+    display.show_code(*lines, table=f"result.by_token({result.runs[0]!r})", chart="result.chart()")
 
 
 def show_tokens(result: Damage, run: str) -> None:
@@ -117,6 +130,7 @@ def show_tokens(result: Damage, run: str) -> None:
 
 
 with frame.page(
+    "output",
     "Effect on the output",
     "Which heads do the predictions depend on? See what each writes straight to the logits, then "
     "ablate heads to count what they do through later layers too.",

@@ -2,10 +2,9 @@
 
 import streamlit as st
 
-from circuits.dashboard import address, display, frame, pickers
-from circuits.dashboard.jobs import compute
+from circuits.dashboard import address, display, frame, jobs, pickers
 from circuits.dashboard.models import model_key, require_model
-from circuits.dashboard.task_picker import pick_task, show_task_check, task_code
+from circuits.dashboard.task_choice import require_task, show_task, show_task_check, task_source
 from circuits.discovery.options import SITES
 from circuits.discovery.verbs import patch_activations
 
@@ -18,13 +17,15 @@ VIEWS = {
 }
 
 with frame.page(
+    "patching",
     "Where it happens",
     "Which layers, heads and positions carry the behaviour? Restore one clean activation at a time "
     "in the corrupt run, or ablate one edge a position at a time. Then click a head to explain it.",
 ):
     model = require_model()
-    task = pick_task(model)
-    show_task_check(model, task)
+    task, source = require_task(model), task_source()
+    show_task(task, source)
+    show_task_check(model, task, whole=False)
     has_mlps = model.network.blocks[0].mlp is not None
     views = [view for view in VIEWS if view != "mlp" or has_mlps]
     default = "edge" if task.corrupt is None else "residual"
@@ -34,7 +35,9 @@ with frame.page(
             st.radio, "Patch", "site", views, default, format_func=VIEWS.get, horizontal=True
         )
         if view == "edge":
-            current = address.get("traced") or address.get("edge") or "embed:logits"
+            current = (
+                address.get("traced") or address.get("edge") or pickers.default_edges(model)[0]
+            )
             hint = "Any edge of the full graph: L4H11:L5H1:K, embed:MLP0 or L9H9:logits."
             bound = address.bind("traced", current)
             options["edge"] = st.text_input("Edge", help=hint, width=200, **bound)
@@ -49,13 +52,13 @@ with frame.page(
         )
         options |= {"prompt": first - 1 if first else None, "max_prompts": most or None}
 
-    result = compute(
+    result = jobs.compute(
         ("patching", model_key(model), task.digest, repr(options)),
         lambda progress: patch_activations(model, task, progress=progress, **options),
         "Run the patches",
     )
     if result is None:
-        st.stop()
+        jobs.halt()
     what = (
         "The metric's change when the edge is ablated at one position: below 0, it helps there."
         if view == "edge"
@@ -68,13 +71,19 @@ with frame.page(
         f"is {result.metric_clean:.3f} clean and {result.metric_ablated:.3f} {ablated}."
     )
     table = result.frame()
-    display.show_chart(
-        result.chart(), "patching", table, pickers.open_head if view == "head" else None
-    )
+    if view == "edge" and not table["effect"].abs().max() > 0:
+        st.info(
+            "Ablating this edge changes nothing at any position: wherever its reader matters, its "
+            "writer is the same in the clean and the ablated run. Try another edge."
+        )
+    else:
+        on_pick = pickers.open_head if view == "head" else None
+        display.show_chart(result.chart(), "patching", table, on_pick)
     with st.expander("The numbers, largest first"):
-        display.show_table(table.sort_values("effect", key=abs, ascending=False), "patching")
+        display.show_table(table.sort_values("effect", key=abs, ascending=False), "patching", table)
     display.show_code(
-        task_code(),
+        source.code(model),
         "patched = " + display.call("patch_activations", "model", "task", **options),
-        "circuits.chart(patched)",
+        table="patched.frame()",
+        chart="circuits.chart(patched)",
     )

@@ -10,6 +10,7 @@ from circuits.charts.parts import position_lines
 from circuits.core.parts import parse_head
 from circuits.dashboard import address, display, explaining, frame, pickers
 from circuits.dashboard.models import require_model
+from circuits.dashboard.study import findings
 from circuits.explain.roles import RESPELLED
 from circuits.explain.verbs import attention, head_roles
 from circuits.explain.viewer import Patterns
@@ -29,6 +30,7 @@ def show_roles(model: Model) -> None:
     options = explaining.pick_settings()
     button = explaining.if_slow("Find the roles", model, 816)
     roles, code = explaining.run_small(head_roles, model, button=button, **options)
+    findings.record_roles(address.study(), model.fingerprint, roles.labels(), options)
     table = roles.frame()
     start = "after a start token" if roles.start_token else "with no start token"
     st.caption(f"Mean attention on {roles.period} random tokens given twice, {start}.")
@@ -60,7 +62,10 @@ def show_roles(model: Model) -> None:
     losses = roles.loss_frame()
     display.show_chart(position_lines(losses, "loss", "block"), "loss", losses)
     display.show_code(
-        f"roles = {code}", "roles.frame()", "roles.loss_frame()", "roles.chart('induction')"
+        f"roles = {code}",
+        "print(roles.loss_frame())",
+        table="roles.frame()",
+        chart="roles.chart('induction')",
     )
 
 
@@ -84,10 +89,12 @@ def show_head(model: Model) -> None:
     explaining.show_painted(
         row, pieces, "attention", "row", False, lambda at: address.put(query=at)
     )
-    explaining.show_token_map(
+    corner = explaining.show_token_map(
         pattern, pieces, "attention", "pattern", False, explaining.choose_cell
     )
-    display.show_code(code, f"viewer.pattern('{head}')", f"viewer.chart('{head}')")
+    drawn = f"viewer.chart('{head}', {corner})"
+    lines = code, f"pattern = viewer.pattern('{head}')"
+    display.show_code(*lines, table=f"{drawn}.data.drop(columns='id')", chart=drawn)
 
 
 def show_layer(model: Model) -> None:
@@ -96,14 +103,15 @@ def show_layer(model: Model) -> None:
     default = next((head.layer for head in model.arch.heads if str(head) == current), 0)
     layer = address.choose(st.selectbox, "Layer", "viewed_layer", layers, default, width=140)
     st.caption("Queries run down and keys across. Click a head to enlarge it.")
-    explaining.show_map_grid(
-        viewer.layer(layer), viewer.text.pieces, "attention", "layer", False, enlarge
-    )
-    display.show_code(code, f"viewer.layer_chart({layer})")
+    explaining.show_grid(viewer.layer_chart(layer), "layer", enlarge)
+    maps = f"maps = viewer.layer({layer})"
+    cells = f"viewer.layer_chart({layer}).layer[0].data.drop(columns=['x', 'y', 'side'])"
+    table = f"{cells}.rename(columns={{'id': 'map'}})"
+    display.show_code(code, maps, table=table, chart=f"viewer.layer_chart({layer})")
 
 
 def enlarge(head: str) -> None:
-    address.put(head=parse_head(head), roles_view="One head's attention")
+    address.put(node=None, head=parse_head(head), roles_view="One head's attention")
 
 
 def show_search(model: Model) -> None:
@@ -119,10 +127,11 @@ def show_search(model: Model) -> None:
         display.show_chart(chart, "search", found, enlarge)
     with ranking:
         display.show_table(found.round(4), "search", lambda: found)
-    display.show_code(code, f"viewer.search({query}, {key})")
+    display.show_code(code, table=f"viewer.search({query}, {key})")
 
 
 with frame.page(
+    "roles",
     "Head roles",
     "What does each head look at? Find the previous-token and induction heads here, then click one "
     "to see why it looks there.",

@@ -10,6 +10,7 @@ from circuits.graph.verbs import build_graph
 from circuits.scores.measures import MEASURES
 
 with frame.page(
+    "scores",
     "Composition scores",
     "Which heads *could* talk, judging by their weights? Click a pair of layers to open its heads, "
     "and a pair of heads to test it. Then draw the graph.",
@@ -57,5 +58,5 @@ with frame.page(
     st.caption(f"Click a column to sort these. The download holds all {weights.arch.n_edges:,}.")
     table = edge_table(build_graph(scores, edges=display.MAX_ROWS)).drop(columns="strength")
     display.show_table(table, "scores", scores.frame)
-    display.show_code(code, "scores.frame()", "circuits.chart(scores)")
+    display.show_code(code, table="scores.frame()", chart="circuits.chart(scores)")
     frame.link("graph", "Draw the graph")

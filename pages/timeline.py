@@ -2,16 +2,13 @@
 
 import streamlit as st
 
-from circuits.dashboard import address, display, frame, timelines
+from circuits.dashboard import address, display, frame, jobs, timelines
 from circuits.dashboard.text import literal
 from circuits.graph.queries import edge_table
 from circuits.training.timeline import Timeline
 
 
-@st.fragment  # the slider redraws this part alone
 def one_step(timeline: Timeline, code: str) -> None:
-    if timelines.is_asked_for():
-        st.rerun()
     steps = list(timeline.checkpoints)
     step = address.option("timeline_step", steps, steps[-1])
     if len(steps) > 1:
@@ -20,25 +17,28 @@ def one_step(timeline: Timeline, code: str) -> None:
     if address.get("model") == name:
         st.success(f"{literal(name)} is the current model.")
         frame.link("scores", "See its scores")
-    elif st.button("Use as the current model"):
-        timelines.use_model(name)
-        st.rerun()
+    else:
+        st.button("Use as the current model", on_click=timelines.use_model, args=(name,))
     if timeline.edge is not None:
         st.caption(
             "Edges that outscore random heads, on one layout and scale. Click one to follow."
         )
         edges = edge_table(timeline.graph(step))
-        display.show_chart(timeline.chart(step), "step-graph", edges, timelines.follow)
+        chart = timeline.chart(step)
+        display.show_network(chart, "step-graph", str(timeline.edge), timelines.follow)
+        display.offer_figure(chart, "step-graph", edges)
     display.show_code(
         code,
-        "circuits.chart(timeline)",
-        *([f"timeline.chart({step})"] if timeline.edge else []),
+        *([f"graph = timeline.graph({step})"] if timeline.edge else []),
         f"model = circuits.load(timeline.checkpoints[{step}])",
+        table="timeline.frame().merge(timeline.edge_frame(), 'left', 'step')",
+        chart="circuits.chart(timeline)",
         model=False,
     )
 
 
 with frame.page(
+    "timeline",
     "Timeline",
     "When does a circuit appear, and do the scores see it coming? Compare the scores with what the "
     "heads do, then step through the graph and open any checkpoint.",
@@ -47,7 +47,7 @@ with frame.page(
     timeline = timelines.cached_timeline(run, options)
     if timeline is None:
         st.caption("Each result is saved as it comes. A hub model downloads every checkpoint.")
-        st.stop()
+        jobs.halt()
 
     st.markdown(timeline.summary())
     table = timeline.frame().merge(timeline.edge_frame(), "left", "step")

@@ -7,33 +7,37 @@ import streamlit as st
 from circuits.ablation.verification import trust
 from circuits.charts.ablation import scatter
 from circuits.core.parts import KINDS
-from circuits.dashboard import address, display, experiments, frame, pickers
-from circuits.dashboard.jobs import compute
-from circuits.dashboard.models import require_model
+from circuits.dashboard import address, display, experiments, frame, jobs, pickers
+from circuits.dashboard.task_choice import show_task
 
 
 def use_threshold(threshold: float) -> None:
-    address.put(source="scores", rule="threshold", threshold=round(threshold, 4), graph=None)
+    """Every narrowing is dropped, so that the graph holds the edges that were counted here."""
+    narrowing = dict.fromkeys(("graph", "distance", "kinds", "top_k", "first", "last", "focus"))
+    address.put(source="scores", rule="threshold", threshold=threshold, **narrowing)
     frame.go_to("graph")
 
 
 with frame.page(
+    "trust",
     "Trust in the scores",
     "Do high scores mean real edges? Ablate every edge, and compare what changes in each reader "
     "with each measure's scores. Then take the best measure and threshold to the graph.",
 ):
-    model = require_model()
-    row = st.container(horizontal=True, vertical_alignment="bottom")
-    experiment = experiments.pick_experiment(model, row)
-    with row:
+    experiment = experiments.require_experiment()
+    model, setup = experiment.model, experiment.setup
+    show_task(experiment.task, setup.source, experiment.ablation)
+    with st.container(horizontal=True):
+        with st.popover("Cut-offs"):
+            experiments.pick_cutoffs()
         text = pickers.calibration_text()
-    result = compute(
-        experiment.key("trust", repr(text)),
+    result = jobs.compute(
+        setup.key("trust", setup.cutoffs, repr(text)),
         lambda progress: trust(model, text=text, progress=progress, **experiment.options),
         "Ablate every edge and compare",
     )
     if result is None:
-        st.stop()
+        jobs.halt()
 
     st.subheader("Each measure", anchor=False)
     st.caption(
@@ -41,7 +45,7 @@ with frame.page(
         "of the 100 highest scores that are among the 100 largest changes."
     )
     tabulate = result.frame
-    table = compute(experiment.key("trust table", repr(text)), lambda _: tabulate())
+    table = jobs.compute(setup.key("trust table", setup.cutoffs, repr(text)), lambda _: tabulate())
     wide = table.pivot(index="measure", columns="kind").reindex(list(result.scores))
     wide = wide.reindex(columns=KINDS, level="kind")
     wide.columns = [f"{name.replace('_', ' ')}, {kind}" for name, kind in wide.columns]
@@ -81,5 +85,10 @@ with frame.page(
     st.caption(
         "The highest edges on either axis, and a sample of the rest. Click one to verify it."
     )
-    code = experiment.code("result", "trust", text=text)
-    display.show_code(code, "result.frame()", f"result.chart({measure!r}, {threshold!r})")
+    display.show_code(
+        experiment.task_code(),
+        f"result = {experiment.code('trust', text=text)}",
+        f"print(result.survival({measure!r}, {threshold!r}))",
+        table="result.frame()",
+        chart=f"result.chart({measure!r}, {threshold!r})",
+    )

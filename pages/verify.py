@@ -2,56 +2,71 @@
 
 import streamlit as st
 
-from circuits.dashboard import address, display, experiments, frame, pickers, verdict_view
-from circuits.dashboard.jobs import compute
-from circuits.dashboard.models import require_model
+from circuits.dashboard import address, display, experiments, frame, jobs, pickers, verdict_view
+from circuits.dashboard.task_choice import show_task
 from circuits.explain.verbs import edge_share
 
 SCOPES = {"edge": "Only this edge", "head": "The whole writer"}
 
 with frame.page(
+    "verify",
     "Verify an edge",
     "Is this edge real? Take the writer's output away from the reader, and see whether the reader "
     "and the task notice. The verdict is kept on the graph.",
 ):
-    model = require_model()
-    row = st.container(horizontal=True, vertical_alignment="bottom")
-    with row:
+    experiment = experiments.require_experiment()
+    model, setup, task = experiment.model, experiment.setup, experiment.task
+    with st.container(horizontal=True, vertical_alignment="bottom"):
         edge = pickers.pick_edge(model)
         scope = address.choose(
             st.selectbox, "Ablate", "scope", list(SCOPES), format_func=SCOPES.get, width=190
         )
-    experiment = experiments.pick_experiment(model, row)
-    clicked = st.session_state.pop("asked_for", None) == str(edge)
-    result = experiments.verify(experiment, edge, scope, None if clicked else "Verify")
+        with st.popover("Cut-offs"):
+            experiments.pick_cutoffs()
+    show_task(task, setup.source, experiment.ablation)
+    if record := experiment.found(edge, scope):
+        verdict_view.show_verdict(record, setup.cutoffs)
+    one_pass, asked = experiments.pass_seconds(model, setup, task), address.was_asked_for("verify")
+    result = experiments.verify(setup, edge, scope, record, one_pass, asked)
     if result is None:
-        st.stop()
+        jobs.halt()
 
-    share = compute(
-        experiment.key("share", edge), lambda _: edge_share(model, edge, experiment.task)
-    )
-    verdict_view.show_verdict(result, edge, share)
+    share = None
+    if edge.between_heads:
+        share = jobs.compute(setup.key("share", edge), lambda _: edge_share(model, edge, task))
+    verdict_view.show_figures(result, edge, share)
     with st.container(horizontal=True):
         frame.link("graph", "Back to the graph")
-        frame.link("edge", "What does this edge carry?")
-        frame.link("head", "What does its reader do?")
+        if edge.between_heads:
+            frame.link("edge", "What does this edge carry?")
+        if edge.reader.is_head:
+            frame.link("head", "What does its reader do?")
 
-    st.subheader(f"Where {edge.reader} attends", anchor=False)
-    verdict_view.show_patterns(result)
+    if result.pattern_clean is not None:
+        st.subheader(f"Where {edge.reader} attends", anchor=False)
+        verdict_view.show_patterns(result)
     with st.expander("Every quantity, with its standard error"):
         display.show_table(result.frame(), "verification")
 
-    st.subheader(f"Control: {edge.reader}'s other writers", anchor=False)
-    st.caption(f"The same ablation of each head, in {edge.reader}'s {edge.kind} input alone.")
-    verdict_view.show_controls(experiments.controls(experiment, edge, "edge", None), edge)
+    if edge.between_heads:
+        st.subheader(f"Control: {edge.reader}'s other writers", anchor=False)
+        st.caption(f"The same ablation of each head, in {edge.reader}'s {edge.kind} input alone.")
+        slow = "Ablate each other writer" if one_pass > experiments.QUICK_SECONDS else None
+        with frame.section():
+            if (table := experiments.controls(experiment, edge, "edge", slow)) is not None:
+                verdict_view.show_controls(table, edge)
 
-    st.subheader(f"{edge.reader} without each earlier head", anchor=False)
-    st.caption(
-        "Each head in turn is ablated for everything downstream, so paths through others count."
+        st.subheader(f"{edge.reader} without each earlier head", anchor=False)
+        st.caption("Each head in turn is ablated for everything downstream, so all paths count.")
+        table = experiments.controls(experiment, edge, "head", "Ablate each earlier head")
+        if table is not None:
+            verdict_view.show_each_head(table, result, edge)
+
+    options = {"scope": scope, "controls": edge.between_heads}
+    display.show_code(
+        experiment.task_code(),
+        f"result = {experiment.code('verify', repr(str(edge)), **options)}",
+        "print(result, result.controls)",
+        table="result.frame()",
+        chart=None if result.pattern_clean is None else "circuits.chart(result)",
     )
-    table = experiments.controls(experiment, edge, "head", "Ablate each earlier head")
-    if table is not None:
-        verdict_view.show_each_head(table, result, edge)
-
-    code = experiment.code("result", "verify", repr(str(edge)), scope=scope, controls=True)
-    display.show_code(code, "result.frame(), result.controls", "circuits.chart(result)")

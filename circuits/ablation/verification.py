@@ -17,7 +17,6 @@ from circuits.core.parts import Edge
 from circuits.core.progress import Progress, portion, silent
 from circuits.core.verdicts import Cutoffs
 from circuits.graph.build import Graph, check_same_model
-from circuits.graph.drawing import MAX_DRAWN
 from circuits.graph.queries import strongest
 from circuits.models.loading import ModelLike, load
 from circuits.scores.measures import MEASURES
@@ -122,7 +121,7 @@ def verify_graph(
     check_same_model(graph, model.name, model.fingerprint)
     for edge in head_edges(graph):
         model.arch.edge(edge)
-    drawn = head_edges(strongest(graph, MAX_DRAWN))
+    drawn = head_edges(strongest(graph, 150))
     options: dict[str, Any] = {"ablation": ablation, "cutoffs": cutoffs, "seed": seed, "bos": bos}
     effects = sweep(model, task, exact=exact, also=drawn, cache=cache, progress=progress, **options)
     measure, scores = graph.graph.get("measure"), None

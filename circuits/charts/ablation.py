@@ -29,7 +29,7 @@ def controls_chart(table: pd.DataFrame, writer: str, value: str, title: str) -> 
         x=alt.X("value:Q", title=title, axis=alt.Axis(tickCount=5)),
         color=chosen.otherwise(alt.value(style.SKY)),
         tooltip=[alt.Tooltip("id:N", title="writer"), alt.Tooltip("value:Q", format=".4f")],
-        description="id",
+        description="id:N",
     )
     errors = base.mark_rule(color=style.GREY, strokeWidth=2).encode(x="low:Q", x2="high:Q")
     return (bars.add_params(style.pick()) + errors).properties(width=420, height=alt.Step(19))
@@ -61,7 +61,7 @@ def scatter(
                 ),
                 alt.Tooltip("exact:N", title="effect is exact"),
             ],
-            description="id",
+            description="id:N",
         )
         .add_params(style.pick())
     )

@@ -15,11 +15,11 @@ def comparison_chart(
     drawing: Drawing, groups: Mapping[str, str], legend: tuple[str, str, str]
 ) -> style.Chart:
     """`groups` gives each edge's `id` one of `legend`: in both, the first only, the second only."""
-    edges = drawing.edges[["id", "kind", "route", "strength", "verdict"]]
+    edges = drawing.edges.drop(columns="score", errors="ignore")  # a share here, not a score
     edges = edges.assign(found=edges["id"].map(groups))
     colour = alt.Color(
         "found:N",
         scale=alt.Scale(domain=list(legend), range=list(_COLOURS)),
         legend=alt.Legend(title="Edge is", symbolStrokeWidth=4, labelLimit=240),
     )
-    return network_chart(replace(drawing, edges=edges), colour=colour)
+    return network_chart(replace(drawing, edges=edges, weight="Strength", title=()), colour=colour)

@@ -47,7 +47,7 @@ def position_chart(
     """Layers down, positions across."""
     x, tokens = _position_axis(pieces)
     return (
-        alt.Chart(table.assign(token=table["token"].map(style.token_label)))
+        alt.Chart(style.rows(table.assign(token=table["token"].map(style.token_label))))
         .mark_rect(stroke="#D0D0D0", strokeWidth=0.3)
         .encode(
             x=x,
@@ -68,7 +68,8 @@ def edge_position_chart(table: pd.DataFrame, pieces: Sequence[str]) -> style.Cha
         low=table["effect"] - table["stderr"],
         high=table["effect"] + table["stderr"],
     )
-    base, title = alt.Chart(table).encode(x=x, tooltip=_position_tooltip()), "Effect of ablating"
+    base = alt.Chart(style.rows(table)).encode(x=x, tooltip=_position_tooltip())
+    title = "Effect of ablating"
     bars = base.mark_bar(color=style.BLUE).encode(y=alt.Y("effect:Q", title=title))
     errors = base.mark_rule(color=style.GREY).encode(y=alt.Y("low:Q", title=title), y2="high:Q")
     return (bars + errors).add_params(tokens).properties(width=_width(pieces), height=340)

@@ -1,13 +1,14 @@
 """Charts as files that need no network: SVG, PNG, PDF and interactive HTML."""
 
-import io
 import json
 from typing import Any
 
 import altair as alt
+import pandas as pd
 import vl_convert
+from altair.utils.html import spec_to_html
 
-from circuits.charts.style import Chart, drawable
+from circuits.charts.style import Chart, drawable, records
 from circuits.core.errors import check_choice
 
 MIME_TYPES = {
@@ -25,19 +26,52 @@ class _ScriptSafeEncoder(json.JSONEncoder):
         return super().encode(o).replace("<", "\\u003c")
 
 
+def chart_spec(chart: Chart) -> dict[str, Any]:
+    """The chart as Vega-Lite, with its tables as DataFrames under `datasets`.
+
+    Altair's own ways to do this swap a global setting, so two threads would mix their data.
+    """
+    tables: dict[int, pd.DataFrame] = {}
+
+    def name(data: Any) -> alt.NamedData:
+        if id(data) not in tables:
+            tables[id(data)] = pd.DataFrame(data["values"] if isinstance(data, dict) else data)
+        return alt.NamedData(name=f"table_{list(tables).index(id(data))}")
+
+    def with_names(part: Chart) -> Chart:
+        part = part.copy(deep=False)
+        if isinstance(getattr(part, "data", None), pd.DataFrame | dict):
+            part.data = name(part.data)
+        for field in ("layer", "hconcat", "vconcat", "concat"):
+            if isinstance(inner := getattr(part, field, None), list):
+                setattr(part, field, [with_names(each) for each in inner])
+        if isinstance(part, alt.FacetChart | alt.RepeatChart):
+            part.spec = with_names(part.spec)
+        return part
+
+    spec = with_names(chart).to_dict(validate=False)
+    return spec | {"datasets": {f"table_{i}": table for i, table in enumerate(tables.values())}}
+
+
 def chart_bytes(chart: Chart, form: str, width: int | None = None) -> bytes:
     """`width` is the plot's, in pixels; for a row of panels it is shared among them."""
     check_choice("figure format", form, MIME_TYPES)
     if width is not None:
         chart = _with_width(chart, width)
+    spec = chart_spec(chart)
+    spec["datasets"] = {name: records(table) for name, table in spec["datasets"].items()}
+    spec = _drawable(spec)
     if form == "html":
-        page, embed = io.StringIO(), {"renderer": "svg", "actions": False}
-        safely = {"cls": _ScriptSafeEncoder}
-        chart.save(page, format="html", inline=True, json_kwds=safely, embed_options=embed)
-        return page.getvalue().encode()
-    written = io.StringIO()
-    chart.save(written, format="json")  # unlike `to_dict`, this has no limit on rows
-    spec = _drawable(json.loads(written.getvalue()))
+        return spec_to_html(
+            spec,
+            "vega-lite",
+            alt.VEGA_VERSION,
+            alt.VEGAEMBED_VERSION,
+            alt.VEGALITE_VERSION,
+            embed_options={"renderer": "svg", "actions": False},
+            json_kwds={"cls": _ScriptSafeEncoder},
+            template="inline",
+        ).encode()
     if form == "svg":
         return vl_convert.vegalite_to_svg(spec).encode()
     return (

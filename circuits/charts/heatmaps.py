@@ -27,14 +27,14 @@ def head_heatmap(
     )
     side = min(28, 420 // max(1, cells["layer"].nunique(), cells["head"].nunique()))
     return (
-        alt.Chart(cells)
+        alt.Chart(style.rows(cells))
         .mark_rect(stroke="#D0D0D0", strokeWidth=0.4, cursor="pointer")
         .encode(
             x=alt.X("head:O", title="Head", axis=alt.Axis(labelAngle=0, labelOverlap=True)),
             y=alt.Y("layer:O", title="Layer", axis=alt.Axis(labelOverlap=True)),
             color=alt.Color(f"{value}:Q", scale=scale, title=title or value.replace("_", " ")),
             tooltip=[alt.Tooltip("id:N", title="head"), alt.Tooltip(f"{value}:Q", format=".4f")],
-            description="id",
+            description="id:N",
         )
         .add_params(style.pick())
         .properties(width=alt.Step(side), height=alt.Step(side))
@@ -74,7 +74,7 @@ def token_heatmap(
                 "key_token:N",
                 alt.Tooltip("value:Q", format=".4f", title=title),
             ],
-            description="id",
+            description="id:N",
         )
         .add_params(tokens, style.pick())
         .properties(width=size, height=size)

@@ -1,5 +1,6 @@
-"""The drawing of a graph: layers as columns, edges coloured by kind and weighted by strength."""
+"""The drawing of a graph: layers as columns, colour for an edge's kind and line for its verdict."""
 
+import textwrap
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -8,159 +9,235 @@ import altair as alt
 import pandas as pd
 
 from circuits.charts import style
+from circuits.graph.layout import GRID_ROOM, LINE_ROOM
 
-WIDTH, COLUMN_WIDTH, BOX_HEIGHT = 940, 72, 22  # a deep model's drawing grows wider, and scrolls
-_DASHES: dict[str, list[float]] = {"local": [7, 4], "weak": [1.5, 4]}
-_MARKS = {"confirmed": "circle", "missed": "diamond"}
-_VERDICT_LABELS = {
-    "missed": "confirmed, but not selected",
-    "local": "local: only the reader changes",
-    "weak": "weak: nothing changes",
+WIDTH, COLUMN_WIDTH, BOX_HEIGHT = 940, 64, 20  # a deep model's figure grows wider
+_GRID_HEIGHT = 640
+_ROOMY_COLUMNS = 14  # more than these are cramped in a page, so the drawing zooms
+_WIDE_TARGETS = 600  # up to this many edges, each can be clicked from a few pixels away
+_BOX = 0.72  # a node's width, as a share of its column's
+_KIND_OFFSETS = {"Q": -5, "K": 0, "V": 5, "in": 0}
+_LOOKS: dict[str, tuple[str, list[float], float]] = {  # the legend's words, dashes and opacity
+    "helps": ("confirmed: helps the task", [1, 0], 0.95),
+    "harms": ("confirmed: harms the task", [7, 3], 0.95),
+    "local": ("local: only the reader changes", [3, 3], 0.6),
+    "weak": ("weak: nothing changes", [1.5, 4], 0.7),
+    "untested": ("untested", [1, 0], 0.3),
 }
-_KIND_OFFSETS = {"Q": -6, "K": 0, "V": 6, "in": 0}
+_ROLE_FILLS = {
+    "previous-token": "#FCE3A8",
+    "induction": "#F5BFD9",
+    "duplicate-token": "#BFE5D0",
+    "current-token": "#C5DFF5",
+}
+_PLAIN_FILL, _INK, _MUTED = "#F3F4F6", "#111827", "#808792"
+_COLUMN = "(scale('x', 1) - scale('x', 0))"  # in pixels, at the present zoom
+_ROW = f"(scale('y', {GRID_ROOM}) - scale('y', 0))"
 
 
 @dataclass(frozen=True)
 class Drawing:
     """Tables of what to draw, from `graph.drawing.drawing`. Heights are in pixels."""
 
-    nodes: pd.DataFrame  # id, column, y, text, role, and tooltip columns
-    edges: pd.DataFrame  # id, kind, strength, verdict, route, and tooltip columns
-    n_columns: int
+    nodes: pd.DataFrame  # id, column, y, short, caption, role, pinned, and tooltip columns
+    edges: pd.DataFrame  # id, kind, strength, look, route, and tooltip columns
+    columns: list[str]  # the layer that each holds
     height: float
+    routed: bool  # or else on a grid, with straight edges
+    weight: str  # what an edge's width stands for
+    title: tuple[str, ...]
+
+    @property
+    def zooms(self) -> bool:
+        return not self.routed or len(self.columns) > _ROOMY_COLUMNS
 
 
 def network_chart(
-    drawing: Drawing,
-    selected: str | None = None,
-    width: int | None = None,
-    colour: alt.Color | None = None,
+    drawing: Drawing, colour: alt.Color | None = None, zoom: bool = False
 ) -> style.Chart:
     """A click picks a node's or an edge's `id`. `colour` replaces the colouring by kind."""
-    width = width or max(WIDTH, COLUMN_WIDTH * drawing.n_columns)
-    half = min(0.3, 30 * drawing.n_columns / width)  # of a box's width, in columns
-    x = alt.X("x:Q", scale=alt.Scale(domain=[-0.5, drawing.n_columns - 0.5], nice=False), axis=None)
-    y = alt.Y("y:Q", scale=alt.Scale(domain=[drawing.height + 8, 0], nice=False), axis=None)
-    nodes = drawing.nodes.assign(role=drawing.nodes["role"].map(style.drawable))
-    edges = drawing.edges.sort_values("strength", kind="stable")
-    kinds = [kind for kind in style.KIND_COLOURS if kind != "in" or (edges["kind"] == kind).any()]
-    colour = colour or alt.Color("kind:N", scale=style.kind_scale(kinds), title="Reader's input")
-    layers = _edge_layers(edges, half, x, y, colour, selected) if len(edges) else []
-    layers += _node_layers(nodes, 2 * half / drawing.n_columns, x, y, selected)
-    return (
-        alt.layer(*layers)
-        .properties(width=width, height=max(60, round(drawing.height + 8)), autosize="pad")
-        .configure_view(stroke=None)
-        .configure_legend(orient="bottom", direction="horizontal", titleOrient="top")
+    count = len(drawing.columns)
+    layers_axis = alt.Axis(
+        values=list(range(count)),
+        labelExpr=f"{drawing.columns}[datum.value]",
+        orient="top",
+        title=None,
+        labelColor=_MUTED,
+        labelFontSize=10,
+        labelOverlap=True,
+        labelFlush=False,
+        grid=False,
+        domain=False,
+        ticks=False,
+    )
+    x = alt.X("x:Q", scale=alt.Scale(domain=[-0.6, count - 0.4], nice=False), axis=layers_axis)
+    y = alt.Y("y:Q", scale=alt.Scale(domain=[drawing.height + 4, -4], nice=False), axis=None)
+    on_mark = "click[event.item && event.item.datum && event.item.datum.id]"
+    pick = alt.selection_point(
+        name=style.PICK, fields=["id"], toggle=False, on=on_mark, clear=False, empty=False
+    )
+    layers = _edge_layers(drawing, x, y, colour, pick) if len(drawing.edges) else []
+    box, *words = _node_layers(drawing.nodes, x, y, pick)
+    box = box.add_params(pick)
+    if zoom or drawing.zooms:
+        box = box.add_params(alt.selection_interval(name="zoom", bind="scales"))
+    height = drawing.height + 8 if drawing.routed else min(drawing.height, _GRID_HEIGHT)
+    chart = alt.layer(*layers, box, *words).properties(
+        width=min(max(WIDTH, COLUMN_WIDTH * count), 4000),
+        height=max(60, round(height)),
+        autosize=alt.AutoSizeParams(type="fit-x", contains="padding"),
+    )
+    if drawing.title:
+        chart = chart.properties(title=_title(*drawing.title))
+    return chart.configure_view(stroke=None).configure_legend(
+        orient="bottom", direction="vertical", labelFontSize=11, titleFontSize=11, labelLimit=200
     )
 
 
-def _points(edges: pd.DataFrame, half: float) -> pd.DataFrame:
-    """Each edge leaves and enters a box level, so that its curve shows where it is attached.
-
-    Its points travel as one string: a row for each would pass Altair's limit on rows.
-    """
-    rows = []
-    for name, kind, route in zip(edges["id"], edges["kind"], edges["route"], strict=True):
-        (first, top), *lanes, (last, bottom) = route
-        side, shift = half if last >= first else -half, _KIND_OFFSETS[kind]
-        points = [(first, top + shift), (first + side, top + shift)]
-        points += [(column + step, y) for column, y in lanes for step in (-side, side)]
-        points += [(last - side, bottom + shift), (last, bottom + shift)]
-        mark = [(a + b) / 2 for a, b in zip(*points[-3:-1], strict=True)]
-        rows.append((name, " ".join(f"{x:.3f},{y:.1f}" for x, y in points), *mark))
-    table = pd.DataFrame(rows, columns=["id", "points", "mark_x", "mark_y"])
-    return table.merge(edges.drop(columns="route"), on="id")
+def _title(heading: str, notes: str) -> alt.Title:
+    heading_lines, note_lines = (
+        textwrap.wrap(style.drawable(text), width) for text, width in ((heading, 80), (notes, 95))
+    )
+    look: dict[str, Any] = {"fontSize": 13, "subtitleFontSize": 12, "subtitleColor": _MUTED}
+    return alt.Title(heading_lines or "", subtitle=note_lines or "", anchor="start", **look)
 
 
 def _edge_layers(
-    edges: pd.DataFrame, half: float, x: alt.X, y: alt.Y, colour: alt.Color, selected: str | None
+    drawing: Drawing, x: alt.X, y: alt.Y, colour: alt.Color | None, pick: alt.Parameter
 ) -> list[style.Chart]:
-    table = _points(edges, half)
-    hidden = ("id", "route", "strength")
+    """Confirmed edges lie on top, and among equals the strongest."""
+    edges = drawing.edges.assign(evident=drawing.edges["look"].isin(["helps", "harms"]))
+    edges = edges.sort_values(["evident", "strength"], kind="stable").drop(columns="evident")
+    hidden = ("id", "route", "strength", "look")
     tooltip = [alt.Tooltip("id:N", title="edge")]
     tooltip += [alt.Tooltip(f"{name}:N") for name in edges.columns if name not in hidden]
-    curves = (
-        alt.Chart(table)
+    base = (_curves if drawing.routed else _rules)(_legible(edges))
+    base = base.encode(x=x, y=y, tooltip=tooltip)
+    mark = partial(base.mark_line, interpolate="monotone") if drawing.routed else base.mark_rule
+    kinds = [kind for kind in style.KIND_COLOURS if kind != "in" or (edges["kind"] == kind).any()]
+    lines = mark(cursor="pointer").encode(
+        color=colour or alt.Color("kind:N", scale=style.kind_scale(kinds), title="Reader's input"),
+        description="id:N",
+        **_evidence(drawing),
+    )
+    halo = mark(cursor="pointer", strokeWidth=11, color=style.PURPLE, aria=False)
+    if len(edges) > _WIDE_TARGETS:
+        return [lines, halo.transform_filter(pick).encode(opacity=alt.value(0.6))]
+    glow = alt.when(pick).then(alt.value(0.5)).otherwise(alt.value(0.001))
+    return [halo.encode(opacity=glow), lines]
+
+
+def _evidence(drawing: Drawing) -> dict[str, Any]:
+    """The channels that tell an edge's strength and verdict."""
+    looks = [look for look in _LOOKS if (drawing.edges["look"] == look).any()]
+    of_effects, tested = drawing.weight == "Size of effect", looks != ["untested"]
+    widths = [1.0, 7.0] if of_effects else [1.3, 4.0] if drawing.routed else [1.0, 3.0]
+    weight = alt.StrokeWidth(
+        "strength:Q",
+        scale=alt.Scale(type="sqrt" if of_effects else "linear", range=widths, zero=of_effects),
+        legend=alt.Legend(title=drawing.weight, tickCount=3, symbolStrokeColor=style.GREY),
+    )
+    if not tested:
+        opacity = 0.9 if drawing.routed else max(0.2, min(0.7, 16 / len(drawing.edges) ** 0.5))
+        return {"strokeWidth": weight, "opacity": alt.value(opacity)}
+    words, dashes, opacities = zip(*(_LOOKS[look] for look in looks), strict=True)
+    legend = alt.Legend(
+        title="Verdict",
+        labelExpr=f"{dict(zip(looks, words, strict=True))}[datum.label]",
+        symbolType="stroke",
+        symbolStrokeColor=style.GREY,
+        symbolStrokeWidth=2,
+        symbolSize=500,
+    )
+    return {
+        "strokeWidth": weight,
+        "strokeDash": alt.StrokeDash(
+            "look:N", scale=alt.Scale(domain=looks, range=list(dashes)), legend=legend
+        ),
+        "opacity": alt.Opacity(
+            "look:N", scale=alt.Scale(domain=looks, range=list(opacities)), legend=legend
+        ),
+    }
+
+
+def _curves(edges: pd.DataFrame) -> style.Chart:
+    """Each edge leaves and enters a box level, so that its curve shows where it is attached.
+
+    Its points travel as one string: a row for each would repeat all of its tooltip.
+    """
+    paths = []
+    for kind, route in zip(edges["kind"], edges["route"], strict=True):
+        (first, top), *lanes, (last, bottom) = route
+        side, shift = 0.3 if last >= first else -0.3, _KIND_OFFSETS[kind]
+        points = [(first, top + shift), (first + side, top + shift)]
+        points += [(column + step, y) for column, y in lanes for step in (-side, side)]
+        points += [(last - side, bottom + shift), (last, bottom + shift)]
+        paths.append(" ".join(f"{x:.3f},{y:.1f}" for x, y in points))
+    return (
+        alt.Chart(edges.drop(columns="route").assign(points=paths))
         .transform_calculate(point="split(datum.points, ' ')", step="sequence(length(datum.point))")
         .transform_flatten(["point", "step"])
         .transform_calculate(x="+split(datum.point, ',')[0]", y="+split(datum.point, ',')[1]")
-        .encode(x=x, y=y, detail="id:N", order="step:Q", tooltip=tooltip)
-    )
-    weight = alt.StrokeWidth(
-        "strength:Q",
-        scale=alt.Scale(range=[1.4, 4.0], zero=False),
-        legend=alt.Legend(title="Strength", tickCount=3, symbolStrokeColor=style.GREY),
-    )
-    dashed = [verdict for verdict in _DASHES if (edges["verdict"] == verdict).any()]
-    solid = ["untested", *_MARKS]
-    dashes = alt.Scale(domain=[*_DASHES, *solid], range=[*_DASHES.values(), *[[1, 0]] * len(solid)])
-    legend = _verdict_legend("Not confirmed", dashed, symbolStrokeColor=style.GREY, symbolSize=500)
-    glow = _where(alt.datum.id == (selected or ""), 0.45, 0.001)  # and a wider target for clicks
-    line = partial(curves.mark_line, interpolate="monotone", cursor="pointer")
-    layers = [
-        line(strokeWidth=11, color=style.PURPLE).encode(opacity=glow),
-        line().encode(
-            color=colour,
-            opacity=_where(alt.datum.verdict == "weak", 0.35, 0.9),
-            strokeWidth=weight,
-            strokeDash=alt.StrokeDash("verdict:N", scale=dashes, legend=legend),
-            description="id",
-        ),
-    ]
-    confirmed = table[table["verdict"].isin(_MARKS)]
-    return layers + ([_marks(confirmed, x, y).encode(tooltip=tooltip)] if len(confirmed) else [])
-
-
-def _marks(confirmed: pd.DataFrame, x: alt.X, y: alt.Y) -> style.Chart:
-    found = [verdict for verdict in _MARKS if (confirmed["verdict"] == verdict).any()]
-    shapes = alt.Scale(domain=found, range=[_MARKS[verdict] for verdict in found])
-    legend = _verdict_legend(
-        "Confirmed by ablation", found, symbolFillColor=style.VERMILION, symbolStrokeWidth=0
-    )
-    return (
-        alt.Chart(confirmed.rename(columns={"mark_x": "x", "mark_y": "y"}))
-        .transform_calculate(shape="datum.verdict")  # one field would share the dashes' legend
-        .mark_point(size=75, opacity=1, fill=style.VERMILION, stroke="white", strokeWidth=0.8)
-        .encode(x=x, y=y, shape=alt.Shape("shape:N", scale=shapes, legend=legend))
+        .encode(detail="id:N", order="step:Q")
     )
 
 
-def _verdict_legend(title: str, verdicts: list[str], **look: Any) -> alt.Legend | None:
-    labels = f"{_VERDICT_LABELS}[datum.label] || datum.label"
-    return (
-        alt.Legend(title=title, values=verdicts, labelExpr=labels, labelLimit=220, **look)
-        if verdicts
-        else None
-    )
+def _rules(edges: pd.DataFrame) -> style.Chart:
+    ends = [(*first, *last) for first, last in edges["route"]]
+    table = pd.DataFrame(ends, edges.index, ["x", "y", "x2", "y2"])
+    table[["y", "y2"]] = table[["y", "y2"]].add(edges["kind"].map(_KIND_OFFSETS), axis="index")
+    chart = alt.Chart(style.rows(edges.drop(columns="route").join(table)))
+    return chart.encode(x2="x2:Q", y2="y2:Q")
 
 
-def _where(test: Any, then: object, otherwise: object) -> Any:
-    return alt.when(test).then(alt.value(then)).otherwise(alt.value(otherwise))
-
-
-def _node_layers(
-    nodes: pd.DataFrame, share: float, x: alt.X, y: alt.Y, selected: str | None
-) -> list[style.Chart]:
-    """A box takes `share` of the width, so that a figure saved at another width still fits."""
-
-    def boxes(count: float, most: float = 1000) -> alt.ExprRef:
-        return alt.ExprRef(f"min({most}, width * {count * share:.5f})")
-
-    tooltip = [
-        alt.Tooltip(f"{name}:N")
-        for name in nodes.columns
-        if name not in ("column", "y", "text", "role")
-    ]
-    base = alt.Chart(nodes.rename(columns={"column": "x"})).encode(x=x, y=y, tooltip=tooltip)
-    fill = _where(alt.datum.id == (selected or ""), "#F7D9EA", "#F3F4F6")
+def _node_layers(nodes: pd.DataFrame, x: alt.X, y: alt.Y, pick: alt.Parameter) -> list[style.Chart]:
+    """Boxes and words follow the room that a column has, so they fit at any width or zoom."""
+    hidden = ("column", "y", "short", "caption", "pinned")
+    tooltip = [alt.Tooltip(f"{name}:N") for name in nodes.columns if name not in hidden]
+    table = style.rows(_legible(nodes).rename(columns={"column": "x"}))
+    base = alt.Chart(table).encode(x=x, y=y, tooltip=tooltip)
+    height = f"min({BOX_HEIGHT}, 0.75 * {_ROW})"
+    marked = alt.when(pick).then(alt.value(style.PURPLE))
     box = base.mark_rect(
-        width=boxes(1), height=BOX_HEIGHT, cornerRadius=5, stroke="#6B7280", cursor="pointer"
-    ).encode(fill=fill, description="id")
+        width=alt.ExprRef(f"min(60, {_BOX} * {_COLUMN})"),
+        height=alt.ExprRef(height),
+        strokeWidth=alt.ExprRef("datum.pinned ? 2.5 : 1.2"),
+        cornerRadius=4,
+        cursor="pointer",
+    ).encode(fill=_fill(nodes), stroke=marked.otherwise(alt.value("#6B7280")), description="id:N")
+    roomy = f"{_COLUMN} >= 48"
     name = base.mark_text(
-        fontSize=boxes(0.24, 12), color="#111827", cursor="pointer", limit=boxes(1.2)
+        text=alt.ExprRef(f"{roomy} ? datum.id : datum.short"),
+        fontSize=alt.ExprRef(f"min(12, {height}, {_COLUMN} * ({roomy} ? 0.2 : 0.34))"),
+        color=_INK,
+        cursor="pointer",
+        aria=False,
     )
-    role = base.mark_text(
-        fontSize=boxes(0.2, 9), dy=BOX_HEIGHT / 2 + 6, color="#7C8491", limit=boxes(1.65)
+    caption = base.mark_text(
+        fontSize=alt.ExprRef(f"min(10.5, 0.19 * {_COLUMN})"),
+        opacity=alt.ExprRef(f"{_COLUMN} >= 36 && {_ROW} >= {0.8 * GRID_ROOM} ? 1 : 0"),
+        dy=BOX_HEIGHT / 2 + 2,
+        baseline="top",
+        lineBreak="\n",
+        lineHeight=LINE_ROOM,
+        color=_MUTED,
+        aria=False,
     )
-    return [box.add_params(style.pick()), name.encode(text="text:N"), role.encode(text="role:N")]
+    return [box, name, caption.encode(text="caption:N")]
+
+
+def _fill(nodes: pd.DataFrame) -> Any:
+    roles = [role for role in _ROLE_FILLS if (nodes["role"] == role).any()]
+    if not roles:
+        return alt.value(_PLAIN_FILL)
+    scale = alt.Scale(domain=roles, range=[_ROLE_FILLS[role] for role in roles])
+    legend = alt.Legend(title="Head's role", symbolType="square", symbolStrokeColor="#6B7280")
+    known = alt.when(alt.FieldOneOfPredicate(field="role", oneOf=roles))
+    return known.then(alt.Fill("role:N", scale=scale, legend=legend)).otherwise(
+        alt.value(_PLAIN_FILL)
+    )
+
+
+def _legible(table: pd.DataFrame) -> pd.DataFrame:
+    texts = table.columns.intersection(["caption", "role", "name", "note"])
+    return table.assign(**{name: table[name].map(style.drawable) for name in texts})

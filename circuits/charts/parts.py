@@ -50,9 +50,9 @@ def matrix_heatmap(
         )
     colour = alt.Color("value:Q", scale=scale_for(matrix.to_numpy(), signed), title=title)
     return (
-        alt.Chart(cells)
+        alt.Chart(style.rows(cells))
         .mark_rect()
-        .encode(color=colour, description="id", **encodings)
+        .encode(color=colour, description="id:N", **encodings)
         .encode(tooltip=[*tooltip, alt.Tooltip("value:Q", format=".4g", title=title)])
         .add_params(*parameters)
         .properties(
@@ -67,13 +67,14 @@ def ranked_bars(values: pd.Series, count: int = 12) -> style.Chart:
     """The values largest in size, from highest to lowest. The series and its index are named."""
     label, value = str(values.index.name), str(values.name)
     largest = values.loc[values.abs().nlargest(count).index].sort_values(ascending=False)
+    order = largest.index.tolist()  # a chart that is given new data keeps any other order
     colour = alt.when(alt.datum[value] < 0).then(alt.value(style.BLUE))
     return (
         alt.Chart(largest.reset_index())
         .mark_bar()
         .encode(
             x=alt.X(f"{value}:Q", title=_heading(value)),
-            y=alt.Y(f"{label}:N", title=_heading(label), sort=None, axis=alt.Axis(labelLimit=220)),
+            y=alt.Y(f"{label}:N", title=_heading(label), sort=order, axis=alt.Axis(labelLimit=220)),
             color=colour.otherwise(alt.value(style.VERMILION)),
             tooltip=[f"{label}:N", alt.Tooltip(f"{value}:Q", format=".4g")],
         )
@@ -84,7 +85,7 @@ def ranked_bars(values: pd.Series, count: int = 12) -> style.Chart:
 def position_lines(table: pd.DataFrame, value: str, series: str) -> style.Chart:
     """`value` against the `position` column, one line for each entry of the `series` column."""
     return (
-        alt.Chart(table)
+        alt.Chart(style.rows(table))
         .mark_line()
         .encode(
             x=alt.X("position:Q", title="Position", scale=alt.Scale(nice=False)),

@@ -52,14 +52,14 @@ def heatmaps(table: pd.DataFrame, baseline: float, unit: str, title: str = "Scor
     scale = style.diverging(reach, baseline, floor=0.0) if baseline else style.sequential(reach)
     axis = alt.Axis(labelAngle=0, labelOverlap=True)
     return (
-        alt.Chart(table)
+        alt.Chart(style.rows(table))
         .mark_rect(cursor="pointer")
         .encode(
             x=alt.X("reader:O", title=f"Reader {unit}", axis=axis),
             y=alt.Y("writer:O", title=f"Writer {unit}", axis=axis),
             color=alt.Color("score:Q", scale=scale, title=title),
             tooltip=["id:N", "kind:N", alt.Tooltip("score:Q", format=".4f")],
-            description="id",
+            description="id:N",
         )
         .add_params(style.pick())
         .properties(width=PANEL, height=PANEL)

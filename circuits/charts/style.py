@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import altair as alt
+import pandas as pd
 
 BLUE, ORANGE, GREEN, VERMILION = "#0072B2", "#E69F00", "#009E73", "#D55E00"
 SKY, PURPLE, YELLOW, GREY = "#56B4E9", "#CC79A7", "#F0E442", "#8C8C8C"
@@ -18,6 +19,8 @@ KIND_COLOURS = {"Q": BLUE, "K": ORANGE, "V": GREEN, "in": GREY}
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 
+_ALTAIR_ROWS = 5000
+
 PICK = "pick"
 """The one selection that pages listen to. It reports the clicked mark's `id` column."""
 
@@ -25,8 +28,18 @@ Chart = Any
 """Any of Altair's chart classes, which share no public base."""
 
 
+def rows(table: pd.DataFrame) -> Any:
+    """A chart's data. Altair refuses to show a long table, but takes its rows as a list."""
+    return table if len(table) <= _ALTAIR_ROWS else {"values": records(table)}
+
+
+def records(table: pd.DataFrame) -> list[dict[str, Any]]:
+    """A table as JSON's values: NaN becomes None."""
+    return table.astype(object).where(table.notna(), None).to_dict("records")
+
+
 def pick() -> alt.Parameter:
-    """Add to one layer with `add_params`, and encode `description="id"` so tests can click it."""
+    """Add to one layer with `add_params`, and encode `description="id:N"` to name the marks."""
     return alt.selection_point(name=PICK, fields=["id"], toggle=False)
 
 

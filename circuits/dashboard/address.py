@@ -1,63 +1,159 @@
-"""The user's choices. They follow from page to page, and the address holds them over a reload."""
+"""A tab's place in its study: the choices, which the page's address mirrors.
 
-from collections.abc import Callable, Sequence
+The address is read when the tab arrives, and on Back and Forward. Every change is written to the
+address, which makes it a step in the browser's history, and to the study, which resumes from it.
+"""
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import streamlit as st
+from streamlit.runtime.scriptrunner import get_script_run_ctx
+
+from circuits.dashboard.study import catalogue
+from circuits.dashboard.study.study import Choices, Study
+from circuits.dashboard.study.task_source import is_task_choice
 
 T = TypeVar("T")
 N = TypeVar("N", int, float)
 
-_KEPT_ON_SWITCH = {"device", "dtype", "measure", "graph", "task_typed", "task_table", "task_file"}
-_MAX_LENGTH = 1000
-
-
-def _choices() -> dict[str, str]:
-    return st.session_state.setdefault("_choices", {})
+_MAX_LENGTH = 20_000
+_KEPT_ON_SWITCH = {
+    *("study", "device", "dtype", "measure", "ablation", "calibration", "run"),
+    *("text", "text_id", "text_source", "target", "search_steps", "max_prompts"),
+    *(f"{side}_{what}" for side in ("first", "second") for what in ("graph", "from")),
+}
+_KEPT_PREFIXES = ("min_", "train_", "timeline_")
 
 
 def read_address() -> None:
-    """Takes over what the browser changed: on a reload, a followed link, or the back button."""
-    written = st.session_state.get("_written", {})
-    for name, value in st.query_params.items():
-        if written.get(name) != value:
-            _choices()[name] = value[:_MAX_LENGTH]
-    _write_address()
+    """Called once, at the top of every page."""
+    context, state = get_script_run_ctx(), st.session_state
+    if "_choices" not in state or (context and context.is_history_navigation):
+        _arrive({name: value[:_MAX_LENGTH] for name, value in st.query_params.items()})
+    elif catalogue.find(get("study")) is None:  # deleted in another tab
+        open_study(catalogue.latest())
+    elif choices() != state.get("_arrived_at"):
+        _write_address()
+
+
+def _arrive(given: Choices) -> None:
+    """An address that names neither a model nor a study carries on where the study was left."""
+    state = st.session_state
+    found = catalogue.find(given.get("study")) or _holder_of(given) or catalogue.latest()
+    left_at = state.setdefault("_left_at", {}).setdefault(found.id, dict(found.index["choices"]))
+    resumed = {} if given.keys() & {"model", "study"} else left_at
+    state["_choices"] = resumed | given | {"study": found.id}
+    state["_arrived_at"] = choices()
+    state.pop("_asked", None)
+    found.remember(choices())
+
+
+def _holder_of(given: Choices) -> Study | None:
+    """The study that has a link's prompts. Links from release 0.1.0 name no study."""
+    wanted = [given[name] for name in ("task_typed", "task_table", "task_file") if given.get(name)]
+    holders = (
+        study
+        for study in (catalogue.studies() if wanted else ())
+        if {f"inputs/{name}" for name in wanted} <= set(study.folder.names("inputs"))
+    )
+    return next(holders, None)
 
 
 def _write_address() -> None:
-    if st.query_params.to_dict() != _choices():
-        st.query_params.from_dict(_choices())
-    st.session_state["_written"] = dict(_choices())
+    st.session_state.pop("_arrived_at", None)
+    if st.query_params.to_dict() != choices():
+        st.query_params.from_dict(choices())
+
+
+def study() -> Study:
+    """The one that this tab works on. Pass it to a job, which cannot ask for it."""
+    return catalogue.find(get("study")) or catalogue.latest()
+
+
+def choices() -> Choices:
+    return dict(st.session_state["_choices"])
 
 
 def get(name: str, default: str | None = None) -> str | None:
-    return _choices().get(name, default)
+    return st.session_state["_choices"].get(name, default)
 
 
 def put(**values: object) -> None:
-    """None forgets a choice."""
-    if values.keys() & {"measure", "source"}:  # each has a scale of its own
-        _choices().pop("threshold", None)
-    for name, value in values.items():
-        if value is None:
-            _choices().pop(name, None)
-        else:
-            _choices()[name] = str(value)
+    """None forgets a choice. So does a change to one that it depended on."""
+    stale = ["threshold"] if values.keys() & {"measure", "source"} else []  # each has its own scale
+    stale += ["scope"] * ("edge" in values)
+    if any(name == "ablation" or is_task_choice(name) for name in values):
+        stale.append("experiment")
+    merged = choices() | dict.fromkeys(stale) | values
+    st.session_state["_choices"] = {n: str(v) for n, v in merged.items() if v is not None}
+    study().remember(choices())
     _write_address()
 
 
-def switch_model(name: str) -> None:
-    """Makes this the current model, and forgets the choices that belonged to the last."""
-    if name != get("model"):
-        put(**dict.fromkeys(set(_choices()) - _KEPT_ON_SWITCH) | {"model": name})
+def drop(name: str) -> None:
+    """Forgets a choice that this page has refused, so that it does not follow to the next."""
+    st.session_state["_choices"].pop(name, None)
+    st.session_state["_arrived_at"] = choices()
+    study().remember(choices())
+
+
+def put_input(name: str, data: bytes | None, **others: object) -> None:
+    """Makes a text or a file the choice `name`. The study keeps it, and the address its hash."""
+    if data is None:
+        with study().editing() as index:
+            index["latest"].pop(name, None)
+    put(**{name: "" if data is None else study().keep_input(data, name)}, **others)
+
+
+def get_input(name: str) -> bytes | None:
+    return study().input(choices(), name)
+
+
+def put_task(task: Mapping[str, str], **others: object) -> None:
+    """Replaces the task, with all of its options, by the one that these choices stand for."""
+    options = (name for name in choices() if is_task_choice(name))
+    kept = ("task_typed", "task_table", "task_file")
+    put(**{name: None for name in options if name not in kept} | dict(task) | others)
+
+
+def switch_model(name: str, **others: object) -> None:
+    """The task and the user's texts stay. Choices among the last model's parts are forgotten."""
+
+    def stays(choice: str) -> bool:
+        listed = choice in _KEPT_ON_SWITCH or choice.startswith(_KEPT_PREFIXES)
+        return listed or is_task_choice(choice) or name == get("model")
+
+    put(**{choice: None for choice in choices() if not stays(choice)} | {"model": name} | others)
+
+
+def open_study(other: Study) -> None:
+    st.session_state["_choices"] = dict(other.index["choices"]) | {"study": other.id}
+    _write_address()
+
+
+def ask_for(work: Hashable) -> None:
+    """From a callback, after its `put`: this click asks for work that a page starts later."""
+    st.session_state["_asked"] = work, choices()
+
+
+def was_asked_for(work: Hashable) -> bool:
+    """True once, and only if nothing has been chosen since. A link never asks for anything."""
+    asked = st.session_state.get("_asked") == (work, choices())
+    if asked:
+        del st.session_state["_asked"]
+    return asked
 
 
 def bind(name: str, value: object, write: Callable[[Any], object] = lambda x: x) -> dict[str, Any]:
     """Arguments for a widget that shows `value`, and stores a change as the choice `name`."""
-    key = f"choice_{name}"
+    return show_value(f"choice_{name}", value, lambda new: put(**{name: write(new)}))
+
+
+def show_value(key: str, value: object, changed: Callable[[Any], object]) -> dict[str, Any]:
+    """Arguments for a widget that holds no state of its own: it always shows `value`."""
     st.session_state[key] = value
-    return {"key": key, "on_change": lambda: put(**{name: write(st.session_state[key])})}
+    return {"key": key, "on_change": lambda: changed(st.session_state[key])}
 
 
 def option(name: str, options: Sequence[T], default: T | None = None) -> T:
@@ -100,10 +196,8 @@ def choose_number(
     return widget(label, least, most, **bind(name, number(name, default, least, most)), **settings)
 
 
-def allow_download(name: str) -> None:
-    """The user asked for this model in this session. A link alone never starts a download."""
-    st.session_state.setdefault("_allowed", set()).add(name)
-
-
-def may_download(name: str) -> bool:
-    return name in st.session_state.get("_allowed", ())
+def switch(
+    widget: Callable[..., Any], label: str, name: str, default: bool = False, **settings: Any
+) -> bool:
+    """Draws `st.checkbox` or `st.toggle` for a choice."""
+    return widget(label, **bind(name, option(name, [True, False], default)), **settings)

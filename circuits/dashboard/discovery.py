@@ -1,157 +1,227 @@
-"""The parts of the discovery page: the search with its quick answer, edits, and the drawing."""
+"""The parts of the discovery page: the search, the edits to its circuit, and the drawing."""
 
-import hashlib
-from collections.abc import Callable, Hashable
+from collections.abc import Iterable
 from functools import partial
 from typing import Any
 
+import networkx as nx
 import pandas as pd
 import streamlit as st
 
-from circuits.core.progress import Progress
-from circuits.dashboard import address, display
-from circuits.dashboard.graph_view import show_graph
-from circuits.dashboard.jobs import compute
-from circuits.dashboard.models import model_key
-from circuits.dashboard.store import RESULTS, CancelledError
-from circuits.discovery.results import Discovery, Evaluation
-from circuits.discovery.verbs import evaluate_circuit
-from circuits.explain.verbs import head_roles
+import circuits
+from circuits.core.parts import Edge
+from circuits.dashboard import address, display, graph_view, jobs
+from circuits.dashboard.evidence import offer_verification, pick_evidence
+from circuits.dashboard.experiments import Experiment
+from circuits.dashboard.study import findings, searches
+from circuits.dashboard.study.searches import Edits, Search
+from circuits.dashboard.task_choice import text_options
+from circuits.dashboard.text import sentence
 from circuits.graph import queries
-from circuits.graph.build import Graph
+from circuits.graph.build import Graph, Key, add_edges
 from circuits.graph.drawing import MAX_DRAWN
-from circuits.models.model import Model
 
 DRAWN = 40
+_OFFERED = 300
 _FOLDINGS = {"none": "Each head", "role": "Heads by role", "layer": "Heads by layer"}
+_SETTINGS = {"target": "target", "steps": "search_steps", "max_prompts": "max_prompts"}
 
 
-def run_search(
-    key: Hashable, discover: Callable[..., Discovery]
-) -> tuple[Discovery, pd.DataFrame] | None:
-    """(result, shortlist) of `discover`. The shortlist is shown while the rest is computed."""
-    early: list[pd.DataFrame] = []
+def pick_earlier_search() -> None:
+    found = address.study().index["circuits"]
 
-    def search(progress: Progress) -> Discovery:
-        return discover(on_shortlist=early.append, progress=progress)
+    def reopen(search: str) -> None:
+        choices = dict(found[search]["choices"])
+        address.switch_model(choices.pop("model", ""))
+        address.put_task(choices)
 
-    def until_shortlist(progress: Progress) -> pd.DataFrame:
-        RESULTS.forget(key)  # an earlier search will not report its shortlist again
-        job = RESULTS.start(key, search)
-        try:
-            while not early and not job.finished.wait(0.05):
-                progress(job.label, job.done)
-        except CancelledError:
-            job.cancelled.set()
-            raise
-        if job.error is not None:
-            raise job.error
-        return early[0]
-
-    shortlist = compute(("shortlist", key), until_shortlist, "Find the circuit")
-    if shortlist is None:
-        return None
-    status, quick = st.container(), st.empty()
-    job = RESULTS.find(key)
-    if job is None or job.result is None:
-        with quick.container():
-            st.subheader("Quick answer", anchor=False)
-            st.caption("The shortlist, ranked by EAP-IG. These are estimates: no circuit has run.")
-            display.show_table(shortlist, "shortlist")
-    with status:
-        result = compute(key, search)
-    quick.empty()
-    return result, shortlist
+    if found:
+        labels = {search: f"{n}. {found[search]['name']}" for n, search in enumerate(found, 1)}
+        bound = address.show_value("earlier_search", None, reopen)
+        st.selectbox("Circuits found before", list(labels), format_func=labels.get, **bound)
 
 
-def pick_size(key: Hashable, result: Discovery) -> int:
-    """A size belongs to one search and edits to one size, so each is forgotten with its owner."""
-    _forget_unless("search", hashlib.sha256(repr(key).encode()).hexdigest()[:8], "size", "edited")
-    size = address.choose(
-        st.selectbox,
-        "Size",
-        "size",
-        list(result.graphs),
-        result.graph.graph["size"],
-        format_func="{:,} edges".format,
-        width=150,
-    )
-    _forget_unless("edited", str(size), "add", "remove")
+def require_search(experiment: Experiment, options: dict[str, Any]) -> tuple[str, Search]:
+    """The study's search with these settings, and its id. Halts the page until there is one."""
+    model, task, study = experiment.model, experiment.task, experiment.setup.study
+    search = searches.search_id(model.fingerprint, task, options)
+    if found := searches.read(study, search):
+        return search, found
+    choices = experiment.setup.source.or_example(model).choices
+    settings = {_SETTINGS[name]: str(value) for name, value in options.items()}
+    settings["model"] = experiment.setup.request.name
+
+    def run(progress: jobs.Job) -> None:
+        show = partial(setattr, progress, "preview")
+        result = circuits.discover(model, task, on_shortlist=show, progress=progress, **options)
+        name = f"{model.name}, {experiment.task_name()}, {options['steps']} steps"
+        found = Search.of(result, task, progress.preview)
+        searches.keep(study, search, found, name, choices(study) | settings)
+
+    title = f"Finding the circuit for {experiment.setup.source.describe()}"
+    jobs.action(("discover", study.id, search), run, "Find the circuit", title, _show_quick_answer)
+    st.caption("On GPT-2 and two cores: a quick answer in half a minute, the rest in a few.")
+    return jobs.halt()
+
+
+def _show_quick_answer(shortlist: pd.DataFrame) -> None:
+    st.subheader("Quick answer", anchor=False)
+    st.caption("The shortlist, ranked by EAP-IG. These are estimates: no circuit has run.")
+    display.show_table(shortlist, "shortlist")
+
+
+def pick_size(search: str, found: Search) -> int:
+    """A size in the address counts only for the search that the address names."""
+    sizes = list(found.graphs)
+    size = address.option("size", sizes, found.size)
+    size = size if address.get("search", search) == search else found.size
+
+    def chosen(new: int) -> None:
+        address.put(search=search, size=new, edited=None, add=None, remove=None)
+
+    bound = address.show_value("choice_size", size, chosen)
+    st.selectbox("Size", sizes, format_func="{:,} edges".format, width=150, **bound)
     return size
 
 
-def _forget_unless(owner: str, value: str, *choices: str) -> None:
-    if address.get(owner) != value:
-        address.put(**dict.fromkeys(choices) | {owner: value})
-
-
-def pick_edits(graph: Graph, shortlist: pd.DataFrame) -> dict[str, list[str]]:
-    """The `add` and `remove` arguments of `evaluate_circuit`."""
+def pick_edits(search: str, found: Search, size: int) -> Edits:
+    """Each size has its own edits. The address holds them, so Back undoes one."""
+    study, graph = address.study(), found.graphs[size]
+    edits = searches.edits(study, search, size)
+    if address.get("edited") == str(size) and address.get("search", search) == search:
+        edits = {name: (address.get(name) or "").split() for name in ("remove", "add")}
+        searches.keep_edits(study, search, size, edits)
     present = _names(queries.edge_table(graph))
-    absent = [name for name in _names(shortlist) if tuple(name.split(":")) not in graph.edges]
-    chosen = {name: (address.get(name) or "").split() for name in ("remove", "add")}
-    chosen["remove"] = [name for name in chosen["remove"] if name in present]
+    edits = {
+        "remove": [n for n in edits.get("remove", []) if n in present],
+        "add": edits.get("add", []),
+    }
 
-    def bound(name: str) -> dict:
-        return address.bind(
-            name, chosen[name], lambda edges: " ".join(e.replace(" ", "") for e in edges) or None
-        )
+    def bound(name: str) -> dict[str, Any]:
+        def changed(edges: list[str]) -> None:
+            new = edits | {name: [edge.replace(" ", "") for edge in edges]}
+            lists = {which: " ".join(names) or None for which, names in new.items()}
+            address.put(search=search, size=size, edited=size, **lists)
+
+        return address.show_value(f"choice_{name}", edits[name], changed)
 
     st.multiselect("Remove edges", present, placeholder="Strongest first", **bound("remove"))
+    kept = {*present, *edits["add"]} - set(edits["remove"])
+    absent = [name for name in _names(found.shortlist) if name not in kept and name not in present]
+    fed, heard = _connected(tuple(name.split(":")) for name in kept if name.count(":") == 2)
+    joining = [name for name in absent if name.split(":")[0] in fed and name.split(":")[1] in heard]
     st.multiselect(
         "Add edges",
-        list(dict.fromkeys([*chosen["add"], *absent[:300]])),
+        list(dict.fromkeys([*edits["add"], *joining[:_OFFERED], *absent[:_OFFERED]])),
         accept_new_options=True,
         placeholder="Choose, or type any edge",
+        help="Edges that join on to the circuit at both ends come first.",
         **bound("add"),
     )
-    return {name: edges for name, edges in chosen.items() if edges}
+    return {name: edges for name, edges in edits.items() if edges}
 
 
-def edited(
-    model: Model, key: Hashable, result: Discovery, size: int, edits: dict[str, Any]
-) -> Evaluation:
-    graph = result.graphs[size]
+def _connected(keys: Iterable[tuple[str, ...]]) -> tuple[set[str], set[str]]:
+    """The nodes that the embedding reaches along these edges, and those that reach the logits."""
+    flow = nx.DiGraph([key[:2] for key in keys])
+    flow.add_nodes_from(["embed", "logits"])
+    return nx.descendants(flow, "embed") | {"embed"}, nx.ancestors(flow, "logits") | {"logits"}
+
+
+def edited(experiment: Experiment, search: str, found: Search, size: int, edits: Edits) -> Graph:
+    """The circuit with the edits made and its figures measured again."""
     if not edits:
-        return Evaluation(graph)
-    run = partial(evaluate_circuit, model, graph, result.judged_on, **edits)
-    return compute(("edited", key, size, repr(edits)), lambda progress: run(progress=progress))
+        return found.graphs[size]
+
+    def run(progress: jobs.Job) -> Graph:
+        task = experiment.task.take(found.judged_rows)
+        graph = circuits.evaluate_circuit(
+            experiment.model, found.graphs[size], task, progress=progress, **edits
+        ).graph
+        ranked = found.shortlist.set_index(["writer", "reader", "kind"]).to_dict("index")
+        add_edges(graph, [(key, ranked[key]) for key in _added(edits) if key in ranked])
+        return graph
+
+    key = "edited", experiment.setup.study.id, search, size, repr(edits)
+    return jobs.compute(key, run, title="Running the edited circuit")
 
 
-def show_figures(now: Evaluation, before: Evaluation) -> None:
+def _added(edits: Edits) -> list[Key]:
+    return [Edge.parse(name).key for name in edits.get("add", [])]
+
+
+def show_figures(now: Graph, before: Graph, edits: Edits) -> None:
     """The circuit's size and figures, and how far the edits have moved them."""
-    rows = {
-        "Edges": (lambda each: each.graph.number_of_edges(), ",d"),
-        "KL recovered": (lambda each: each.kl_recovered, ".3f"),
-        "Faithfulness": (lambda each: each.faithfulness, ".3f"),
-    }
+
+    def figures(graph: Graph) -> list[float]:
+        measured = (graph.graph[name] for name in ("kl_recovered", "faithfulness"))
+        return [len(graph.edges), *(float("nan") if x is None else x for x in measured)]
+
+    labels = {"Edges": ",d", "KL recovered": ".3f", "Faithfulness": ".3f"}
     with st.container(horizontal=True):
-        for label, (read, form) in rows.items():
-            moved = None if now.graph is before.graph else f"{read(now) - read(before):+{form}}"
-            st.metric(label, f"{read(now):{form}}", moved, delta_color="off", width=170)
+        for label, new, old in zip(labels, figures(now), figures(before), strict=True):
+            form = labels[label] if abs(new - old) >= 5e-4 or new == old else ".1e"
+            moved = f"{new - old:+{form}}" if edits else None
+            st.metric(label, f"{new:{labels[label]}}", moved, delta_color="off", width=170)
+    fed, heard = _connected(now.edges(keys=True))
+    for writer, reader, kind in filter(lambda key: now.has_edge(*key), _added(edits)):
+        needs = [f"a path into {writer} from embed"] * (writer not in fed)
+        needs += [f"a path from {reader} to logits"] * (reader not in heard)
+        if needs:
+            name = sentence(f"{writer}:{reader}:{kind}")
+            st.info(f"{name} carries nothing of the prompt yet. It needs {' and '.join(needs)}.")
 
 
-def show_circuit(model: Model, graph: Graph) -> None:
+def show_circuit(experiment: Experiment, graph: Graph, edits: Edits) -> None:
     with st.container(horizontal=True, vertical_alignment="bottom"):
         folding = address.choose(
             st.radio, "Draw", "fold", list(_FOLDINGS), format_func=_FOLDINGS.get, horizontal=True
         )
+        most = max(6, min(len(graph.edges), MAX_DRAWN))
         count = address.choose_number(
-            st.slider, "Strongest edges drawn", "drawn", DRAWN, 5, MAX_DRAWN, width=260
+            st.slider, "Strongest edges drawn", "drawn", DRAWN, 5, most, width=260
         )
     if folding == "role":
-        roles = compute(("roles", model_key(model)), lambda p: head_roles(model, progress=p))
-        graph = graph.copy()
-        labels = roles.labels()
-        graph.add_nodes_from((head, {"label": labels[head]}) for head in labels if head in graph)
-    whole = graph if folding == "none" else queries.folded(graph, folding)  # type: ignore[arg-type]
-    if whole.number_of_edges() > count:
-        st.caption(
-            f"The {count} strongest of {whole.number_of_edges():,} edges, by EAP-IG score. Click a "
-            "head for all of its own. The downloads hold the whole circuit."
+        _label_heads(experiment)
+    actions = st.container(horizontal=True, vertical_alignment="center")
+    evidence, check = pick_evidence(experiment.model, graph), graph_view.in_graph(graph)
+    whole, node = evidence.annotate(graph), graph_view.focus(check)
+    pinned = [part.key for part in graph_view.pins(check) if isinstance(part, Edge)]
+    always = [key for key in (*_added(edits), *pinned) if graph.has_edge(*key)]
+    if node is not None:
+        drawn = whole = queries.around(whole, str(node))
+    elif folding != "none":
+        drawn = queries.strongest(whole := queries.folded(whole, folding), count)  # type: ignore[arg-type]
+    else:
+        confirmed = [key for key in evidence.confirmed() if graph.has_edge(*key)]
+        strongest = queries.strongest(whole, count).edges(keys=True)
+        drawn = queries.subgraph(whole, dict.fromkeys([*strongest, *always, *confirmed]))
+    with actions:
+        if folding == "none":
+            offer_verification(drawn, evidence)
+        graph_view.offer_search(graph, check, list(graph))
+    view = graph_view.GraphView(
+        "circuit",
+        drawn,
+        len(whole.edges),
+        lambda: graph,
+        lambda edge: graph.get_edge_data(*edge.key, default={}),
+        "This circuit has no edges. Choose a larger size, or add edges, above.",
+        [queries.edge_name(key) for key in always],
+    )
+    graph_view.show_graph(view, evidence)
+
+
+def _label_heads(experiment: Experiment) -> None:
+    model, study, options = experiment.model, experiment.setup.study, text_options()
+    if "roles" not in findings.read(study, model.fingerprint).graph:
+        labels = jobs.compute(
+            ("labels", experiment.setup.request, repr(options)),
+            lambda progress: circuits.head_roles(model, progress=progress, **options).labels(),
+            title="Finding the heads' roles",
         )
-    show_graph(graph, "circuit", drawn=queries.strongest(whole, count))
+        findings.record_roles(study, model.fingerprint, labels, options)
 
 
 def _names(table: pd.DataFrame) -> list[str]:
-    return list(table["writer"] + ":" + table["reader"] + ":" + table["kind"])
+    return [queries.edge_name(key) for key in table[["writer", "reader", "kind"]].to_numpy()]

@@ -9,42 +9,73 @@ import streamlit as st
 from altair.utils import schemapi
 
 from circuits.charts import style
-from circuits.charts.export import MIME_TYPES, chart_bytes
+from circuits.charts.export import MIME_TYPES, chart_bytes, chart_spec
 from circuits.charts.tables import csv_bytes
-from circuits.dashboard import address
+from circuits.dashboard import address, downloads
 
 MAX_ROWS = 2000
 
-# Altair would validate every piece of a chart as it is built, and then the whole of it again.
+Table = pd.DataFrame | Callable[[], pd.DataFrame]
+OnPick = Callable[[str], None]
+
+# Altair would validate every piece of a chart as it is built.
 schemapi.disable_debug_mode()
 
 
-def show_chart(
-    chart: style.Chart,
-    name: str,
-    data: pd.DataFrame,
-    on_pick: Callable[[str], None] | None = None,
-) -> None:
+def show_chart(chart: style.Chart, name: str, data: Table, on_pick: OnPick | None = None) -> None:
     """`name` is unique on the page, and names the files. `on_pick` gets a clicked mark's `id`.
 
     It is called before the page runs again, so it may use `address.put` and `frame.go_to`.
     """
-    if on_pick is None:
-        st.altair_chart(chart, width="content")
-    else:
-        # A selection outlives its data and a second click on it is silent: so a new key each time.
-        turn = st.session_state.get(f"_turn_{name}", 0)
-        key = f"chart_{name}_{turn}"
+    # A selection outlives its data and a second click on it is silent: so a new key each time.
+    turn = st.session_state.get(f"_turn_{name}", 0)
 
-        def picked() -> None:
-            st.session_state[f"_turn_{name}"] = turn + 1
-            for point in st.session_state[key]["selection"].get(style.PICK) or []:
-                if "id" in point:
-                    on_pick(str(point["id"]))
+    def picked(mark: str) -> None:
+        st.session_state[f"_turn_{name}"] = turn + 1
+        if on_pick is not None and mark:
+            on_pick(mark)
 
-        st.altair_chart(
-            chart, width="content", key=key, on_select=picked, selection_mode=style.PICK
-        )
+    listening = {} if on_pick is None else _listening(f"chart_{name}_{turn}", picked)
+    st.vega_lite_chart(chart_spec(chart), width="content", **listening)
+    offer_figure(chart, name, data)
+
+
+def show_network(
+    chart: style.Chart, name: str, selected: str | None = None, on_pick: OnPick | None = None
+) -> None:
+    """A graph's drawing, as wide as the page, with `selected` lit. A click leaves it zoomed.
+
+    The browser itself lights a clicked mark. Only a selection made elsewhere redraws the chart.
+    """
+    held = st.session_state.setdefault(f"_network_{name}", {"turn": 0, "first": None, "lit": None})
+    if selected != held["lit"]:
+        held.update(turn=held["turn"] + 1, first=selected, lit=selected)
+
+    def picked(mark: str) -> None:
+        if mark and on_pick is not None:
+            held["lit"] = mark
+            on_pick(mark)
+
+    spec, key = chart_spec(chart), f"network_{name}_{held['turn']}"
+    if key not in st.session_state:  # back from another page
+        held["first"] = selected
+    for parameter in spec["params"]:
+        if parameter["name"] == style.PICK and held["first"]:
+            parameter["value"] = [{"id": held["first"]}]
+    st.vega_lite_chart(
+        spec, width="stretch", **({} if on_pick is None else _listening(key, picked))
+    )
+
+
+def _listening(key: str, picked: OnPick) -> dict[str, Any]:
+    def changed() -> None:
+        points = st.session_state[key]["selection"].get(style.PICK) or [{}]
+        picked(str(points[0].get("id", "")))
+
+    return {"key": key, "on_select": changed, "selection_mode": style.PICK}
+
+
+def offer_figure(chart: style.Chart, name: str, data: Table) -> None:
     with st.popover("Save figure", icon=":material/download:", type="tertiary"):
         width = st.number_input(
             "Width in pixels", 100, 4000, None, 50, placeholder="as drawn", key=f"width_{name}"
@@ -52,39 +83,38 @@ def show_chart(
         with st.container(horizontal=True):
             for form in ("svg", "png", "pdf"):
                 content = partial(chart_bytes, chart, form, width)
-                download(form.upper(), content, f"{name}.{form}", MIME_TYPES[form])
-            download("CSV", partial(csv_bytes, data), f"{name}.csv", "text/csv")
+                downloads.offer(form.upper(), content, f"{name}.{form}", MIME_TYPES[form])
+            offer_csv("CSV", data, f"{name}.csv")
 
 
-def show_table(
-    table: pd.DataFrame, name: str, whole: Callable[[], pd.DataFrame] | None = None
-) -> None:
-    """Sends the browser only the first rows. The download is all of `table`, or `whole()`."""
+def show_table(table: pd.DataFrame, name: str, whole: Table | None = None) -> None:
+    """Sends the browser only the first rows. The download is all of `table`, or `whole`."""
     st.dataframe(table.head(MAX_ROWS), hide_index=True, placeholder="")
     if len(table) > MAX_ROWS:
         st.caption(f"The first {MAX_ROWS:,} of {len(table):,} rows. The download has them all.")
-    source = whole or (lambda: table)
-    download("Download CSV", lambda: csv_bytes(source()), f"{name}-table.csv", "text/csv")
+    offer_csv("Download CSV", table if whole is None else whole, f"{name}-table.csv")
 
 
-def download(
-    label: str, content: Callable[[], bytes], filename: str, mime: str, primary: bool = False
-) -> None:
-    """`content` runs only on a click, in a thread of its own."""
-    kind: Any = "primary" if primary else "secondary"
-    st.download_button(
-        label, content, filename, mime, f"save_{filename}", on_click="ignore", type=kind
+def offer_csv(label: str, data: Table, filename: str) -> None:
+    downloads.offer(
+        label, lambda: csv_bytes(data() if callable(data) else data), filename, "text/csv"
     )
 
 
-def show_code(*lines: str, model: bool = True) -> None:
-    """The lines that reproduce a result, after those that load `model`. Quote values with `!r`."""
-    options = [f", {n}={address.get(n)!r}" for n in ("device", "dtype") if address.get(n)]
-    loading = (
-        [f"model = circuits.load({address.get('model')!r}{''.join(options)})"] if model else []
-    )
+def show_code(*lines: str, table: str, chart: str | None = None, model: bool = True) -> None:
+    """The program behind a page: it loads `model`, runs `lines`, and prints the page's numbers.
+
+    `table` is an expression for one of the page's CSV downloads, and `chart` for one of its
+    charts. Quote values with `!r`.
+    """
+    options = {name: address.get(name) for name in ("device", "dtype")}
+    loading = [f"model = {call('load', repr(address.get('model')), **options)}"] * model
+    showing = [f"table = {table}", "print(table)"]
+    showing += [f"chart = {chart}", 'chart.save("figure.svg")'] if chart else []
     with st.expander("Reproduce in Python"):
-        st.code("\n".join(["import circuits", "", *loading, *lines]), "python", wrap_lines=True)
+        imports = ["import circuits", *["import pandas"] * table.startswith("pandas.")]
+        program = "\n".join([*imports, "", *loading, *lines, *showing])
+        st.code(program, "python", wrap_lines=True)
 
 
 def call(function: str, *arguments: str, **options: object) -> str:

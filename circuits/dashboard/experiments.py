@@ -1,81 +1,176 @@
-"""The ablations that pages run. Their verdicts go to the user's work as soon as they are known."""
+"""The study's experiment, and the ablations that pages run. Verdicts go straight to the study."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import streamlit as st
 
-from circuits.ablation import verification as ablation
+import circuits
 from circuits.ablation.controls import other_writers
 from circuits.ablation.edge import Verification
 from circuits.ablation.every_edge import Sweep
 from circuits.core.devices import analysis_mode
 from circuits.core.parts import Edge
-from circuits.core.progress import Progress
-from circuits.core.verdicts import Ablation, Cutoffs
-from circuits.dashboard import address, pickers, work
+from circuits.core.progress import Progress, portion
+from circuits.core.verdicts import ABLATIONS, Cutoffs
+from circuits.dashboard import address, jobs
 from circuits.dashboard.display import call
-from circuits.dashboard.jobs import compute
-from circuits.dashboard.models import model_key, require_model
-from circuits.dashboard.task_picker import pick_task, task_code
-from circuits.explain.verbs import head_roles
-from circuits.graph.build import Graph
-from circuits.graph.queries import subgraph
+from circuits.dashboard.models import ModelRequest, forward_seconds, request_model, require_model
+from circuits.dashboard.study import findings, task_source
+from circuits.dashboard.study.study import Study
+from circuits.dashboard.task_choice import require_task
+from circuits.dashboard.task_choice import task_source as chosen_task
+from circuits.dashboard.text import duration
+from circuits.graph.build import Graph, Key, Record
+from circuits.graph.experiments import ExperimentKey, verification_in
 from circuits.models.model import Model, Weights
+from circuits.tasks.registry import TASKS
+from circuits.tasks.replacement import choose_ablation
 from circuits.tasks.task import Task
+
+RUN_IN_FULL = 150  # the most edges of a graph that `verify_graph` runs in full
+_SWEEP_PASSES, _EDGE_PASSES, _LARGEST = 7, 0.55, 20  # forward passes; and `sweep`'s exact runs
+QUICK_SECONDS = 2.5  # for a forward pass
+_CUTOFF_LABELS = {
+    "effect": "Confirmed: least size of the effect",
+    "stderrs": "Confirmed: least standard errors",
+    "output_change": "Local: least change in the reader's output",
+}
+
+
+@dataclass(frozen=True)
+class Setup:
+    """An experiment as it was chosen. It needs no loaded model, and a job can carry it."""
+
+    study: Study
+    request: ModelRequest
+    source: task_source.TaskSource
+    ablation: str | None
+    cutoffs: Cutoffs
+
+    def key(self, *more: object) -> tuple[object, ...]:
+        """For a job. It leaves the cut-offs out, since a page judges a result when it shows it."""
+        return self.study.id, self.request, self.source.key, self.ablation, *more
+
+    def load(self, progress: Progress) -> "Experiment":
+        model = self.request.load(progress)
+        return Experiment(self, model, self.source.make(model))
 
 
 @dataclass(frozen=True)
 class Experiment:
-    """What the user has chosen to ablate on."""
-
+    setup: Setup
     model: Model
     task: Task
-    ablation: Ablation
-    cutoffs: Cutoffs
 
-    def key(self, *more: object) -> tuple[object, ...]:
-        return (
-            model_key(self.model),
-            self.task.name,
-            self.task.digest,
-            self.ablation,
-            self.cutoffs,
-            *more,
-        )
+    @property
+    def ablation(self) -> str:
+        unpaired = self.setup.ablation == "resample" and self.task.corrupt is None
+        return choose_ablation(self.task, None if unpaired else self.setup.ablation)
 
     @property
     def options(self) -> dict[str, Any]:
-        return {"task": self.task, "ablation": self.ablation, "cutoffs": self.cutoffs}
+        """For `verify`, `sweep` and their like."""
+        return {"task": self.task, "ablation": self.ablation, "cutoffs": self.setup.cutoffs}
 
-    def code(self, result: str, verb: str, *arguments: str, **options: object) -> str:
-        cutoffs = [] if self.cutoffs == Cutoffs() else [f"cutoffs=circuits.{self.cutoffs!r}"]
-        line = call(verb, "model", *arguments, "task", *cutoffs, ablation=self.ablation, **options)
-        return f"{task_code()}\n{result} = {line}"
+    def identity(self, scope: str = "edge") -> ExperimentKey:
+        return ExperimentKey(self.task.digest, self.ablation, scope)
+
+    def found(self, edge: Edge, scope: str = "edge") -> Record | None:
+        """The study's record of this edge in this experiment."""
+        known = findings.read(self.setup.study, self.model.fingerprint)
+        return verification_in(known.get_edge_data(*edge.key, default={}), self.identity(scope))
+
+    def task_name(self) -> str:
+        """The name that its results go under. The study keeps its prompts from now on."""
+        source = self.setup.source.or_example(self.model)
+        return task_source.register(self.setup.study, source, self.task.digest)
+
+    def record(self, records: Mapping[Key, Record]) -> None:
+        name = {"task": self.task_name()}
+        named = {key: record | name for key, record in records.items()}
+        findings.record_verifications(self.setup.study, self.model.fingerprint, named)
+
+    def task_code(self) -> str:
+        return self.setup.source.code(self.model)
+
+    def code(self, verb: str, *arguments: str, **options: object) -> str:
+        """A call of the verb on `model` and `task`."""
+        cutoffs = self.setup.cutoffs
+        custom = [] if cutoffs == Cutoffs() else [f"cutoffs=circuits.{cutoffs!r}"]
+        return call(verb, "model", *arguments, "task", *custom, ablation=self.ablation, **options)
 
 
-def pick_experiment(model: Model, row: Any = None) -> Experiment:
-    """`row` is a horizontal container that already holds the page's own widgets."""
-    task = pick_task(model)
-    with row or st.container(horizontal=True, vertical_alignment="bottom"):
-        return Experiment(model, task, pickers.pick_ablation(task), pickers.pick_cutoffs())
+def chosen_setup() -> Setup:
+    ablation = address.get("ablation") if address.get("ablation") in ABLATIONS else None
+    return Setup(address.study(), request_model(), chosen_task(), ablation, chosen_cutoffs())
+
+
+def require_experiment() -> Experiment:
+    """The study's model, task and ablation. Halts the page until they are ready."""
+    model = require_model()
+    task = require_task(model)
+    experiment = Experiment(chosen_setup(), model, task)
+    if experiment.setup.ablation not in (None, experiment.ablation):
+        st.warning("This task has no corrupt prompts to resample from, so the ablation is mean.")
+    return experiment
+
+
+def chosen_cutoffs() -> Cutoffs:
+    return Cutoffs(
+        **{n: address.number(f"min_{n}", getattr(Cutoffs, n), 0.0, 1000.0) for n in _CUTOFF_LABELS}
+    )
+
+
+def pick_cutoffs() -> None:
+    for name, label in _CUTOFF_LABELS.items():
+        default = getattr(Cutoffs, name)
+        address.choose_number(st.number_input, label, f"min_{name}", default, 0.0, 1e3, format="%g")
+
+
+def pass_seconds(weights: Weights, setup: Setup, task: Task | None = None) -> float:
+    """The time of one forward pass on the task. Before it is tokenised, its size is a guess."""
+    if task is not None:
+        return forward_seconds(weights, sum(map(len, task.clean)))
+    if known := TASKS.get(setup.source.kind):
+        tokens = 400 * setup.source.options.get("n_prompts", known.n_prompts) // known.n_prompts
+        return forward_seconds(weights, tokens)
+    return forward_seconds(weights, len(setup.source.content or b"") // 5 or 400)
+
+
+def sweep_time(one_pass: float, edges: int = 0) -> str:
+    """For a button: a sweep, and this many more edges run in full."""
+    exact = _LARGEST + min(edges, RUN_IN_FULL)
+    return duration(one_pass * (_SWEEP_PASSES + _EDGE_PASSES * exact))
 
 
 def verify(
-    experiment: Experiment, edge: Edge, scope: Any, button: str | None
+    setup: Setup, edge: Edge, scope: Any, known: Record | None, one_pass: float, asked: bool = False
 ) -> Verification | None:
+    """Runs one edge in full, when the user asks.
+
+    An edge whose verdict is `known` is run again unasked if that is quick, for its patterns.
+    """
+
     def run(progress: Progress) -> Verification:
-        model = experiment.model
-        result = ablation.verify(model, edge, scope=scope, progress=progress, **experiment.options)
-        work.record_verifications(model.fingerprint, {edge.key: [result.record()]})
+        experiment = setup.load(progress)
+        model, options = experiment.model, experiment.options
+        result = circuits.verify(model, edge, scope=scope, progress=progress, **options)
+        old = experiment.found(edge, scope)
+        if not (old and old.get("exact", True) and findings.same_result(old, result.record())):
+            experiment.record({edge.key: result.record()})
         return result
 
-    result = compute(experiment.key("verify", edge, scope), run, button)
-    # A remembered result may since have been replaced on the graph, by one under other cut-offs.
-    if result and not work.has_verification(result.fingerprint, edge.key, result.record()):
-        work.record_verifications(result.fingerprint, {edge.key: [result.record()]})
-    return result
+    button: str | None = "Verify"
+    if known is not None and known.get("exact", True):
+        button = None if one_pass < QUICK_SECONDS else "Show its patterns"
+    key, title = setup.key("verify", edge, scope), f"Verifying {edge}"
+    try:
+        return jobs.compute(key, run, button, asked=asked, title=title)
+    except jobs.Halt:
+        return None
 
 
 def controls(experiment: Experiment, edge: Edge, scope: Any, button: str | None) -> Any:
@@ -83,72 +178,38 @@ def controls(experiment: Experiment, edge: Edge, scope: Any, button: str | None)
     run = partial(
         other_writers, experiment.model, edge, experiment.task, experiment.ablation, scope
     )
-    key = experiment.key("controls", edge.reader, edge.kind if scope == "edge" else None)
-    return compute(key, analysis_mode()(run), button)
+    key = experiment.setup.key("controls", edge.reader, edge.kind if scope == "edge" else None)
+    return jobs.compute(
+        key, analysis_mode()(run), button, title=f"Ablating {edge.reader}'s writers"
+    )
 
 
-def require_sweep(experiment: Experiment) -> tuple[Sweep, str]:
-    """Every edge's effect, and the lines that compute it. Stops the page until it is asked for."""
+def require_sweep(experiment: Experiment) -> Sweep:
+    """Every edge's effect. Halts the page until it has been asked for."""
 
     def run(progress: Progress) -> Sweep:
-        return ablation.sweep(experiment.model, progress=progress, **experiment.options)
+        effects = circuits.sweep(experiment.model, progress=progress, **experiment.options)
+        exact = circuits.build_graph(effects, edges=_LARGEST * 10).edges(keys=True, data=True)
+        experiment.record({(u, v, k): d["verifications"][0] for u, v, k, d in exact if d["exact"]})
+        return effects
 
-    effects = compute(experiment.key("sweep"), run, "Ablate every edge")
-    if effects is None:
-        st.stop()
-    return effects, experiment.code("effects", "sweep")
-
-
-def offer_graph_tests(weights: Weights, graph: Graph, experiment: Experiment | None) -> list[str]:
-    """The buttons that verify the drawn edges and label the heads. Returns their Python."""
-    st.caption(
-        "A score is a hypothesis. Verifying ablates every edge of the model, runs the drawn ones "
-        "in full, and adds those that matter though their scores did not select them."
-    )
-    with st.container(horizontal=True, vertical_alignment="center"):
-        if st.button("Verify all drawn edges", type="primary"):
-            st.session_state["_graph_test"] = "verify"
-        if st.button("Label heads by role"):
-            st.session_state["_graph_test"] = "label"
-        shown = address.bind("missed", bool(address.get("missed")), lambda on: on or None)
-        st.toggle("Add confirmed edges that are not selected", **shown)
-        choosing = experiment is None and st.toggle("Choose the task", key="choosing_task")
-    asked = st.session_state.get("_graph_test")
-    if choosing:
-        experiment = pick_experiment(require_model())
-    if asked:  # kept until done, so that a stray click returns to the running job
-        try:
-            if asked == "label":
-                _label(require_model())
-            else:
-                _verify_drawn(experiment or pick_experiment(require_model()), graph)
-        except Exception:
-            st.session_state["_graph_test"] = None
-            raise
-        st.session_state["_graph_test"] = None
-        st.rerun()
-    return st.session_state.get(f"_graph_code_{weights.fingerprint}", [])
+    time = sweep_time(pass_seconds(experiment.model, experiment.setup, experiment.task))
+    effects = jobs.compute(experiment.setup.key("sweep"), run, f"Ablate every edge ({time})")
+    return jobs.halt() if effects is None else effects
 
 
-def _label(model: Model) -> None:
-    def run(progress: Progress) -> None:
-        labels = head_roles(model, progress=progress).labels()
-        work.record_nodes(model.fingerprint, {head: {"label": x} for head, x in labels.items()})
-
-    compute(("labels", model_key(model)), run)
-
-
-def _verify_drawn(experiment: Experiment, graph: Graph) -> None:
+def verify_and_label(setup: Setup, graph: Graph, roles: Record | None, progress: Progress) -> None:
+    """The graph page's main job. `roles` holds `head_roles`'s options, if labels are missing."""
+    experiment = setup.load(progress)
     model = experiment.model
-    edges = graph.edges(keys=True, data="missed")
-    selected = subgraph(graph, [tuple(key) for *key, missed in edges if not missed])
-
-    def run(progress: Progress) -> None:
-        verified = ablation.verify_graph(model, selected, progress=progress, **experiment.options)
-        found = verified.edges(keys=True, data="verifications")
-        work.record_verifications(model.fingerprint, {(u, v, k): x for u, v, k, x in found})
-
-    compute(experiment.key("verify graph", frozenset(selected.edges(keys=True))), run)
-    address.put(missed=True)
-    lines = [experiment.code("graph", "verify_graph", "graph")]
-    st.session_state[f"_graph_code_{model.fingerprint}"] = lines
+    if roles is not None:
+        labels = circuits.head_roles(model, progress=portion(progress, 0, 0.05), **roles).labels()
+        findings.record_roles(setup.study, model.fingerprint, labels, roles)
+    if graph.number_of_edges():
+        rest = portion(progress, 0.05, 1)
+        verified = circuits.verify_graph(model, graph, progress=rest, **experiment.options)
+        records = {
+            (u, v, kind): verification_in(data, experiment.identity())
+            for u, v, kind, data in verified.edges(keys=True, data=True)
+        }
+        experiment.record({key: record for key, record in records.items() if record})

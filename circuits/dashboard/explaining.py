@@ -9,10 +9,10 @@ import pandas as pd
 import streamlit as st
 
 from circuits.charts import heatmaps, style, token_views
-from circuits.dashboard import address, display
-from circuits.dashboard.jobs import compute
+from circuits.dashboard import address, display, frame, jobs
 from circuits.dashboard.models import model_key
-from circuits.dashboard.store import RESULTS, Store
+from circuits.dashboard.study.task_source import MAX_SEED
+from circuits.dashboard.task_choice import text_options
 from circuits.explain.text import read_text
 from circuits.models.model import Model, Weights
 from circuits.tasks.prose import task_texts
@@ -23,9 +23,8 @@ _PAINTED_TOKENS = 512
 _PROSE_TOKENS = 200
 _ADDRESS_LETTERS = 500
 _SOURCES = {"random": "Random tokens, twice", "prose": "Built-in prose", "typed": "Your own"}
+_POSITIONS = dict.fromkeys(("query", "key", "predicted"))  # choices that belong to one text
 _EXAMPLE = "Pilot Ingrid Valtonen came aboard, and pilot Ingrid Valtonen took the helm."
-
-LARGE = Store(capacity=12)  # for results of up to hundreds of megabytes each
 
 
 class Prompt(NamedTuple):
@@ -44,19 +43,19 @@ def run(
     model: Weights,
     *arguments: Any,
     button: str | None = None,
-    store: Store = LARGE,
+    size: str = "large result",
     **options: Any,
 ) -> tuple[Any, str]:
-    """A verb's result and the call that gives it. Stops the page until any button is pressed."""
+    """A verb's result and the call that gives it. Halts the page until any button is pressed."""
     code = display.call(verb.__name__, "model", *map(repr, arguments), **options)
-    result = compute(
+    result = jobs.compute(
         (model_key(model), code),
         lambda progress: verb(model, *arguments, progress=progress, **options),
         button,
-        store=store,
+        size=size,
     )
     if result is None:
-        st.stop()
+        jobs.halt()
     return result, code
 
 
@@ -64,7 +63,7 @@ def run_small(
     verb: Callable[..., Any], model: Weights, *args: Any, **options: Any
 ) -> tuple[Any, str]:
     """The same for a result that is small, and so kept for longer."""
-    return run(verb, model, *args, store=RESULTS, **options)
+    return run(verb, model, *args, size="result", **options)
 
 
 def if_slow(button: str, model: Weights, tokens: int) -> str | None:
@@ -76,18 +75,19 @@ def if_slow(button: str, model: Weights, tokens: int) -> str | None:
 def pick_settings() -> dict[str, Any]:
     """The seed and the start token, as options, where they are not the defaults."""
     with st.popover("Settings"):
-        seed = address.choose_number(st.number_input, "Seed", "task_seed", 0, 0, 2**31)
-        kept = address.option("bos", [True, False])
-        bos = st.checkbox("Add the start token", **address.bind("bos", kept))
-    return ({"seed": seed} if seed else {}) | ({} if bos else {"bos": False})
+        address.choose_number(st.number_input, "Seed", "task_seed", 0, 0, MAX_SEED)
+        address.switch(st.checkbox, "Add the start token", "bos", True)
+    return text_options()
 
 
 def pick_text(model: Model) -> Prompt:
     sources = list(_SOURCES) if model.vocabulary.tokenizer is not None else ["random"]
     with st.container(horizontal=True, vertical_alignment="bottom"):
-        source = address.choose(
-            st.radio, "Text", "text_source", sources, format_func=_SOURCES.get, horizontal=True
+        source = address.option("text_source", sources)
+        bound = address.show_value(
+            "choice_text_source", source, lambda new: address.put(text_source=new, **_POSITIONS)
         )
+        st.radio("Text", sources, format_func=_SOURCES.get, horizontal=True, **bound)
         options = pick_settings()
     if source != "random":
         options["text"] = _prose(model) if source == "prose" else _typed_text(model)
@@ -106,14 +106,20 @@ def _prose(model: Model) -> str:
 
 
 def _typed_text(model: Model) -> str:
-    key = f"text_for_{model.name}"
-    if key not in st.session_state:
-        st.session_state[key] = address.get("text") or (
-            task_texts(model)[0] if model.own_text else _EXAMPLE
-        )
-    text = st.text_area("Your text", key=key, persist_state="session", height=80)
-    address.put(text=text if len(text) <= _ADDRESS_LETTERS else None)
-    return text
+    """The study keeps it. The address also holds a short one, so that a link works anywhere."""
+
+    def keep(text: str) -> None:
+        short = text if len(text) <= _ADDRESS_LETTERS else None
+        address.put_input("text_id", text.encode(errors="replace"), text=short, **_POSITIONS)
+
+    text = address.get("text")
+    with frame.section():
+        if text is None and (kept := address.get_input("text_id")) is not None:
+            text = kept.decode(errors="replace")
+        elif text is None:
+            text = task_texts(model)[0] if model.own_text else _EXAMPLE
+    st.text_area("Your text", height=80, **address.show_value("own_text", text or "", keep))
+    return jobs.halt() if text is None else text
 
 
 def pick_token(label: str, name: str, pieces: Sequence[str], default: int, first: int = 0) -> int:
@@ -149,8 +155,8 @@ def show_token_map(
     name: str,
     signed: bool = True,
     on_pick: Callable[[str], None] | None = None,
-) -> None:
-    """A (query, key) map. A long one gets an overview, and a window that reaches every cell."""
+) -> tuple[int, int]:
+    """A (query, key) map. A long one gets an overview, and a window whose corner is returned."""
     corner, spare = (0, 0), len(pieces) - heatmaps.MAX_TOKENS_DRAWN
     if spare > 0:
         overview, controls = st.columns(2)
@@ -163,6 +169,7 @@ def show_token_map(
         corner = first, max(0, first - back)
     chart = token_views.token_map(values, pieces, title, signed, corner)
     display.show_chart(chart, name, chart.data.drop(columns="id"), on_pick)
+    return corner
 
 
 def show_map_grid(
@@ -174,7 +181,13 @@ def show_map_grid(
     on_pick: Callable[[str], None] | None = None,
 ) -> None:
     columns = 3 if len(maps) <= 9 else 4
-    chart = token_views.map_grid(maps, pieces, title, signed, columns, _GRID_CELLS)
+    show_grid(
+        token_views.map_grid(maps, pieces, title, signed, columns, _GRID_CELLS), name, on_pick
+    )
+
+
+def show_grid(chart: style.Chart, name: str, on_pick: Callable[[str], None] | None = None) -> None:
+    """A chart from `token_views.map_grid`, with its cells as the download."""
     cells = chart.layer[0].data.drop(columns=["x", "y", "side"])
     display.show_chart(chart, name, cells.rename(columns={"id": "map"}), on_pick)
 
@@ -212,3 +225,7 @@ def half_width(head_heatmap: style.Chart, model: Weights) -> style.Chart:
 def long_form(matrix: pd.DataFrame) -> pd.DataFrame:
     """A matrix as the rows of a chart's download."""
     return matrix.stack().rename("value").reset_index()
+
+
+def long_form_code(matrix: str) -> str:
+    return f"{matrix}.stack().rename('value').reset_index()"

@@ -1,31 +1,72 @@
 """What surrounds every page: its title, the sidebar, and the display of a user's mistakes."""
 
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import wraps
+from typing import Any
 
 import streamlit as st
 
 from circuits.core.errors import InputError
-from circuits.dashboard import address
+from circuits.core.verdicts import ABLATIONS
+from circuits.dashboard import address, jobs
+from circuits.dashboard.study.task_source import OWN_KINDS, TaskSource, kind_of
 from circuits.dashboard.text import sentence
+from circuits.tasks.registry import TASKS
 
 PAGES = {
-    "Find": {"app.py": "Model", "scores": "Scores", "graph": "Graph"},
-    "Test": {"verify": "Verify an edge", "trust": "Trust in the scores"},
+    "": {"app.py": "Model and study"},
+    "From the weights": {
+        "scores": "Scores",
+        "graph": "Graph",
+        "verify": "Verify an edge",
+        "trust": "Trust in the scores",
+    },
+    "From a behaviour": {
+        "task": "Task",
+        "discover": "Discover a circuit",
+        "patching": "Patching",
+        "compare": "Compare",
+    },
     "Explain": {
         "roles": "Head roles",
         "head": "This head",
         "edge": "This edge",
         "output": "Effect on the output",
     },
-    "Your task": {"discover": "Discover a circuit", "patching": "Patching", "compare": "Compare"},
     "Training": {"train": "Train a toy", "timeline": "Timeline"},
 }
 
+_AUTOMATIC = "automatic"
 _STYLE = """<style>
-.stMainBlockContainer {padding: 2.5rem 2rem; max-width: 1500px}
+.stMainBlockContainer {padding: 2rem 1.5rem; max-width: 1800px}
+.stMainBlockContainer h1 {font-size: 2rem; padding: 0.5rem 0 0}
+[data-testid=stSidebarHeader] {height: 2rem; margin: 0}
 .stVegaLiteChart {display: block; max-width: 100%; overflow-x: auto}
+@media (max-width: 1180px) {  /* no room beside the drawing: the inspector becomes a sheet below */
+  .st-key-graph_and_inspector {flex-direction: column; align-items: stretch}
+  .st-key-graph_and_inspector > div {width: 100%; flex: none}
+  .st-key-graph_and_inspector > div:has(.st-key-inspector_open) {
+    position: sticky; bottom: 0; max-height: 42vh; overflow-y: auto; z-index: 10;
+    backdrop-filter: blur(60px)
+  }
+}
 </style>"""
+# Streamlit adds a step to the history for each change of page and each change of address. One
+# click can make several, so all but the first replace it.
+_ONE_STEP_A_CLICK = """<script>
+if (!window.headCircuitsHistory) {
+  const state = window.headCircuitsHistory = {acted: false};
+  const push = history.pushState.bind(history);
+  for (const name of ["pointerdown", "keydown", "click", "change", "drop"])
+    addEventListener(name, () => { state.acted = true; }, true);
+  history.pushState = (...step) => {
+    state.acted ? push(...step) : history.replaceState(...step);
+    state.acted = false;
+  };
+}
+</script>"""
 
 
 def script(name: str) -> str:
@@ -33,29 +74,52 @@ def script(name: str) -> str:
 
 
 @contextmanager
-def page(title: str, purpose: str) -> Iterator[None]:
-    """The whole body of a page goes inside. `purpose` says what it answers and what to do next."""
+def page(name: str, title: str, purpose: str) -> Iterator[None]:
+    """The whole body of a page goes inside. `purpose` says what it answers and what to do next.
+
+    `name` is its entry in `PAGES`. To end the page early, call `jobs.halt`, not `st.stop`.
+    """
     st.set_page_config(
         page_title=f"{title} · Head Circuits", layout="wide", initial_sidebar_state=240
     )
-    st.html(_STYLE)
+    drawing = st.session_state.setdefault("_drawing", threading.Lock())
+    st.session_state["_page"] = name
     address.read_address()
-    if destination := st.session_state.pop("_go_to", None):
-        st.switch_page(script(destination))
-    _sidebar()
+    if (destination := st.session_state.pop("_go_to", name)) != name:
+        st.switch_page(script(destination), query_params=address.choices())
+    job_list = _sidebar()
     st.title(title, anchor=False)
     st.markdown(purpose)
-    with show_errors():
+    notices = st.empty()
+    with _held(drawing), section():
         yield
+    _show_notices(notices)
+    with job_list.container():
+        jobs.show_list(_link_to_job)
 
 
 @contextmanager
-def show_errors() -> Iterator[None]:
-    """Ends a section at a user's mistake, and shows its message in place of a traceback."""
+def section() -> Iterator[None]:
+    """Ends at a user's mistake, which it shows in place of a traceback, or at `jobs.halt`."""
     try:
         yield
     except InputError as error:
         st.error(sentence(error))
+    except jobs.Halt:
+        pass
+
+
+def reporting(callback: Callable[..., object]) -> Callable[..., None]:
+    """For a widget's callback: a mistake in it is shown at the top of the page."""
+
+    @wraps(callback)
+    def guarded(*arguments: Any) -> None:
+        try:
+            callback(*arguments)
+        except InputError as error:
+            st.session_state["_mistake"] = str(error)
+
+    return guarded
 
 
 def go_to(name: str) -> None:
@@ -64,22 +128,100 @@ def go_to(name: str) -> None:
 
 
 def link(name: str, label: str) -> None:
-    st.page_link(script(name), label=label, icon=":material/arrow_forward:")
+    icon = ":material/arrow_forward:"
+    st.page_link(script(name), label=label, icon=icon, query_params=address.choices())
 
 
 def show_device(description: str) -> None:
-    st.session_state["_device_slot"].text(f"on {description}")
+    st.session_state["_device_slot"].caption(f"on {description}")
 
 
-def _sidebar() -> None:
+def pick_task_kind(where: str) -> None:
+    def chosen(kind: str) -> None:
+        address.put(task=kind, task_options=None)
+        if kind in OWN_KINDS:
+            go_to("task")
+
+    shown = address.show_value(f"task_in_{where}", kind_of(address.choices()), chosen)
+    kinds = [*TASKS, *OWN_KINDS]
+    st.selectbox("Task", kinds, format_func=lambda k: OWN_KINDS.get(k, k), width=220, **shown)
+
+
+@contextmanager
+def _held(lock: Any) -> Iterator[None]:
+    """A download waits for this lock. A run that is being replaced may still hold it."""
+    taken = lock.acquire(blocking=False)
+    try:
+        yield
+    finally:
+        if taken:
+            lock.release()
+
+
+def _sidebar() -> Any:
+    """Returns the place for the list of jobs, which is known only at the end of the page."""
     with st.sidebar:
-        with st.container(border=True, gap=None):
-            st.text((address.get("model") or "No model yet").rstrip("/").rsplit("/", 1)[-1])
-            st.session_state["_device_slot"] = st.empty()
-            if edge := address.get("edge"):
-                st.text(f"edge {edge}")
-        for section, pages in PAGES.items():
+        with st.container(border=True, gap="xsmall", key="study_box"):
+            _show_study()
+        job_list = st.empty()
+        for heading, pages in PAGES.items():
             with st.container(gap=None):
-                st.caption(section)
+                if heading:
+                    st.caption(heading)
                 for name, label in pages.items():
-                    st.page_link(script(name), label=label)
+                    st.page_link(script(name), label=label, query_params=address.choices())
+        st.html(_STYLE)
+        st.html(_ONE_STEP_A_CLICK, unsafe_allow_javascript=True)
+    return job_list
+
+
+def _show_study() -> None:
+    with st.container(gap=None):
+        st.caption(sentence(address.study().name))
+        st.text((address.get("model") or "No model yet").rstrip("/").rsplit("/", 1)[-1])
+        st.session_state["_device_slot"] = st.empty()
+    pick_task_kind("sidebar")
+    try:
+        source = TaskSource.of(address.study(), address.choices())
+        words = [source.describe()] if source.kind in OWN_KINDS else []
+        words += [f"{name} {value}"[:40] for name, value in source.options.items()]
+    except InputError:
+        words = ["not in this study"]
+    if words:
+        st.text(", ".join(words).replace("n_prompts", "prompts"))
+    hint = (
+        "What an ablated output becomes: zero, its mean, or its value on the corrupt prompt. "
+        "Automatic is resample where the task has corrupt prompts, and else mean."
+    )
+    ablation = address.option("ablation", [_AUTOMATIC, *ABLATIONS])
+    bound = address.bind("ablation", ablation, lambda new: None if new == _AUTOMATIC else new)
+    st.selectbox("Ablation", [_AUTOMATIC, *ABLATIONS], help=hint, **bound)
+    if selected := [
+        f"{name} {address.get(name)}" for name in ("edge", "head") if address.get(name)
+    ]:
+        st.text("\n".join(line[:40] for line in selected))
+
+
+def _show_notices(slot: Any) -> None:
+    folder, mistake = address.study().folder, st.session_state.pop("_mistake", None)
+    if not (mistake or folder.failure or folder.set_aside):
+        return
+    with slot.container():
+        if mistake:
+            st.error(sentence(mistake))
+        if folder.failure:
+            st.error(
+                f"**The study is not saved.** {sentence(folder.failure)} Your work lasts until the "
+                "server stops. Make room and save again, or download the study on the first page."
+            )
+            st.button("Save again", on_click=folder.save)
+        if folder.set_aside:
+            st.warning("\n\n".join(map(sentence, folder.set_aside)))
+            st.button("Dismiss", on_click=folder.set_aside.clear)
+
+
+def _link_to_job(name: str, choices: dict[str, str], key: str) -> None:
+    if st.button("Show", key, type="tertiary"):
+        address.put(**dict.fromkeys(address.choices()) | choices)
+        go_to(name)
+        st.rerun()

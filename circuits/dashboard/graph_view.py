@@ -1,20 +1,25 @@
-"""A graph on a page: its drawing, the focus on one head, the user's notes, and its downloads."""
+"""A graph on a page: the search box, the drawing with the inspector beside it, and downloads."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import streamlit as st
 
-from circuits.charts.figures import graph_chart
-from circuits.charts.network import WIDTH
-from circuits.core.parts import is_head
-from circuits.dashboard import address, display, frame, work
-from circuits.dashboard.pickers import open_edge, open_head
+from circuits.charts.network import Drawing, network_chart
+from circuits.core.errors import InputError
+from circuits.core.parts import Edge, Node, Part, node_order
+from circuits.dashboard import address, display, downloads, frame, inspector, pickers
+from circuits.dashboard.evidence import Evidence
+from circuits.dashboard.study import graph_files
 from circuits.graph import queries
-from circuits.graph.build import Graph
-from circuits.graph.drawing import MAX_DRAWN
+from circuits.graph.build import Graph, Record
+from circuits.graph.drawing import drawing, tested_edges, weak_edges
 from circuits.graph.files import graph_bytes
+from circuits.models.architecture import Architecture
+from circuits.reporting.exchange import export_bytes
 
+_OFFERED_EDGES = 200
 _EXPORTS = {
     "html": ("Interactive HTML", "html", "text/html"),
     "eap": ("EAP-IG JSON", "eap.json", "application/json"),
@@ -23,119 +28,139 @@ _EXPORTS = {
 }
 
 
-def show_graph(
-    graph: Graph,
-    name: str = "graph",
-    *,
-    drawn: Graph | None = None,
-    whole: Callable[[], Graph] | None = None,
-    around: Callable[[str], Graph] | None = None,
-    testable: bool = True,
+@dataclass(frozen=True)
+class GraphView:
+    """`drawn` has the evidence on it, and may be only the strongest of `total` edges."""
+
+    name: str  # of its files
+    drawn: Graph
+    total: int
+    whole: Callable[[], Graph]  # for the downloads, without the evidence
+    attributes: Callable[[Edge], Record]  # of any edge, drawn or not
+    if_empty: str  # what to do about a graph with no edges
+    always: Sequence[str] = ()  # edges that are never folded away, beside the pinned
+
+
+def pins(check: Callable[[Node | Edge], object]) -> list[Node | Edge]:
+    """The pinned heads and edges, less those that `check` refuses by raising."""
+    parts = (_checked(name, check) for name in (address.get("pins") or "").split())
+    return [part for part in parts if part is not None]
+
+
+def focus(check: Callable[[Node | Edge], object]) -> Node | None:
+    part = _checked(address.get("focus") or "", check)
+    return part if isinstance(part, Node) else None
+
+
+def in_model(arch: Architecture) -> Callable[[Node | Edge], None]:
+    return partial(pickers.check_part, arch)
+
+
+def in_graph(graph: Graph) -> Callable[[Node | Edge], None]:
+    def check(part: Node | Edge) -> None:
+        if not (graph.has_edge(*part.key) if isinstance(part, Edge) else str(part) in graph):
+            raise InputError(f"This graph has no {part}. Choose one of those offered.")
+
+    return check
+
+
+def _checked(name: str, check: Callable[[Node | Edge], object]) -> Node | Edge | None:
+    try:
+        check(part := Part.parse(name).what)
+    except InputError:
+        return None
+    return part
+
+
+def offer_search(
+    graph: Graph, check: Callable[[Node | Edge], object], heads: Sequence[str]
 ) -> None:
-    """Draws `graph`, or `drawn` in its place, with the user's verdicts and notes on it.
+    """Finds any head or edge, selects it, and pins it so that it is always drawn."""
+    pinned = [str(part) for part in pins(check)]
 
-    Where `graph` is only the strongest part of a selection, `whole` builds all of it for the
-    downloads and `around` the part at one head. `testable` says that its model is the current one.
-    """
-    owner = work.owner_of(graph)
-    notes = work.recall(owner)
-    focus = address.get("focus") if (address.get("focus") or "") in graph else None
-    if focus:
-        _focus_bar(focus, testable)
-        drawn = around(focus) if around else queries.around(graph, focus)
-    shown = graph if drawn is None else drawn
-    if shown.number_of_edges() > MAX_DRAWN:
-        show_too_large(shown.number_of_edges())
-        shown = queries.strongest(shown, MAX_DRAWN)
-    shown = work.annotated(shown, notes)
-    if shown.number_of_edges():
-        chart = graph_chart(shown, focus or address.get("edge"))
-        if chart.width > WIDTH:
-            st.caption("The later layers are to the right: scroll the drawing sideways.")
-        display.show_chart(chart, name, queries.edge_table(shown), partial(_pick, graph, testable))
-    else:
-        st.info("No edge is selected. Lower the threshold, or allow more kinds and layers.")
-    with st.container(horizontal=True, vertical_alignment="bottom"):
-        _downloads(lambda: work.annotated(whole() if whole else graph, work.recall(owner)), name)
-        _notes(shown, graph, owner, name)
-        if testable:
-            _edge_list(shown, graph, name)
+    def changed(names: list[str]) -> None:
+        parts = [Part.parse(name).what for name in names]
+        for part in parts:
+            check(part)
+        spelt = list(dict.fromkeys(map(str, parts)))
+        address.put(pins=" ".join(spelt) or None)
+        if new := [name for name in spelt if name not in pinned]:
+            pickers.select(new[-1])
 
-
-def show_too_large(total: int) -> None:
-    st.warning(
-        f"{total:,} edges are too many to read, so the {MAX_DRAWN} strongest are drawn. "
-        "The downloads hold them all."
-    )
-
-
-def _is_testable(edge: str) -> bool:
-    parts = edge.split(":")
-    return len(parts) == 3 and all(is_head(part) and " " not in part for part in parts[:2])
-
-
-def _pick(graph: Graph, testable: bool, picked: str) -> None:
-    if picked in graph:
-        address.put(focus=None if address.get("focus") == picked else picked)
-    elif testable and _is_testable(picked):
-        open_edge(picked)
-
-
-def _focus_bar(focus: str, testable: bool) -> None:
-    with st.container(horizontal=True, vertical_alignment="center"):
-        st.markdown(f"What feeds **{focus}**, and what it feeds.", width="content")
-        st.button("Show the whole graph", on_click=partial(address.put, focus=None))
-        if testable and is_head(focus):
-            st.button(f"Explain {focus}", on_click=open_head, args=(focus,))
-
-
-def _edge_list(shown: Graph, graph: Graph, name: str) -> None:
-    table, key = queries.edge_table(shown), f"edge_list_{name}"
-    names = map(
-        queries.edge_name, zip(table["writer"], table["reader"], table["kind"], strict=True)
-    )
-    st.selectbox(
-        "Verify an edge",
-        list(filter(_is_testable, names)),
-        None,
-        key=key,
-        placeholder="Verify an edge…",
+    edges = map(queries.edge_name, queries.strongest(graph, _OFFERED_EDGES).edges(keys=True))
+    st.multiselect(
+        "Find and pin",
+        list(dict.fromkeys([*pinned, *sorted(heads, key=node_order), *edges])),
+        accept_new_options=True,
+        placeholder="Find and pin a head, or an edge as L4H11:L5H1:K",
         label_visibility="collapsed",
-        on_change=lambda: _pick(graph, True, st.session_state[key] or ""),
-        width=220,
+        **address.show_value("pinned", pinned, frame.reporting(changed)),
     )
 
 
-def _downloads(build: Callable[[], Graph], name: str) -> None:
-    from circuits.reporting.exchange import export_bytes
+def show_graph(view: GraphView, evidence: Evidence) -> None:
+    with st.container(horizontal=True, key="graph_and_inspector", wrap=False):
+        with st.container():
+            _draw(view, evidence)
+        opened = "inspector_open" if pickers.selected() else "inspector"
+        with st.container(border=True, width=340, key=opened), frame.section():
+            inspector.show_inspector(view.drawn, view.attributes, evidence)
 
-    content = lambda: graph_bytes(build())  # noqa: E731
-    display.download("Download JSON", content, f"{name}.json", "application/json", primary=True)
+
+def folds_weak() -> bool:
+    return address.get("weak") != "True"
+
+
+def _draw(view: GraphView, evidence: Evidence) -> None:
+    graph, pinned = view.drawn, {*(address.get("pins") or "").split(), *view.always}
+    focused = address.get("focus") if (address.get("focus") or "") in graph else None
+    if focused:
+        with st.container(horizontal=True, vertical_alignment="center"):
+            st.markdown(f"What feeds **{focused}**, and what it feeds.", width="content")
+            st.button("Show the whole graph", on_click=partial(address.put, focus=None))
+    tables = Drawing(
+        **drawing(
+            graph,
+            experiment=evidence.shown,
+            fold_weak=folds_weak(),
+            pinned=pinned,
+            total=view.total,
+        )
+    )
+    chart = network_chart(tables)
+    if len(tables.nodes):
+        display.show_network(chart, view.name, pickers.selected(), pickers.select)
+    if not graph.number_of_edges():
+        st.info(view.if_empty)
+    elif not len(tables.edges):
+        st.info("Every one of these edges is weak in this experiment, so all are folded away.")
+    elif tables.zooms:
+        st.caption("Scroll to zoom, drag to pan, and double-click to see it all again.")
+    with st.container(horizontal=True, vertical_alignment="center"):
+        if weak := len(weak_edges(graph, tested_edges(graph, evidence.shown), pinned)):
+            address.switch(st.toggle, f"Show {weak:,} weak edge{'s' * (weak > 1)}", "weak")
+
+        def whole() -> Graph:
+            return evidence.annotate(view.whole())
+
+        def table() -> object:
+            return queries.edge_table(graph if focused else whole(), evidence.shown)
+
+        display.offer_figure(chart, view.name, table)  # type: ignore[arg-type]
+        _offer_downloads(whole, view, evidence)
+
+
+def _offer_downloads(whole: Callable[[], Graph], view: GraphView, evidence: Evidence) -> None:
+    study, carry = evidence.study, False
+
+    def content() -> bytes:
+        return graph_bytes(graph_files.with_prompts(study, whole()) if carry else whole())
+
+    downloads.offer("Download JSON", content, f"{view.name}.json", "application/json")
+    if graph_files.own_tasks(study, view.drawn):
+        hint = "Whoever opens the file can then read your prompts, and run its verdicts again."
+        carry = address.switch(st.checkbox, "With my prompts", "with_prompts", help=hint)
     with st.popover("Other formats"):
         for form, (label, suffix, mime) in _EXPORTS.items():
-            export = partial(lambda form: export_bytes(build(), form), form)
-            display.download(label, export, f"{name}.{suffix}", mime)
-
-
-def _notes(shown: Graph, graph: Graph, owner: str, name: str) -> None:
-    nodes = [node for node in shown if node in graph]
-    keys = [key for key in shown.edges(keys=True) if graph.has_edge(*key)]
-    edges = {queries.edge_name(key): key for key in keys}
-    with st.popover("Names and notes", disabled=not nodes), frame.show_errors():
-        subject = st.selectbox("Head or edge", [*nodes, *edges], key=f"note_subject_{name}")
-        if subject is None:
-            return
-        data = shown.edges[edges[subject]] if subject in edges else shown.nodes[subject]
-        fields = ("note",) if subject in edges else ("name", "note")
-
-        def save(field: str, key: str) -> None:
-            if subject in edges:
-                work.record_edge_note(owner, edges[subject], st.session_state[key])
-            else:
-                work.record_nodes(owner, {subject: {field: st.session_state[key]}})
-
-        for field in fields:
-            key = f"{field}_{name}_{owner}_{subject}"
-            st.text_input(
-                field.title(), data.get(field) or "", key=key, on_change=save, args=(field, key)
-            )
+            export = partial(lambda form: export_bytes(whole(), form), form)
+            downloads.offer(label, export, f"{view.name}.{suffix}", mime)

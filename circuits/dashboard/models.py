@@ -1,32 +1,83 @@
-"""The current model. Pages that only read weights never load the whole of it."""
+"""The study's model. Pages that only read weights never load the whole of it."""
 
 import gc
 from collections.abc import Hashable
+from functools import cache
 from pathlib import Path
+from time import perf_counter
+from typing import NamedTuple
 
 import streamlit as st
+import torch
 
 from circuits.core.devices import choose_device, describe_device
 from circuits.core.progress import Progress
-from circuits.dashboard import address, frame
-from circuits.dashboard.jobs import compute
-from circuits.dashboard.store import MODELS
+from circuits.dashboard import address, frame, jobs
+from circuits.dashboard.job_queue import JOBS
 from circuits.dashboard.text import literal, sentence
-from circuits.models.loading import is_at_hand, load, open_weights
+from circuits.models.loading import find, is_at_hand, load, open_weights
 from circuits.models.model import Model, Weights
 from circuits.models.presets import TOY
 
+_SHARE_OF_PEAK = 0.6  # of a large matrix product's speed, which a forward pass reaches
 
-def require_model() -> Model:
-    """The loaded model. Stops the page, saying why, if there is none yet."""
-    name, device, dtype = _request()
 
-    def work(progress: Progress) -> Model:
+class ModelRequest(NamedTuple):
+    """The chosen model, as a job can load it. It is also the key of the job that does."""
+
+    name: str
+    device: str
+    dtype: str
+    stamp: Hashable  # changes when a local model's files do, so new weights never get old numbers
+
+    def read(self, progress: Progress) -> Model:
         progress("Loading the model", 0.0)
         gc.collect()  # an evicted model is held by reference cycles until then
-        return load(name, device=device, dtype=dtype, progress=progress)
+        return load(self.name, device=self.device, dtype=self.dtype, progress=progress)
 
-    model = compute((name, device, dtype, _stamp(name)), work, store=MODELS)
+    def load(self, progress: Progress) -> Model:
+        """From a job: the model that pages use, loaded now if it must be."""
+        job = JOBS.find(self)
+        if job is None or job.error is not None:
+            job = JOBS.start(self, f"Loading {self.name}", self.read, asked=False, size="model")
+        return job.wait(progress)
+
+    @property
+    def is_loaded(self) -> bool:
+        job = JOBS.find(self)
+        return job is not None and job.result is not None
+
+
+def request_model() -> ModelRequest:
+    """Halts the page, saying why, if no model is chosen or it has yet to be downloaded."""
+    name = address.get("model")
+    if not name:
+        st.info("This page needs a model.")
+        frame.link("app.py", "Choose a model")
+        jobs.halt()
+    device = choose_device(address.get("device"))
+    frame.show_device(describe_device(device))
+    asked, key = address.was_asked_for(("download", name)), ("download", name)
+    if jobs.is_active(key) or not is_at_hand(name):
+        _fetch(name, asked)
+    dtype = address.option("dtype", ["float32", "bfloat16"])
+    return ModelRequest(name, str(device), dtype, _stamp(name))
+
+
+def _fetch(name: str, asked: bool) -> None:
+    key, toy = ("download", name), name.partition("@")[0] == TOY
+    if not asked and JOBS.find(key) is None:
+        st.info(f"{literal(name)} is not on this machine yet.")
+    label = "Train it (about half a minute)" if toy else "Download it"
+    title = "Training the toy" if toy else f"Downloading {name}"
+    if not jobs.compute(key, lambda p: bool(find(name, p)), label, asked=asked, title=title):
+        jobs.halt()
+
+
+def require_model() -> Model:
+    """The loaded model. Halts the page until there is one."""
+    request = request_model()
+    model = jobs.compute(request, request.read, title=f"Loading {request.name}", size="model")
     for note in model.notes:
         st.warning(sentence(note))
     return model
@@ -34,19 +85,20 @@ def require_model() -> Model:
 
 def require_weights() -> Weights:
     """Enough of the model for scores and graphs: its files, where we can read them."""
-    name, device, dtype = _request()
-
-    key = name, device, dtype, _stamp(name)
+    request = request_model()
 
     def work(progress: Progress) -> Weights | None:
         progress("Reading the weights", 0.0)
-        weights = open_weights(name, device=device, progress=progress)
+        weights = open_weights(request.name, device=request.device, progress=progress)
         if not isinstance(weights, Model) and weights.fingerprint:  # slow, so read with progress
             return weights
-        MODELS.start(key, lambda _: weights)  # only that store may hold a whole model
-        return None
+        JOBS.start(request, title, lambda _: weights, asked=False, size="model")
+        return None  # only that job may hold a whole model
 
-    files = compute(("files", key), work) if dtype == "float32" else None
+    title = f"Reading {request.name}"
+    files = (
+        jobs.compute(("files", request), work, title=title) if request.dtype == "float32" else None
+    )
     return files or require_model()
 
 
@@ -55,40 +107,37 @@ def model_key(weights: Weights) -> Hashable:
     return weights.name, weights.fingerprint, weights.arch, str(weights.device)
 
 
+def forward_seconds(weights: Weights, tokens: int) -> float:
+    """Roughly how long the model takes on this many tokens, at this machine's measured speed."""
+    arch = weights.arch
+    operations = tokens * arch.d_model * (24 * arch.n_layers * arch.d_model + arch.d_vocab)
+    return operations / (_SHARE_OF_PEAK * _operations_a_second(str(weights.device)))
+
+
+@cache
+def _operations_a_second(device: str) -> float:
+    side = 768 if device == "cpu" else 4096
+    matrix, times = torch.ones(side, side, device=device), []
+    for _ in range(5):
+        start = perf_counter()
+        (matrix @ matrix)[0, 0].item()
+        times.append(perf_counter() - start)
+    return 2 * side**3 / min(times)
+
+
 def show_architecture(weights: Weights) -> None:
     arch = weights.arch
     groups = f" in {arch.n_kv_heads} groups" if arch.n_kv_heads != arch.n_heads else ""
     norm = {"layer": "LayerNorm", "rms": "RMSNorm", "none": "no norm"}[arch.norm]
-    with st.container(border=True):
-        st.markdown(
-            f"{literal(weights.name)} is ready, on {describe_device(weights.device)}.  \n"
-            f"**{arch.n_layers} layers of {arch.n_heads} heads**{groups}, and {arch.n_edges:,} "
-            f"edges between them. Residual width {arch.d_model:,}, head width {arch.d_head}, "
-            f"context {arch.n_ctx:,}, {arch.positions} positions, {norm}."
-        )
-        with st.container(horizontal=True):
-            frame.link("scores", "See its scores")
-            frame.link("graph", "Draw its graph")
-
-
-def _request() -> tuple[str, str, str]:
-    name = address.get("model")
-    if not name:
-        st.info("This page needs a model.")
-        frame.link("app.py", "Choose a model")
-        st.stop()
-    device = choose_device(address.get("device"))
-    frame.show_device(describe_device(device))
-    if not address.may_download(name) and not is_at_hand(name):
-        st.info(f"{literal(name)} is not on this machine yet.")
-        action = "Train it (about half a minute)" if name == TOY else "Download it"
-        st.button(action, type="primary", on_click=address.allow_download, args=(name,))
-        st.stop()
-    return name, str(device), address.option("dtype", ["float32", "bfloat16"])
+    st.markdown(
+        f"{literal(weights.name)} is ready, on {describe_device(weights.device)}. "
+        f"**{arch.n_layers} layers of {arch.n_heads} heads**{groups}, and {arch.n_edges:,} "
+        f"edges between them. Residual width {arch.d_model:,}, head width {arch.d_head}, "
+        f"context {arch.n_ctx:,}, {arch.positions} positions, {norm}."
+    )
 
 
 def _stamp(name: str) -> Hashable:
-    """Changes when a local model's files do, so that new weights are never served old numbers."""
     try:
         path = Path(name).expanduser()
         return tuple(file.stat().st_mtime_ns for file in [path, *sorted(path.glob("*.*"))])

@@ -1,40 +1,37 @@
-"""The widgets for choices that follow the user: measure, edge, head and ablation."""
+"""The widgets for choices that follow the user: the measure, the edge and the head."""
 
 from collections.abc import Callable
 from typing import Any
 
 import streamlit as st
 
-from circuits.core.parts import Edge, Node, parse_head
-from circuits.core.verdicts import ABLATIONS, Ablation, Cutoffs
-from circuits.dashboard import address, frame
+import circuits
+from circuits.core.errors import InputError
+from circuits.core.parts import Edge, Node, is_head, parse_head
+from circuits.dashboard import address, frame, jobs
 from circuits.dashboard.display import call
-from circuits.dashboard.jobs import compute
 from circuits.dashboard.models import model_key, require_model
 from circuits.graph.build import Graph
 from circuits.graph.queries import edge_name, strength
-from circuits.graph.verbs import build_graph
+from circuits.models.architecture import Architecture
 from circuits.models.model import Weights
 from circuits.scores.measures import DEFAULT_MEASURE, MEASURES
 from circuits.scores.result import Scores
-from circuits.scores.scoring import score
-from circuits.tasks.replacement import choose_ablation
-from circuits.tasks.task import Task
 
 _QUICK_OPERATIONS = 3e11  # a few seconds on a laptop
 
 
 def cached_scores(weights: Weights, measure: str = DEFAULT_MEASURE, **options: Any) -> Scores:
-    """Asks first where it would take long, and stops the page until then."""
+    """Asks first where it would take long, and halts the page until then."""
     button = None if _scores_quickly(weights) else "Compute the scores"
     source = require_model() if MEASURES[measure].needs_text else weights
-    key = "scores", model_key(weights), measure, repr(options)
-    scores = compute(
-        key, lambda progress: score(source, measure, progress=progress, **options), button
+    scores = jobs.compute(
+        ("scores", model_key(weights), measure, repr(options)),
+        lambda progress: circuits.score(source, measure, progress=progress, **options),
+        button,
+        title=f"Scoring by {measure}",
     )
-    if scores is None:
-        st.stop()
-    return scores
+    return jobs.halt() if scores is None else scores
 
 
 def _scores_quickly(weights: Weights) -> bool:
@@ -44,7 +41,7 @@ def _scores_quickly(weights: Weights) -> bool:
 
 def pick_measure(weights: Weights) -> Callable[[], tuple[Scores, str]]:
     """Draws the measure's widgets. What it returns computes the scores, and the line that does."""
-    measure = address.choose(st.selectbox, "Measure", "measure", list(MEASURES), width=170)
+    measure = address.choose(st.selectbox, "Measure", "measure", list(MEASURES), width=140)
     options: dict[str, Any] = {}
     if weights.arch.positions == "rotary":
         most = weights.arch.n_ctx - 1
@@ -65,30 +62,83 @@ def pick_measure(weights: Weights) -> Callable[[], tuple[Scores, str]]:
 
 def calibration_text() -> list[str] | None:
     with st.popover("Calibration text"):
-        text = st.text_area(
-            "A passage a line. Empty means the built-in prose.",
-            key="calibration_text",
-            persist_state="session",
-        )
+        text = edit_text("A passage a line. Empty means the built-in prose.", "calibration")
     return [line for line in text.splitlines() if line.strip()] or None
+
+
+def edit_text(label: str, name: str) -> str:
+    """A box for a text that the study keeps as the choice `name`."""
+
+    def keep(text: str) -> None:
+        address.put_input(name, text.encode(errors="replace"))
+
+    text = ""
+    with frame.section():
+        text = (address.get_input(name) or b"").decode(errors="replace")
+    return st.text_area(label, **address.show_value(f"text_{name}", text, keep))
+
+
+def selected() -> str | None:
+    """What the inspector shows: whichever of a node and an edge was selected last."""
+    return address.get("node") or address.get("head") or address.get("edge")
+
+
+def select(name: str | None) -> None:
+    """From a callback. Selecting a head keeps the edge, for the pages that are about one."""
+    if name is None:
+        address.put(node=None, head=None, edge=None)
+    elif is_head(name):
+        address.put(node=None, head=name)
+    elif _is_edge(name):
+        address.put(node=None, head=None, edge=name)
+    else:  # an MLP, either end of the model, or something that a folded drawing has merged
+        address.put(node=name)
+
+
+def _is_edge(name: str) -> bool:
+    try:
+        return bool(Edge.parse(name))
+    except InputError:
+        return False
+
+
+def check_part(arch: Architecture, part: Node | Edge) -> None:
+    """Raises if the model has no such node or edge."""
+    for node in part[:2] if isinstance(part, Edge) else [part]:
+        if node.is_head:
+            arch.head(node)
+        elif node.is_mlp and node.layer >= arch.n_layers:
+            raise InputError(f"This model has no {node}. Its last layer is {arch.n_layers - 1}.")
+
+
+def default_edges(weights: Weights) -> list[str]:
+    """The default graph's, with the K edges first."""
+    graph = circuits.build_graph(cached_scores(weights)) if _scores_quickly(weights) else Graph()
+    edges = graph.edges(keys=True, data=True)
+    ranked = sorted(edges, key=lambda edge: (edge[2] != "K", -strength(edge[3])))
+    return [edge_name(edge[:3]) for edge in ranked] or ["L0H0:L1H0:K"]
 
 
 def pick_edge(weights: Weights) -> Edge:
     """Offers the default graph's edges, and takes any other that is typed."""
-    graph = build_graph(cached_scores(weights)) if _scores_quickly(weights) else Graph()
-    edges = graph.edges(keys=True, data=True)
-    ranked = sorted(edges, key=lambda edge: (edge[2] != "K", -strength(edge[3])))
-    offered = [edge_name(edge[:3]) for edge in ranked] or ["L0H0:L1H0:K"]
+    offered = default_edges(weights)
     current = address.get("edge") or offered[0]
-    name = st.selectbox(
+    st.selectbox(
         "Edge (writer:reader:kind)",
         list(dict.fromkeys([current, *offered])),
         accept_new_options=True,
         help="Choose one of the default graph's edges, or type any, such as L4H11:L5H1:K.",
         width=230,
-        **address.bind("edge", current),
+        **address.show_value(
+            "choice_edge", current, lambda new: address.put(edge=new, head=None, node=None)
+        ),
     )
-    return weights.arch.edge(name)
+    try:
+        check_part(weights.arch, edge := Edge.parse(current))
+    except InputError:
+        address.drop("edge")
+        raise
+    return edge
 
 
 def pick_head(weights: Weights) -> Node:
@@ -96,48 +146,24 @@ def pick_head(weights: Weights) -> Node:
     names = [str(head) for head in weights.arch.heads]
     reader = (address.get("edge") or "").split(":")[1:2]
     fallback = next((name for name in reader if name in names), names[-weights.arch.n_heads])
-    current = str(weights.arch.head(address.get("head") or fallback))
-    return parse_head(st.selectbox("Head", names, width=140, **address.bind("head", current)))
+    current = None
+    try:
+        current = str(weights.arch.head(address.get("head") or fallback))
+    except InputError:
+        address.drop("head")
+        raise
+    finally:  # with the error goes a box to choose another
+        st.selectbox("Head", names, width=140, **address.show_value("choice_head", current, select))
+    return parse_head(current)
 
 
-def open_edge(name: str, page: str = "verify") -> None:
-    """From a callback: selects an edge and opens it. The click counts as asking for the run."""
-    address.put(edge=name, head=None)
-    st.session_state["asked_for"] = name
-    frame.go_to(page)
+def open_edge(name: str) -> None:
+    """From a callback: selects an edge and opens Verify. The click counts as asking for the run."""
+    select(name)
+    address.ask_for("verify")
+    frame.go_to("verify")
 
 
 def open_head(name: str) -> None:
-    address.put(head=name)
+    select(name)
     frame.go_to("head")
-
-
-def pick_ablation(task: Task) -> Ablation:
-    offered = [name for name in ABLATIONS if name != "resample" or task.corrupt is not None]
-    hint = "What the writer's output becomes: zero, its mean, or its value on a corrupt prompt."
-    default = choose_ablation(task, None)
-    return address.choose(
-        st.selectbox, "Ablation", "ablation", offered, default, help=hint, width=140
-    )
-
-
-def pick_cutoffs() -> Cutoffs:
-    labels = {
-        "effect": "Confirmed: least size of the effect",
-        "stderrs": "Confirmed: least standard errors",
-        "output_change": "Local: least change in the reader's output",
-    }
-    with st.popover("Cut-offs"):
-        values = {
-            name: address.choose_number(
-                st.number_input,
-                label,
-                f"min_{name}",
-                getattr(Cutoffs, name),
-                0.0,
-                1000.0,
-                format="%g",
-            )
-            for name, label in labels.items()
-        }
-    return Cutoffs(**values)

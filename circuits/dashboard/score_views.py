@@ -59,7 +59,8 @@ def show_pairs(model: Model, head: Node) -> None:
     explaining.show_map_grid(
         maps, result.text.pieces, "row-centred", "strongest", True, _choose_pair
     )
-    display.show_code(code, "result.part_lifts()", f"result.chart({statistic!r})", pair)
+    lines = code, "print(result.part_lifts())", f"pair = {pair}"
+    display.show_code(*lines, table="result.frame()", chart=f"result.chart({statistic!r})")
 
 
 def show_cell(model: Model, head: Node) -> None:
@@ -77,12 +78,12 @@ def show_cell(model: Model, head: Node) -> None:
     for column, by in zip(st.columns(3), ("query_part", "key_part", "pair"), strict=True):
         with column:
             bars = ranked_bars(cell.groupby(by)["lead"].sum(), 8).properties(width=130)
-            display.show_chart(bars, f"lead-by-{by}", cell)
+            display.show_chart(bars, f"lead-by-{by}", cell.drop(columns="pair"))
     st.caption("The head's attention. Click a cell to explain it.")
     explaining.show_token_map(
         pattern, pieces, "attention", "pattern", False, explaining.choose_cell
     )
-    display.show_code(code, f"result.cell({query}, {key})")
+    display.show_code(code, table=f"result.cell({query}, {key})")
 
 
 def show_norms(model: Model, head: Node) -> None:
@@ -98,7 +99,9 @@ def show_norms(model: Model, head: Node) -> None:
         shown = norms.iloc[rows] if every else largest_rows(norms)
         chart = matrix_heatmap(shown.iloc[:, positions], "norm", result.text.pieces, signed=False)
         display.show_chart(chart, f"{side}-norms", explaining.long_form(norms))
-    display.show_code(code, "result.norms('query'), result.norms('key')")
+    display.show_code(
+        code, "print(result.norms('query'))", table=explaining.long_form_code("result.norms('key')")
+    )
 
 
 def largest_rows(matrix: pd.DataFrame) -> pd.DataFrame:

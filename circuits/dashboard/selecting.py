@@ -1,21 +1,25 @@
 """The graph page's selection: its widgets, and the graphs that they choose."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import streamlit as st
 import torch
 
-from circuits.core.parts import KINDS, Edge, parse_head
+from circuits.core.parts import KINDS, Edge, Node, node_fields
 from circuits.dashboard import address
-from circuits.graph.build import EdgeValues, Graph, add_edges, graph_of
+from circuits.dashboard.experiments import pick_cutoffs
+from circuits.graph.build import EdgeValues, Graph, Key, Record, add_edges, graph_of
 from circuits.graph.drawing import MAX_DRAWN
-from circuits.graph.queries import latest_verification
 from circuits.graph.selection import DEFAULT_EDGES, Selection, highest
 from circuits.scores.table import cell_of
 
+_SLIDER_EDGES = 150  # for more, a threshold is the better handle
+
 
 def pick_selection(values: EdgeValues) -> Selection:
+    """Goes in a horizontal container."""
     of_effects = values.record()["measure"] == "effect"
     rules = {"edges": "The largest"} if of_effects else {"standout": "Standing out"}
     rules["threshold"] = "Threshold"
@@ -23,37 +27,34 @@ def pick_selection(values: EdgeValues) -> Selection:
         "An edge stands out when it is high both among its reader's inputs and among its writer's "
         "outputs. A plain threshold favours the few heads that compose with everything."
     )
+    rule = address.choose(
+        st.selectbox, "Select by", "rule", list(rules), format_func=rules.get, help=hint, width=150
+    )
     chosen: dict[str, Any] = {}
-    with st.container(horizontal=True, vertical_alignment="bottom"):
-        rule = address.choose(
-            st.selectbox,
-            "Select by",
-            "rule",
-            list(rules),
-            format_func=rules.get,
-            help=hint,
-            width=170,
+    if rule == "threshold":
+        chosen[rule] = _pick_threshold(
+            values, "Least effect size" if of_effects else "Least excess"
         )
-        if rule == "threshold":
-            chosen[rule] = _pick_threshold(
-                values, "Least size of effect" if of_effects else "Least excess"
-            )
-        else:
-            chosen[rule] = address.choose_number(
-                st.slider, "Edges", "edges", DEFAULT_EDGES, 1, MAX_DRAWN
-            )
-        with st.popover("Narrow it"):
-            chosen |= _pick_limits(len(values.strength) // values.n_heads)
+    else:
+        count = address.number("edges", DEFAULT_EDGES, 1, MAX_DRAWN)
+        chosen[rule] = st.slider(
+            "Edges", 1, max(count, _SLIDER_EDGES), **address.bind("edges", count)
+        )
+    with st.popover("Narrow it"):
+        chosen |= _pick_limits(len(values.strength) // values.n_heads)
+        address.switch(st.toggle, "Add confirmed edges that are not selected", "missed", True)
+        pick_cutoffs()
     return Selection(**chosen)
 
 
 def _pick_threshold(values: EdgeValues, label: str) -> float:
     sizes = values.strength.nan_to_num(0).flatten()
     top = sizes.topk(min(DEFAULT_EDGES, max(1, len(sizes) // 20))).values
-    most = max(round(float(top[0]), 4), 0.0001)
-    default = min(most, max(0.0, round(float(top[-1]), 4)))
-    return address.choose_number(
-        st.slider, label, "threshold", default, 0.0, most, step=0.0001, format="%.4f"
+    default = max(0.0, round(float(top[-1]), 4))
+    least = address.number("threshold", default, 0.0, 1e9)
+    most = max(round(float(top[0]), 4), least, 0.0001)
+    return st.slider(
+        label, 0.0, most, step=0.0001, format="%.4f", **address.bind("threshold", least)
     )
 
 
@@ -66,8 +67,9 @@ def _pick_limits(n_layers: int) -> dict[str, Any]:
         "Kinds", KINDS, selection_mode="multi", **address.bind("kinds", shown, "".join)
     )
     last = n_layers - 1
-    first = address.choose_number(st.number_input, "From layer", "first", 0, 0, last)
-    until = address.choose_number(st.number_input, "To layer", "last", last, first, last)
+    with st.container(horizontal=True):
+        first = address.choose_number(st.number_input, "From layer", "first", 0, 0, last)
+        until = address.choose_number(st.number_input, "To layer", "last", last, first, last)
     return {
         "top_k": top_k or None,
         "kinds": kinds if 0 < len(kinds) < len(KINDS) else None,
@@ -82,46 +84,77 @@ class Selected:
     values: EdgeValues
     selection: Selection
     kept: torch.Tensor
-    missed: tuple[Edge, ...] = ()
+    always: dict[Edge, str] = field(default_factory=dict)  # why each is drawn: missed, or pinned
+    heads: tuple[str, ...] = ()  # pinned, so drawn even with no edge
 
     @classmethod
     def of(cls, values: EdgeValues, selection: Selection) -> "Selected":
         return cls(values, selection, selection.keep(values.strength, values.n_heads))
 
-    def __len__(self) -> int:
+    @property
+    def passing(self) -> int:
         return int(self.kept.sum())
 
-    def with_missed(self, notes: Graph | None) -> "Selected":
-        """Adds the edges that the user has confirmed and that the selection leaves out."""
-        confirmed = [
-            Edge.parse(tuple(key))
-            for *key, data in (notes.edges(keys=True, data=True) if notes else ())
-            if (latest_verification(data) or {}).get("verdict") == "confirmed"
-        ]
-        missed = (edge for edge in confirmed if not self.kept[cell_of(edge, self.values.n_heads)])
-        return replace(self, missed=tuple(missed))
+    @property
+    def added(self) -> dict[Edge, Record]:
+        """The edges that are drawn though the selection leaves them out, with their attributes."""
+        outside = (edge for edge in self.always if not self._has(self.kept, edge))
+        return {edge: self.record(edge) | {self.always[edge]: True} for edge in outside}
 
-    def strongest(self) -> Graph:
-        return self._graph(
-            self.kept, self.missed, MAX_DRAWN - min(len(self.missed), MAX_DRAWN // 2)
+    def __len__(self) -> int:
+        return self.passing + len(self.added)
+
+    def record(self, edge: Edge) -> Record:
+        """An edge's score or effect, selected or not. Only an edge between heads has one."""
+        cells = [cell_of(edge, self.values.n_heads)] if edge.between_heads else []
+        return next(iter(self.values.edge_records(cells)), {})
+
+    def with_confirmed(self, keys: Iterable[Key], add_missed: bool) -> "Selected":
+        """A confirmed edge is never left out for being weak. It does obey the kinds and layers."""
+        limits = Selection(self.selection.kinds, self.selection.layers)
+        allowed = (
+            limits.keep(self.values.strength, self.values.n_heads) if add_missed else self.kept
         )
+        edges = (edge for edge in map(Edge.parse, keys) if self._has(allowed, edge))
+        return replace(self, always=self.always | dict.fromkeys(edges, "missed"))
 
-    def whole(self) -> Graph:
-        return self._graph(self.kept, self.missed, len(self))
+    def with_pinned(self, parts: Iterable[Node | Edge]) -> "Selected":
+        edges = {part: "pinned" for part in parts if isinstance(part, Edge)}
+        heads = tuple(str(part) for part in parts if isinstance(part, Node))
+        return replace(self, always=edges | self.always, heads=heads)
 
-    def around(self, name: str) -> Graph:
-        head, touching = parse_head(name), torch.zeros_like(self.kept)
-        index = head.layer * self.values.n_heads + head.head
-        touching[index] = touching[:, index] = True
-        missed = tuple(edge for edge in self.missed if head in edge[:2])
-        return self._graph(self.kept & touching, missed, MAX_DRAWN + 1)
+    def around(self, node: Node) -> "Selected":
+        """What feeds one head, and what it feeds."""
+        touching = torch.zeros_like(self.kept)
+        if node.is_head:
+            index = node.layer * self.values.n_heads + node.head
+            touching[index] = touching[:, index] = True
+        always = {edge: why for edge, why in self.always.items() if node in edge[:2]}
+        return replace(self, kept=self.kept & touching, always=always, heads=(str(node),))
 
-    def _graph(self, kept: torch.Tensor, missed: tuple[Edge, ...], most: int) -> Graph:
-        n_heads, strength = self.values.n_heads, self.values.strength
-        kept = highest(strength.flatten(), kept.flatten(), most).view_as(kept)
+    def graph(self, most: int | None = MAX_DRAWN) -> Graph:
+        """Its `most` strongest edges, with those that are confirmed or pinned."""
+        kept = self.kept
+        if most is not None and self.passing > most:
+            kept = highest(self.values.strength.flatten(), kept.flatten(), most).view_as(kept)
+            for edge in self.always:
+                if self._has(self.kept, edge):
+                    kept[cell_of(edge, self.values.n_heads)] = True
         graph = graph_of(self.values, kept, self.selection)
-        records = self.values.edge_records([cell_of(edge, n_heads) for edge in missed])
-        add_edges(
-            graph, [(e.key, r | {"missed": True}) for e, r in zip(missed, records, strict=True)]
-        )
+        add_edges(graph, [(edge.key, record) for edge, record in self.added.items()])
+        graph.add_nodes_from((name, node_fields(name)) for name in self.heads)
         return graph
+
+    def code(self, name: str) -> list[str]:
+        """The lines that build `graph` from the values, which the program calls `name`."""
+        options = "".join(f", {rule}={value!r}" for rule, value in self.selection.record().items())
+        lines = [f"graph = circuits.build_graph({name}{options})"]
+        if added := self.added:
+            lines += ["graph.add_edges_from([  # confirmed or pinned, though not selected"]
+            lines += [f"    {(*edge.key, record)!r}," for edge, record in added.items()] + ["])"]
+        return lines + [f"graph.add_nodes_from({list(self.heads)!r})"] * bool(self.heads)
+
+    def _has(self, cells: torch.Tensor, edge: Edge) -> bool:
+        inside = edge.between_heads and edge.reader.layer < len(cells) // self.values.n_heads
+        inside = inside and max(edge.writer.head, edge.reader.head) < self.values.n_heads
+        return inside and bool(cells[cell_of(edge, self.values.n_heads)])

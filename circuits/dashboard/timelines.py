@@ -6,9 +6,8 @@ import streamlit as st
 
 from circuits.core.progress import Progress, silent
 from circuits.core.verdicts import ABLATIONS
-from circuits.dashboard import address, frame
-from circuits.dashboard.jobs import compute
-from circuits.dashboard.store import RESULTS
+from circuits.dashboard import address, frame, jobs
+from circuits.dashboard.job_queue import JOBS
 from circuits.dashboard.text import sentence
 from circuits.models.hub import is_folder
 from circuits.models.presets import TOY
@@ -17,9 +16,6 @@ from circuits.tasks.registry import TASKS
 from circuits.training.series import MAX_CHECKPOINTS, find_series
 from circuits.training.timeline import Timeline
 from circuits.training.verbs import timeline
-
-_ASKED = "timeline_asked"  # a click elsewhere has already asked for the work
-_OURS = ("run", "train_", "timeline_")
 
 
 def pick_timeline() -> tuple[str, dict[str, Any]]:
@@ -61,40 +57,33 @@ def cached_timeline(run: str, options: dict[str, Any]) -> Timeline | None:
 
     files = find_series(run, silent).sources if run != TOY and is_folder(run) else None
     key = "timeline", run, files, repr(options)
-    asked = st.session_state.pop(_ASKED, False)
-    result = compute(key, work, None if asked else "Build the timeline")
+    asked, title = address.was_asked_for("timeline"), f"Building the timeline of {run}"
+    result = jobs.compute(key, work, "Build the timeline", asked=asked, title=title)
     if result is not None and result.warnings:
         st.warning("\n\n".join(map(sentence, result.warnings[:20])))
         st.button("Look again", on_click=_look_again, args=(key,))
     return result
 
 
-def is_asked_for() -> bool:
-    """Whether a click has asked for a timeline that the page has yet to build."""
-    return _ASKED in st.session_state
-
-
 def _look_again(key: tuple[object, ...]) -> None:
-    RESULTS.forget(key)
-    st.session_state[_ASKED] = True
+    JOBS.forget(key)
+    address.ask_for("timeline")
 
 
 def follow(mark: str) -> None:
     """From a click on the graph: follows an edge. A head's name has no colon."""
     if ":" in mark:
         address.put(timeline_edge=mark)
-        st.session_state[_ASKED] = True
+        address.ask_for("timeline")
 
 
 def open_timeline(run: str) -> None:
     address.put(run=run, timeline_edge=None, timeline_step=None)
-    st.session_state[_ASKED] = True
+    address.ask_for("timeline")
     frame.go_to("timeline")
 
 
 def use_model(name: str) -> None:
     """Makes a checkpoint the current model, and keeps the choices that led to it."""
-    kept = {key: value for key, value in st.query_params.items() if key.startswith(_OURS)}
     address.switch_model(name)
-    address.put(**kept)
-    address.allow_download(name)
+    address.ask_for(("download", name))

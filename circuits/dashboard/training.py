@@ -1,13 +1,15 @@
 """The training page's settings, and a run drawn live while it trains in the background."""
 
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import streamlit as st
 
+from circuits.charts.export import chart_spec
 from circuits.core.files import cache_folder
-from circuits.dashboard import address
-from circuits.dashboard.store import RESULTS, CancelledError, Job
+from circuits.dashboard import address, jobs
+from circuits.dashboard.job_queue import JOBS
 from circuits.models.hub import local_path
 from circuits.training import runs
 from circuits.training.recipe import DATA, LIMITS, MAX_SEED, POSITIONS, Recipe
@@ -20,7 +22,7 @@ _HINTS = {
     "data": "chains: each sequence has its own words and their successors. repeats: a stretch is "
     "copied to a random place, and the loss counts only the copy.",
 }
-_LIVE: dict[Path, Run] = {}  # runs in training, which are ahead of their files
+_DIVERGED = 10  # times the loss at the start
 
 
 def pick_recipe() -> Recipe:
@@ -58,48 +60,35 @@ def pick_folder(recipe: Recipe) -> Path:
 
 
 def saved_run(folder: Path, recipe: Recipe) -> Run | None:
-    """What the folder holds of this recipe's run, unless that is being trained."""
+    """What the folder holds of this recipe's run."""
     run = runs.open_run(folder) if runs.is_run(folder) else None
     return run if run and run.recipe == recipe and run.history else None
 
 
-def start(folder: Path, recipe: Recipe) -> None:
-    def watch(run: Run) -> None:
-        _LIVE[folder] = run
+def is_training(folder: Path, recipe: Recipe) -> bool:
+    return jobs.is_active(("train", folder, recipe))
 
+
+def has_diverged(folder: Path, recipe: Recipe, run: Run | None) -> bool:
+    """Resuming such a run would only repeat it."""
+    job = JOBS.find(("train", folder, recipe))
+    if job is not None and "diverged" in str(job.error):
+        return True
+    return run is not None and run.history[-1][1] > _DIVERGED * max(run.history[0][1], 1.0)
+
+
+def offer_training(folder: Path, recipe: Recipe, label: str) -> None:
+    """The button that trains, and while it does the run's curves, with Stop."""
     device = address.get("device")
-    RESULTS.start(
-        ("train", folder),
-        lambda progress: train(
-            folder, **vars(recipe), device=device, watch=watch, progress=progress
-        ),
-    )
 
+    def work(progress: jobs.Job) -> None:
+        watch = partial(setattr, progress, "preview")
+        train(folder, **vars(recipe), device=device, watch=watch, progress=progress)
 
-def watch_training(folder: Path) -> None:
-    """Draws the folder's run until it ends or is stopped. Returns at once if it is not training."""
-    job = RESULTS.find(("train", folder))
-    if job is None:
-        return
-    slot = st.empty()
-    with slot.container():
-        _draw_until_finished(job, folder)
-    slot.empty()
-    RESULTS.forget(("train", folder))
-    _LIVE.pop(folder, None)
-    if job.error is not None and not isinstance(job.error, CancelledError):
-        raise job.error
+    def draw(run: Run) -> None:
+        if is_training(folder, recipe):
+            st.caption(f"Step {run.step:,} of {recipe.steps:,}")
+            st.vega_lite_chart(chart_spec(run.chart()), width="content")
 
-
-def _draw_until_finished(job: Job, folder: Path) -> None:
-    with st.container(horizontal=True, vertical_alignment="bottom"):
-        bar = st.empty()
-        st.button("Stop", on_click=job.cancelled.set)
-    curves, drawn = st.empty(), None
-    while not job.finished.is_set():
-        run = _LIVE.get(folder)
-        bar.progress(job.done, f"Step {run.step:,} of {run.recipe.steps:,}" if run else "Starting")
-        if run is not None and run is not drawn:
-            curves.altair_chart(run.chart(), width="content")
-            drawn = run
-        job.finished.wait(1.0)
+    title = f"Training a toy for {recipe.steps:,} steps"
+    jobs.action(("train", folder, recipe), work, label, title, draw)

@@ -1,4 +1,4 @@
-"""The parts of the verify page: the verdict, the reader's patterns, and the controls."""
+"""A verdict with its reason, and the verify page's figures, patterns and controls."""
 
 import pandas as pd
 import streamlit as st
@@ -7,17 +7,40 @@ from circuits.ablation.edge import Verification
 from circuits.charts import style
 from circuits.charts.ablation import controls_chart
 from circuits.charts.heatmaps import MAX_TOKENS_DRAWN, head_heatmap
+from circuits.core.errors import InputError
 from circuits.core.parts import Edge
+from circuits.core.verdicts import Cutoffs
 from circuits.dashboard import display, pickers
+from circuits.dashboard.study import findings
 from circuits.dashboard.text import sentence
 from circuits.engine.patterns import BEHAVIOURS
+from circuits.graph.build import Record
+from circuits.graph.experiments import describe_experiment
 
 
-def show_verdict(result: Verification, edge: Edge, share: float) -> None:
-    whole = result.settings["scope"] == "head"
-    reason = result.reason.replace("this edge", "this head") if whole else result.reason
-    box = {"confirmed": st.success, "local": st.warning, "weak": st.info}[result.verdict]
-    box(f"**{result.verdict.title()}.** {sentence(reason)} This holds for these prompts only.")
+def show_verdict(record: Record, cutoffs: Cutoffs | None) -> None:
+    """The verdict, its reason and its experiment. Without `cutoffs`, the record's own are used."""
+    judged, reason = findings.judge(record, cutoffs or _own_cutoffs(record))
+    if cutoffs is None and judged["verdict"] != record["verdict"]:
+        judged, reason = record, "So its file says, though its figures do not bear that out."
+    if record.get("scope") == "head":
+        reason = reason.replace("this edge", "this head")
+    box = {"confirmed": st.success, "local": st.warning, "weak": st.info}[judged["verdict"]]
+    box(
+        f"**{judged['verdict'].title()}.** {sentence(reason)} This holds for these prompts only: "
+        f"{sentence(describe_experiment(record))}."
+    )
+
+
+def _own_cutoffs(record: Record) -> Cutoffs:
+    try:
+        return Cutoffs(**record.get("cutoffs", {}))
+    except (TypeError, InputError):
+        return Cutoffs()
+
+
+def show_figures(result: Verification, edge: Edge, share: float | None) -> None:
+    """Those that this kind of reader has."""
     table = result.frame().set_index("quantity")
 
     def show(
@@ -28,20 +51,20 @@ def show_verdict(result: Verification, edge: Edge, share: float) -> None:
         before = f"; was {table['mean'][was]:.3f} {errors[was]}" if was else ""
         column.caption((errors[name] + before).removeprefix("; "))
 
-    name = _main_behaviour(result)
+    figures = [("Task metric", "metric_ablated", "metric_clean")]
+    if name := _main_behaviour(result):
+        label = f"{name.replace('_', '-').capitalize()} score"
+        figures.append((label, f"{name}_ablated", f"{name}_clean"))
+        figures.append(("Pattern change", "pattern_change", ""))
+    figures.append(("Output change", "output_change", ""))
     columns = st.columns(5)
-    show(columns[0], "Task metric", "metric_ablated", "metric_clean")
-    show(
-        columns[1],
-        f"{name.replace('_', '-').capitalize()} score",
-        f"{name}_ablated",
-        f"{name}_clean",
-    )
-    show(columns[2], "Pattern change", "pattern_change")
-    show(columns[3], "Output change", "output_change")
-    part = "output" if edge.kind == "V" else "scores"
-    columns[4].metric(f"Share of the {part}", f"{share:.0%}")
-    columns[4].caption("by decomposition")
+    for column, figure in zip(columns, figures, strict=False):
+        show(column, *figure)
+    if share is not None:
+        columns[4].metric(
+            f"Share of the {'output' if edge.kind == 'V' else 'scores'}", f"{share:.0%}"
+        )
+        columns[4].caption("by decomposition")
 
 
 def show_patterns(result: Verification) -> None:
@@ -83,11 +106,11 @@ def show_each_head(table: pd.DataFrame, result: Verification, edge: Edge) -> Non
     st.caption(f"White is the score with nothing ablated, {clean:.3f}.")
 
 
-def _main_behaviour(result: Verification) -> str:
+def _main_behaviour(result: Verification) -> str | None:
     """The reader's strongest. Attending to the first token is most heads' rest, so it is last."""
     scores = {
         name: float(result.per_prompt[f"{name}_clean"].mean())
         for name in BEHAVIOURS
         if f"{name}_clean" in result.per_prompt and name != "first_token"
     }
-    return max(scores, key=scores.__getitem__)
+    return max(scores, key=scores.__getitem__, default=None)

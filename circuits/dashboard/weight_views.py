@@ -52,11 +52,17 @@ def show_token_circuit(model: Model, *arguments: Any, **options: Any) -> None:
     display.show_chart(circuit.chart(), "circuit", explaining.long_form(circuit.sample()))
     st.subheader("One token's row", anchor=False)
     token = _pick_word(circuit)
-    with frame.show_errors():
+    with frame.section():
         table = circuit.top_tokens(token)
-        display.show_table(table.assign(token=table["token"].map(style.token_label)), "tokens")
-    lines = "circuit.frame()", f"circuit.top_tokens({token!r})", "circuits.chart(circuit)"
-    display.show_code(f"circuit = {code}", *lines)
+        display.show_table(
+            table.assign(token=table["token"].map(style.token_label)), "tokens", table
+        )
+    display.show_code(
+        f"circuit = {code}",
+        "print(circuit.top1, circuit.top5, circuit.copying)",
+        table=f"circuit.top_tokens({token!r})",
+        chart="circuits.chart(circuit)",
+    )
 
 
 def _pick_word(circuit: TokenCircuit) -> str | int:
@@ -81,10 +87,17 @@ def show_paths(model: Model, reader: Node, writer: Node | None = None) -> None:
         f"weights alone (unrelated heads score about {1 / model.arch.d_model:.4f}); `direct` is "
         "that of the edge which skips the middle head. Verify a path's two edges next."
     )
+    if reader.layer - (writer.layer if writer else 0) < 2:
+        st.info(
+            f"No layer lies between {writer or 'the first layer'} and {reader}, so no third head "
+            "can join them. Choose a reader at least two layers after the writer."
+        )
+        return
     heads = [str(head) for head in (reader, writer) if head is not None]
     button = explaining.if_slow("Rank the paths", model, 256)
     paths, code = explaining.run(rank_paths, model, *heads, button=button)
     kind = address.choose(st.radio, "Into its", "path_kind", ["any input", *"QKV"], horizontal=True)
     table = paths.frame()
     display.show_table(table if kind == "any input" else table[table["kind"] == kind], "paths")
-    display.show_code(f"{code}.frame()")
+    only = "" if kind == "any input" else f".query(\"kind == '{kind}'\")"
+    display.show_code(f"paths = {code}", table=f"paths.frame(){only}")

@@ -16,6 +16,7 @@ import networkx as nx
 from circuits.core.errors import InputError
 from circuits.core.parts import KINDS, all_heads, node_fields, node_order
 from circuits.core.version import __version__
+from circuits.graph.experiments import add_verification as add_verification
 from circuits.graph.selection import Kept, Selection
 from circuits.scores.table import Cell, PerEdge
 
@@ -23,8 +24,6 @@ FORMAT, VERSION = "head-circuits", 1
 Graph: TypeAlias = nx.MultiDiGraph
 Key = tuple[str, str, str]
 Record = dict[str, Any]
-
-_SAME_EXPERIMENT = ("task", "task_digest", "ablation", "scope")
 
 
 class EdgeValues(Protocol):
@@ -63,17 +62,6 @@ def graph_of(values: EdgeValues, kept: Kept, selection: Selection) -> Graph:
     keys = [(names[writer], names[reader], KINDS[kind]) for writer, reader, kind in cells]
     record = values.record() | {"selection": selection.record()}
     return new_graph(record, zip(keys, values.edge_records(cells), strict=True))
-
-
-def add_verification(data: Record, record: Record) -> None:
-    """Replaces the same experiment's record, unless that was exact and this is an estimate."""
-    kept = []
-    for old in data.get("verifications", []):
-        if any(old.get(name) != record.get(name) for name in _SAME_EXPERIMENT):
-            kept.append(old)
-        elif old.get("exact", True) and not record.get("exact", True):
-            return
-    data["verifications"] = [*kept, copy.deepcopy(record)]
 
 
 def check_same_model(graph: Graph, name: str, fingerprint: str) -> None:

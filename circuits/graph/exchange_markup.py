@@ -13,7 +13,8 @@ from networkx.readwrite.graphml import GraphMLWriter
 
 from circuits.core.parts import node_order
 from circuits.graph.build import Graph, Key, Record
-from circuits.graph.queries import latest_verification, strength
+from circuits.graph.experiments import choose_experiment, verification_in
+from circuits.graph.queries import strength
 
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _NETWORKX_OWN = ("id", "node_default", "edge_default")  # graph attributes that its writer acts on
@@ -72,11 +73,11 @@ def _nodes(graph: Graph) -> Iterator[tuple[str, Record]]:
 
 
 def _edges(graph: Graph) -> Iterator[tuple[Key, Record]]:
-    """In a fixed order. The verdict of the latest verification becomes an attribute of its own."""
-    rank = {name: node_order(name) for name in graph}
+    """In a fixed order. The verdict in the graph's main experiment gets its own attribute."""
+    rank, experiment = {name: node_order(name) for name in graph}, choose_experiment(graph)
     for key in sorted(graph.edges(keys=True), key=lambda k: (rank[k[0]], rank[k[1]], k[2])):
         data = graph.edges[key]
-        verdict = (latest_verification(data) or {}).get("verdict")
+        verdict = (verification_in(data, experiment) or {}).get("verdict")
         yield key, _flat({"verdict": verdict} | data | {"kind": key[2]})
 
 

@@ -20,8 +20,8 @@ MAX_DEPTH = 32
 _KEYS = ("Q", "K", "V", INTO)
 
 
-def graph_bytes(graph: Graph) -> bytes:
-    """One node or edge a line. Refuses a graph that could not be read back."""
+def graph_bytes(graph: Graph, check: bool = True) -> bytes:
+    """One node or edge a line. With `check`, refuses a graph that could not be read back."""
     if not isinstance(graph, nx.MultiDiGraph):
         raise InputError(f"A {type(graph).__name__} is not a graph. Give one from build_graph.")
     encode = json.JSONEncoder(allow_nan=False, sort_keys=True, default=_plain).encode
@@ -45,7 +45,8 @@ def graph_bytes(graph: Graph) -> bytes:
             "or logits; its keys Q, K, V or in; and its attributes text, finite numbers or lists."
         ) from None
     data = text.encode()
-    _check("The graph", parse_json("The graph", data))
+    if check:
+        _check("The graph", parse_json("The graph", data))
     return data
 
 

@@ -10,6 +10,7 @@ import pandas as pd
 
 from circuits.core.parts import is_head, node_order
 from circuits.graph.build import Graph, Key, Record
+from circuits.graph.experiments import ExperimentKey, choose_experiment, verification_in
 
 Folding = Literal["role", "layer"]
 
@@ -29,13 +30,6 @@ def strength(data: Record) -> float:
     return abs(float(next(sizes, 0.0)))
 
 
-def latest_verification(data: Record) -> Record | None:
-    """The one that gives an edge its verdict: of the edge alone, and exact if there is one."""
-    records = [r for r in data.get("verifications", []) if r.get("scope", "edge") == "edge"]
-    exact = [record for record in records if record.get("exact", True)]
-    return (exact or records or [None])[-1]
-
-
 def members(name: str, data: Record) -> list[str]:
     """The nodes that a drawn node stands for, the earliest first."""
     return data["merged"].members if isinstance(data.get("merged"), Merged) else [name]
@@ -45,19 +39,27 @@ def edge_name(key: Key) -> str:
     return ":".join(key)
 
 
-def edge_table(graph: Graph) -> pd.DataFrame:
-    """A row for each edge, the strongest first, with its latest verdict."""
+def edge_table(graph: Graph, experiment: ExperimentKey | None = None) -> pd.DataFrame:
+    """A row for each edge, the strongest first, with its verdict in one experiment.
+
+    By default that is the experiment which is the newest on most edges.
+    """
+    experiment = experiment or choose_experiment(graph)
+    own = ["score", "excess", "z", *(["effect"] * has_own_effects(graph, experiment)), "note"]
+    tested = ("verdict", "effect", "output_change", "exact", "task", "ablation")
     rows = []
     for *key, data in graph.edges(keys=True, data=True):
-        latest = latest_verification(data) or {}
+        record = verification_in(data, experiment) or {}
         row = dict(zip(("writer", "reader", "kind"), key, strict=True), strength=strength(data))
-        row |= {
-            name: data[name] for name in ("score", "excess", "z", "effect", "note") if name in data
-        }
-        shown = ("verdict", "effect", "output_change", "exact", "task", "ablation")
-        rows.append(row | {name: latest[name] for name in shown if name in latest})
+        row |= {name: data[name] for name in own if name in data}
+        rows.append(row | {name: record[name] for name in tested if name in record})
     table = pd.DataFrame(rows, columns=None if rows else ["writer", "reader", "kind", "strength"])
     return table.sort_values("strength", ascending=False, kind="stable", ignore_index=True)
+
+
+def has_own_effects(graph: Graph, experiment: ExperimentKey | None) -> bool:
+    """False if the `effect` on the graph's edges was measured in another experiment."""
+    return experiment is None or ExperimentKey.of(graph.graph) == experiment
 
 
 def subgraph(graph: Graph, keys: Iterable[Key]) -> Graph:

@@ -12,8 +12,7 @@ import pandas as pd
 from circuits.charts import style
 from circuits.charts.comparison import comparison_chart
 from circuits.charts.export import chart_bytes
-from circuits.charts.figures import graph_chart
-from circuits.charts.network import Drawing
+from circuits.charts.network import Drawing, network_chart
 from circuits.core.errors import InputError, check_choice, check_count
 from circuits.core.files import PathLike, write_file
 from circuits.core.parts import is_head
@@ -22,6 +21,7 @@ from circuits.graph.build import FORMAT, Graph, Key, check_same_model
 from circuits.graph.drawing import MAX_DRAWN, drawing
 from circuits.graph.exchange import eap_bytes
 from circuits.graph.exchange_markup import dot_bytes, graphml_bytes
+from circuits.graph.experiments import choose_experiment
 from circuits.graph.files import graph_bytes
 from circuits.graph.queries import edge_name
 from circuits.graph.verbs import load_graph
@@ -38,11 +38,18 @@ SUFFIXES = {
     ".html": "html",
     ".htm": "html",
 }
+
+
+def _html_bytes(graph: Graph) -> bytes:
+    tables = Drawing(**drawing(graph, experiment=choose_experiment(graph)))
+    return chart_bytes(network_chart(tables, zoom=True), "html")
+
+
 _WRITERS: dict[str, Callable[[Graph], bytes]] = {
     "eap": eap_bytes,
     "graphml": graphml_bytes,
     "dot": lambda graph: dot_bytes(graph, style.KIND_COLOURS),
-    "html": lambda graph: chart_bytes(graph_chart(graph).interactive(), "html"),
+    "html": _html_bytes,
     FORMAT: graph_bytes,
 }
 

@@ -4,10 +4,10 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from circuits.dashboard.store import CancelledError, Store
 
 import circuits
 from circuits.dashboard import work
-from circuits.dashboard.store import CancelledError, Store
 from circuits.dashboard.text import sentence
 from circuits.graph.build import new_graph
 

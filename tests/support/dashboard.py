@@ -6,7 +6,7 @@ import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
-from urllib.parse import urlencode
+from urllib.parse import parse_qsl, urlencode, urlparse
 
 ROOT = Path(__file__).parents[2]
 PATIENCE_MS = 60_000
@@ -37,9 +37,11 @@ def serve(log, command=(sys.executable, "-m", "streamlit", "run", "app.py"), fol
 
 
 class Tab:
-    def __init__(self, browser, url, height=1000, theme="light"):
+    def __init__(self, browser, url, height=1000, theme="light", width=1280):
         self.url, self.console = url, []
-        self.page = browser.new_page(viewport={"width": 1280, "height": height}, color_scheme=theme)
+        self.page = browser.new_page(
+            viewport={"width": width, "height": height}, color_scheme=theme
+        )
         self.page.set_default_timeout(PATIENCE_MS)
         self.page.on("console", self._heard)
         self.page.on("pageerror", lambda error: self.console.append(str(error)))
@@ -54,17 +56,51 @@ class Tab:
         self.page.locator("h1").wait_for()
         return self.settle()
 
-    def settle(self):
-        """Waits until the script has finished, and has not started again."""
-        for _ in range(2):
-            self.page.wait_for_timeout(250)
-            self.page.locator('[data-test-script-state="notRunning"]').wait_for()
+    def settle(self, jobs=True):
+        """Waits until the script has finished and not started again, nor waits for any job."""
+        self.page.evaluate(_SETTLED, [jobs, PATIENCE_MS])
         assert not self.page.locator('[data-testid="stException"]').all_inner_texts()
         return self
 
-    def press(self, label):
+    def press(self, label, jobs=True):
         self.page.get_by_role("button", name=label).first.click()
+        return self.settle(jobs)
+
+    def reload(self):
+        self.page.reload()
+        self.page.locator("h1").wait_for()
         return self.settle()
+
+    def back(self):
+        self.page.evaluate("history.back()")
+        return self.settle()
+
+    def upload(self, name, content, index=0):
+        file = {"name": name, "mimeType": "application/octet-stream", "buffer": content}
+        with self.page.expect_response(lambda response: "upload_file" in response.url):
+            self.page.locator("input[type=file]").nth(index).set_input_files(file)
+        return self.settle()
+
+    def write(self, label, text):
+        """Replaces the text of a text area."""
+        box = self.page.get_by_label(label)
+        box.fill(text)
+        box.press("Control+Enter")
+        return self.settle()
+
+    def choices(self):
+        return dict(parse_qsl(urlparse(self.page.url).query))
+
+    def path(self):
+        return urlparse(self.page.url).path
+
+    def edges(self):
+        """The names of those that are drawn."""
+        self.page.locator(".stVegaLiteChart svg").first.wait_for()
+        return set(self.page.evaluate(EDGE_NAMES))
+
+    def sidebar(self):
+        return self.page.get_by_test_id("stSidebar").inner_text()
 
     def follow(self, label):
         self.page.get_by_role("link", name=label).first.click()
@@ -80,7 +116,7 @@ class Tab:
         return self.settle()
 
     def mark(self, name):
-        return self.page.locator(f'path[aria-label="{name}"]').first
+        return self.page.locator(f':is(path, line)[aria-label="{name}"]').first
 
     def click_mark(self, name):
         """A real mouse click on the chart, where this mark is the topmost."""
@@ -89,6 +125,11 @@ class Tab:
         mark.evaluate("mark => mark.scrollIntoView({block: 'center'})")
         self.page.mouse.click(*mark.evaluate(_CLICKABLE_POINT))
         return self.settle()
+
+    def tooltip(self, name):
+        """What pointing at the mark itself shows."""
+        self.page.mouse.move(*self.mark(name).evaluate(_CLICKABLE_POINT), steps=2)
+        return self.page.locator("#vg-tooltip-element.visible").inner_text()
 
     def download(self, label):
         with self.page.expect_download() as started:
@@ -105,6 +146,22 @@ class Tab:
         """Shows as much of the page as the tab is high."""
         self.page.screenshot(path=path)
 
+
+EDGE_NAMES = """[...document.querySelectorAll(".stVegaLiteChart :is(path, line)[aria-label]")]
+    .map(mark => mark.getAttribute("aria-label"))
+    .filter(name => /^[\\w ]+:[\\w ]+:(Q|K|V|in)$/.test(name))"""
+
+_SETTLED = """async ([jobs, patience]) => {
+    const busy = () =>
+        !document.querySelector('[data-test-script-state="notRunning"]')
+        || document.querySelector('[data-testid="stSkeleton"]')
+        || (jobs && document.querySelector('[class*="st-key-awaited_"]'));
+    const start = performance.now();
+    for (let quiet = 0; quiet < 12; quiet = busy() ? 0 : quiet + 1) {
+        if (performance.now() - start > patience) throw Error("The page did not settle.");
+        await new Promise(resolve => setTimeout(resolve, 25));
+    }
+}"""
 
 _CLICKABLE_POINT = """mark => {
     const box = mark.getBoundingClientRect();

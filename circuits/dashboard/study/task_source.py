@@ -1,0 +1,239 @@
+"""A task as the user gave it: a built-in name, typed text, a table or a file, with its options.
+
+It holds no tokens, so it outlives a change of model.
+"""
+
+import base64
+import hashlib
+import json
+import tempfile
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import circuits
+from circuits.core.errors import InputError
+from circuits.dashboard.study.study import Choices, Study
+from circuits.tasks.registry import DEFAULT_TASK, METRICS, TASKS
+
+if TYPE_CHECKING:
+    from circuits.models.model import Model
+    from circuits.tasks.task import Task
+
+OWN_KINDS = {"typed": "My own text", "table": "My own table", "file": "My own file"}
+UNUSED = "(none)"  # as a role's column
+MAX_SEED = 2**31
+
+_SWITCHES = ("chat", "verbatim")
+_NAMED_OPTIONS = ("n_prompts", "seed", "bos", "metric", "columns", *_SWITCHES)
+_CAPITALS = [
+    *(("Paris", "France"), ("Rome", "Italy"), ("Madrid", "Spain"), ("Berlin", "Germany")),
+    *(("Tokyo", "Japan"), ("Moscow", "Russia")),
+]
+
+
+def is_task_choice(name: str) -> bool:
+    prefixes = ("task_", "prompts_", "column_")
+    return name in ("task", "bos", "metric", *_SWITCHES) or name.startswith(prefixes)
+
+
+@dataclass(frozen=True)
+class TaskSource:
+    """`content` is the text, the rows as JSON, or the file's name, a NUL and its bytes.
+
+    It is None for a built-in task, and where the user has given nothing yet. `options` are any of
+    `make_task`'s, as JSON values.
+    """
+
+    kind: str = DEFAULT_TASK  # a built-in task's name, or one of `OWN_KINDS`
+    content: bytes | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def of(cls, study: Study, choices: Mapping[str, str]) -> "TaskSource":
+        """What an address stands for. A value that makes no sense is left at its default."""
+        kind = kind_of(choices)
+        options: dict[str, Any] = {"bos": False} if choices.get("bos") == "False" else {}
+        if kind in TASKS:
+            count = _whole(choices.get(f"prompts_{kind}"), 1, TASKS[kind].most)
+            options |= {"n_prompts": count} if count else {}
+            seed = _whole(choices.get("task_seed"), 0, MAX_SEED)
+            options |= {"seed": seed} if seed else {}
+        else:
+            options |= {"metric": choices["metric"]} if choices.get("metric") in METRICS else {}
+            options |= {name: True for name in _SWITCHES if choices.get(name) == "True"}
+        columns = {
+            name.removeprefix("column_"): None if column == UNUSED else column
+            for name, column in choices.items()
+            if name.startswith("column_") and kind == "file"
+        }
+        options |= {"columns": columns} if columns else {}
+        options |= _json(study.input(choices, "task_options") or b"{}", dict)
+        return cls(
+            kind, study.input(choices, f"task_{kind}") if kind not in TASKS else None, options
+        )
+
+    def choices(self, study: Study) -> Choices:
+        """The reverse of `of`. Options without a parameter of their own are kept as one input."""
+        names = {"n_prompts": f"prompts_{self.kind}", "seed": "task_seed"}
+        named = {name: value for name, value in self.options.items() if name in _NAMED_OPTIONS}
+        columns = named.pop("columns", {})
+        choices = {"task": self.kind} | {names.get(n, n): str(v) for n, v in named.items()}
+        choices |= {f"column_{role}": column or UNUSED for role, column in columns.items()}
+        if self.content is not None:
+            choices[f"task_{self.kind}"] = study.keep_input(self.content)
+        if others := {n: v for n, v in self.options.items() if n not in _NAMED_OPTIONS}:
+            choices["task_options"] = study.keep_input(json.dumps(others, sort_keys=True).encode())
+        return choices
+
+    @property
+    def key(self) -> tuple[str, ...]:
+        """For the key of a job."""
+        content = "" if self.content is None else hashlib.sha256(self.content).hexdigest()
+        return self.kind, content, json.dumps(self.options, sort_keys=True)
+
+    @property
+    def file(self) -> tuple[str, bytes]:
+        """An uploaded file's name, without any folder, and its bytes."""
+        name, _, data = (self.content or b"").partition(b"\0")
+        plain = name.decode(errors="replace").replace("\\", "/").rpartition("/")[2][-60:]
+        return (plain if plain.strip(".") else "prompts"), data
+
+    @property
+    def prompts(self) -> list[Any]:
+        """Typed lines, or a table's rows."""
+        if self.kind == "typed":
+            return (self.content or b"").decode(errors="replace").split("\n")
+        return _json(self.content or b"[]", list)
+
+    def describe(self) -> str:
+        """A few words by which the user knows it."""
+        if self.kind in TASKS:
+            return self.kind
+        if self.content is None:
+            return "no file yet" if self.kind == "file" else "the example prompts"
+        if self.kind == "file":
+            return self.file[0]
+        texts = (row.get("clean", "") if isinstance(row, dict) else row for row in self.prompts)
+        first = " ".join(next((str(text) for text in texts if text), "").split())
+        return f"“{first[:28]}{'…' * (len(first) > 28)}”"
+
+    def or_example(self, model: "Model") -> "TaskSource":
+        """Prompts that this model can read, where the user has typed none."""
+        from circuits.tasks.prose import task_texts
+
+        if self.content is not None or self.kind not in ("typed", "table"):
+            return self
+        texts = [] if model.vocabulary.tokenizer is None else task_texts(model)[:2]
+        if self.kind == "typed":
+            return replace(self, content="\n".join(texts).encode())
+        rows = [{"clean": text} for text in texts] if model.own_text else _example_rows()
+        return replace(self, content=json.dumps(rows).encode())
+
+    def make(self, model: "Model") -> "Task":
+        if self.kind != "file":
+            given = self.kind if self.kind in TASKS else self.or_example(model).prompts
+            return circuits.make_task(model, given, **self.options)
+        if self.content is None:
+            raise InputError("The task is your own file, and there is none yet. Upload one.")
+        with tempfile.TemporaryDirectory() as folder:
+            (path := Path(folder) / self.file[0]).write_bytes(self.file[1])
+            return circuits.make_task(model, path, **self.options)
+
+    def code(self, model: "Model") -> str:
+        """The line of Python that makes it."""
+        given: object = self.kind
+        if self.kind in OWN_KINDS:
+            given = f"./{self.file[0]}" if self.kind == "file" else self.or_example(model).prompts
+        options = "".join(f", {name}={value!r}" for name, value in self.options.items())
+        return f"task = circuits.make_task(model, {given!r}{options})"
+
+    def record(self) -> dict[str, Any]:
+        """The user's own task, as a graph file carries it."""
+        if self.kind != "file":
+            return {"prompts": self.prompts, "options": dict(self.options)}
+        name, data = self.file
+        encoded = base64.b64encode(data).decode()
+        return {"file": name, "base64": encoded, "options": dict(self.options)}
+
+    @classmethod
+    def from_record(cls, record: Any) -> "TaskSource | None":
+        """None if it is not what `record` writes."""
+        try:
+            options = dict(record["options"])
+            dict(options.get("columns", {}))
+            if "file" in record:
+                data = base64.b64decode(record["base64"], validate=True)
+                return cls("file", record["file"].encode() + b"\0" + data, options)
+            if all(isinstance(line, str) for line in record["prompts"]):
+                return cls("typed", "\n".join(record["prompts"]).encode(), options)
+            return cls("table", json.dumps(list(map(dict, record["prompts"]))).encode(), options)
+        except (KeyError, TypeError, ValueError, AttributeError):
+            return None
+
+
+def kind_of(choices: Mapping[str, str]) -> str:
+    return choices["task"] if choices.get("task") in (*TASKS, *OWN_KINDS) else DEFAULT_TASK
+
+
+def register(study: Study, source: TaskSource, digest: str, name: str | None = None) -> str:
+    """Keeps the prompts behind a task's digest. Returns the name for its verdicts.
+
+    Typed prompts get a number, so that a file shared without them gives away none of their words.
+    """
+    if source.kind in TASKS:
+        return source.kind
+    choices = source.choices(study)
+    with study.editing() as index:
+        known = index["tasks"]
+        if digest not in known:
+            same = (task["name"] for task in known.values() if task["choices"] == choices)
+            name = next(same, None) or _unused_name(source, name, known)
+            known[digest] = {"name": name, "choices": choices}
+        return known[digest]["name"]
+
+
+def choices_behind(study: Study, record: Mapping[str, Any]) -> Choices | None:
+    """The task that a verification ran on. None if its prompts are not in the study."""
+    if known := study.index["tasks"].get(record.get("task_digest")):
+        return known["choices"]
+    if (name := record.get("task")) not in TASKS:
+        return None
+    defaults = {"n_prompts": TASKS[name].n_prompts, "seed": 0, "bos": True}
+    used = {"n_prompts": record.get("n_prompts"), "seed": record.get("seed")}
+    used["bos"] = record.get("start_token")
+    options = {key: value for key, value in used.items() if value not in (None, defaults[key])}
+    return TaskSource(name, None, options).choices(study)
+
+
+def _unused_name(source: TaskSource, wanted: str | None, known: Mapping[str, Any]) -> str:
+    stem = {"typed": "own text", "table": "own table"}.get(source.kind) or source.file[0]
+    first = [wanted] if wanted else [stem] if source.kind == "file" else []
+    numbered = (f"{stem} {n}" for n in range(1 + (source.kind == "file"), len(known) + 3))
+    taken = {task["name"] for task in known.values()}
+    return next(name for name in (*first, *numbered) if name not in taken)
+
+
+def _example_rows() -> list[dict[str, str]]:
+    prompt = "The city of {} is the capital of".format
+    return [
+        {"clean": prompt(city), "corrupt": prompt(other), "answer": country, "wrong": rival}
+        for (city, country), (other, rival) in zip(_CAPITALS, _CAPITALS[::-1], strict=True)
+    ]
+
+
+def _whole(text: str | None, least: int, most: int) -> int | None:
+    try:
+        return min(most, max(least, int(text or "")))
+    except ValueError:
+        return None
+
+
+def _json(data: bytes, expected: type) -> Any:
+    try:
+        if isinstance(value := json.loads(data), expected):
+            return value
+    except (ValueError, RecursionError):
+        pass
+    raise InputError("This link's task is damaged. Choose the task again.")
