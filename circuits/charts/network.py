@@ -2,7 +2,6 @@
 
 import textwrap
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import altair as alt
@@ -12,16 +11,16 @@ from circuits.charts import style
 from circuits.graph.layout import GRID_ROOM, LINE_ROOM
 
 WIDTH, COLUMN_WIDTH, BOX_HEIGHT = 940, 64, 20  # a deep model's figure grows wider
-_GRID_HEIGHT = 640
+_GRID_HEIGHT, _ROOMY_HEIGHT = 600, 460
 _ROOMY_COLUMNS = 14  # more than these are cramped in a page, so the drawing zooms
 _WIDE_TARGETS = 600  # up to this many edges, each can be clicked from a few pixels away
 _BOX = 0.72  # a node's width, as a share of its column's
 _KIND_OFFSETS = {"Q": -5, "K": 0, "V": 5, "in": 0}
 _LOOKS: dict[str, tuple[str, list[float], float]] = {  # the legend's words, dashes and opacity
     "helps": ("confirmed: helps the task", [1, 0], 0.95),
-    "harms": ("confirmed: harms the task", [7, 3], 0.95),
-    "local": ("local: only the reader changes", [3, 3], 0.6),
-    "weak": ("weak: nothing changes", [1.5, 4], 0.7),
+    "harms": ("confirmed: harms the task", [10, 4], 0.95),
+    "local": ("local: only the reader changes", [2, 3], 0.6),
+    "weak": ("weak: nothing changes", [1.2, 5], 0.9),
     "untested": ("untested", [1, 0], 0.3),
 }
 _ROLE_FILLS = {
@@ -31,6 +30,13 @@ _ROLE_FILLS = {
     "current-token": "#C5DFF5",
 }
 _PLAIN_FILL, _INK, _MUTED = "#F3F4F6", "#111827", "#808792"
+_HALO: dict[str, Any] = {
+    "stroke": style.PURPLE,
+    "strokeWidth": 8,
+    "cursor": "pointer",
+    "aria": False,
+}
+_PICKED = f"(isValid({style.PICK}.id) ? {style.PICK}.id[0] : '')"
 _COLUMN = "(scale('x', 1) - scale('x', 0))"  # in pixels, at the present zoom
 _ROW = f"(scale('y', {GRID_ROOM}) - scale('y', 0))"
 
@@ -40,7 +46,7 @@ class Drawing:
     """Tables of what to draw, from `graph.drawing.drawing`. Heights are in pixels."""
 
     nodes: pd.DataFrame  # id, column, y, short, caption, role, pinned, and tooltip columns
-    edges: pd.DataFrame  # id, kind, strength, look, route, and tooltip columns
+    edges: pd.DataFrame  # id, kind, strength, look, pinned, route, and tooltip columns
     columns: list[str]  # the layer that each holds
     height: float
     routed: bool  # or else on a grid, with straight edges
@@ -71,17 +77,21 @@ def network_chart(
         ticks=False,
     )
     x = alt.X("x:Q", scale=alt.Scale(domain=[-0.6, count - 0.4], nice=False), axis=layers_axis)
-    y = alt.Y("y:Q", scale=alt.Scale(domain=[drawing.height + 4, -4], nice=False), axis=None)
+    y = alt.Y(
+        "y:Q", scale=alt.Scale(domain=[drawing.height + 4, -4], nice=False), axis=None, stack=None
+    )
     on_mark = "click[event.item && event.item.datum && event.item.datum.id]"
     pick = alt.selection_point(
-        name=style.PICK, fields=["id"], toggle=False, on=on_mark, clear=False, empty=False
+        name=style.PICK, fields=["id"], toggle=False, on=on_mark, clear=False
     )
-    layers = _edge_layers(drawing, x, y, colour, pick) if len(drawing.edges) else []
-    box, *words = _node_layers(drawing.nodes, x, y, pick)
+    layers = _edge_layers(drawing, x, y, colour) if len(drawing.edges) else []
+    box, *words = _node_layers(drawing, x, y)
     box = box.add_params(pick)
     if zoom or drawing.zooms:
         box = box.add_params(alt.selection_interval(name="zoom", bind="scales"))
-    height = drawing.height + 8 if drawing.routed else min(drawing.height, _GRID_HEIGHT)
+    height = min(drawing.height, _GRID_HEIGHT)
+    if drawing.routed:  # a low drawing has room to spread out
+        height = max(drawing.height + 8, min(1.45 * drawing.height, _ROOMY_HEIGHT))
     chart = alt.layer(*layers, box, *words).properties(
         width=min(max(WIDTH, COLUMN_WIDTH * count), 4000),
         height=max(60, round(height)),
@@ -90,7 +100,12 @@ def network_chart(
     if drawing.title:
         chart = chart.properties(title=_title(*drawing.title))
     return chart.configure_view(stroke=None).configure_legend(
-        orient="bottom", direction="vertical", labelFontSize=11, titleFontSize=11, labelLimit=200
+        orient="bottom",
+        direction="vertical",
+        labelFontSize=11,
+        titleFontSize=11,
+        labelLimit=200,
+        offset=10,
     )
 
 
@@ -103,39 +118,52 @@ def _title(heading: str, notes: str) -> alt.Title:
 
 
 def _edge_layers(
-    drawing: Drawing, x: alt.X, y: alt.Y, colour: alt.Color | None, pick: alt.Parameter
+    drawing: Drawing, x: alt.X, y: alt.Y, colour: alt.Color | None
 ) -> list[style.Chart]:
-    """Confirmed edges lie on top, and among equals the strongest."""
+    """Pinned and confirmed edges lie on top, and among equals the strongest."""
     edges = drawing.edges.assign(evident=drawing.edges["look"].isin(["helps", "harms"]))
-    edges = edges.sort_values(["evident", "strength"], kind="stable").drop(columns="evident")
-    hidden = ("id", "route", "strength", "look")
+    edges = edges.sort_values(["pinned", "evident", "strength"], kind="stable").drop(
+        columns="evident"
+    )
+    hidden = ("id", "route", "strength", "look", "pinned")
     tooltip = [alt.Tooltip("id:N", title="edge")]
     tooltip += [alt.Tooltip(f"{name}:N") for name in edges.columns if name not in hidden]
-    base = (_curves if drawing.routed else _rules)(_legible(edges))
-    base = base.encode(x=x, y=y, tooltip=tooltip)
-    mark = partial(base.mark_line, interpolate="monotone") if drawing.routed else base.mark_rule
+    base = (_curves if drawing.routed else _rules)(_legible(edges)).encode(x=x, y=y)
     kinds = [kind for kind in style.KIND_COLOURS if kind != "in" or (edges["kind"] == kind).any()]
-    lines = mark(cursor="pointer").encode(
-        color=colour or alt.Color("kind:N", scale=style.kind_scale(kinds), title="Reader's input"),
-        description="id:N",
+    look = {
+        "color": colour
+        or alt.Color("kind:N", scale=style.kind_scale(kinds), title="Reader's input"),
+        "description": "id:N",
         **_evidence(drawing),
+    }
+    glow = alt.value(alt.expr(f"datum.id == {_PICKED} ? 0.55 : datum.pinned ? 0.3 : 0.001"))
+    if drawing.routed:
+        # A line shows its tooltip only near one of its points. An area shows it all along.
+        lines = base.mark_line(interpolate="monotone").encode(order="step:Q", **look)
+        halo = base.mark_area(interpolate="monotone", orient="vertical", fillOpacity=0, **_HALO)
+        return [lines, halo.encode(y2="y:Q", opacity=glow, tooltip=tooltip)]
+    lines = base.mark_rule(cursor="pointer").encode(tooltip=tooltip, **look)
+    halo = base.mark_rule(**_HALO).encode(opacity=glow, tooltip=tooltip)
+    at_head = base.transform_filter(f"indexof(split(datum.id, ':'), {_PICKED}) >= 0").mark_rule(
+        stroke=style.PURPLE, strokeWidth=2, aria=False, cursor="pointer"
     )
-    halo = mark(cursor="pointer", strokeWidth=11, color=style.PURPLE, aria=False)
     if len(edges) > _WIDE_TARGETS:
-        return [lines, halo.transform_filter(pick).encode(opacity=alt.value(0.6))]
-    glow = alt.when(pick).then(alt.value(0.5)).otherwise(alt.value(0.001))
-    return [halo.encode(opacity=glow), lines]
+        halo = halo.transform_filter(f"datum.pinned || datum.id == {_PICKED}")
+        return [lines, at_head.encode(tooltip=tooltip), halo.encode(opacity=alt.value(0.8))]
+    return [halo, lines, at_head.encode(tooltip=tooltip)]
 
 
 def _evidence(drawing: Drawing) -> dict[str, Any]:
     """The channels that tell an edge's strength and verdict."""
     looks = [look for look in _LOOKS if (drawing.edges["look"] == look).any()]
     of_effects, tested = drawing.weight == "Size of effect", looks != ["untested"]
-    widths = [1.0, 7.0] if of_effects else [1.3, 4.0] if drawing.routed else [1.0, 3.0]
+    widths = [1.2, 9.0] if of_effects else [1.3, 4.0] if drawing.routed else [1.0, 3.0]
     weight = alt.StrokeWidth(
         "strength:Q",
         scale=alt.Scale(type="sqrt" if of_effects else "linear", range=widths, zero=of_effects),
-        legend=alt.Legend(title=drawing.weight, tickCount=3, symbolStrokeColor=style.GREY),
+        legend=alt.Legend(
+            title=drawing.weight, symbolStrokeColor=style.GREY, symbolSize=200, **_ticks(drawing)
+        ),
     )
     if not tested:
         opacity = 0.9 if drawing.routed else max(0.2, min(0.7, 16 / len(drawing.edges) ** 0.5))
@@ -160,6 +188,13 @@ def _evidence(drawing: Drawing) -> dict[str, Any]:
     }
 
 
+def _ticks(drawing: Drawing) -> dict[str, Any]:
+    if drawing.weight != "Size of effect":
+        return {"tickCount": 3}
+    top = float(drawing.edges["strength"].max())
+    return {"values": [float(f"{top / share:.1g}") for share in (50, 7, 1.4)], "format": ".1~g"}
+
+
 def _curves(edges: pd.DataFrame) -> style.Chart:
     """Each edge leaves and enters a box level, so that its curve shows where it is attached.
 
@@ -178,7 +213,7 @@ def _curves(edges: pd.DataFrame) -> style.Chart:
         .transform_calculate(point="split(datum.points, ' ')", step="sequence(length(datum.point))")
         .transform_flatten(["point", "step"])
         .transform_calculate(x="+split(datum.point, ',')[0]", y="+split(datum.point, ',')[1]")
-        .encode(detail="id:N", order="step:Q")
+        .encode(detail="id:N")
     )
 
 
@@ -190,21 +225,26 @@ def _rules(edges: pd.DataFrame) -> style.Chart:
     return chart.encode(x2="x2:Q", y2="y2:Q")
 
 
-def _node_layers(nodes: pd.DataFrame, x: alt.X, y: alt.Y, pick: alt.Parameter) -> list[style.Chart]:
+def _node_layers(drawing: Drawing, x: alt.X, y: alt.Y) -> list[style.Chart]:
     """Boxes and words follow the room that a column has, so they fit at any width or zoom."""
+    nodes = drawing.nodes
     hidden = ("column", "y", "short", "caption", "pinned")
     tooltip = [alt.Tooltip(f"{name}:N") for name in nodes.columns if name not in hidden]
     table = style.rows(_legible(nodes).rename(columns={"column": "x"}))
     base = alt.Chart(table).encode(x=x, y=y, tooltip=tooltip)
     height = f"min({BOX_HEIGHT}, 0.75 * {_ROW})"
-    marked = alt.when(pick).then(alt.value(style.PURPLE))
+    marked = alt.when(f"datum.pinned || datum.id == {_PICKED}")
     box = base.mark_rect(
         width=alt.ExprRef(f"min(60, {_BOX} * {_COLUMN})"),
         height=alt.ExprRef(height),
-        strokeWidth=alt.ExprRef("datum.pinned ? 2.5 : 1.2"),
         cornerRadius=4,
         cursor="pointer",
-    ).encode(fill=_fill(nodes), stroke=marked.otherwise(alt.value("#6B7280")), description="id:N")
+    ).encode(
+        fill=_fill(nodes),
+        stroke=marked.then(alt.value("#C2418F")).otherwise(alt.value("#6B7280")),
+        strokeWidth=marked.then(alt.value(3)).otherwise(alt.value(1)),
+        description="id:N",
+    )
     roomy = f"{_COLUMN} >= 48"
     name = base.mark_text(
         text=alt.ExprRef(f"{roomy} ? datum.id : datum.short"),
@@ -213,9 +253,11 @@ def _node_layers(nodes: pd.DataFrame, x: alt.X, y: alt.Y, pick: alt.Parameter) -
         cursor="pointer",
         aria=False,
     )
+    # Over a grid's many edges a role is left to the box's colour, until a zoom makes room.
+    least_row = 0 if drawing.routed else f"{GRID_ROOM} * (datum.name ? 0.7 : 1.5)"
     caption = base.mark_text(
         fontSize=alt.ExprRef(f"min(10.5, 0.19 * {_COLUMN})"),
-        opacity=alt.ExprRef(f"{_COLUMN} >= 36 && {_ROW} >= {0.8 * GRID_ROOM} ? 1 : 0"),
+        opacity=alt.ExprRef(f"{_COLUMN} >= 36 && {_ROW} >= {least_row} ? 1 : 0"),
         dy=BOX_HEIGHT / 2 + 2,
         baseline="top",
         lineBreak="\n",
@@ -231,7 +273,9 @@ def _fill(nodes: pd.DataFrame) -> Any:
     if not roles:
         return alt.value(_PLAIN_FILL)
     scale = alt.Scale(domain=roles, range=[_ROLE_FILLS[role] for role in roles])
-    legend = alt.Legend(title="Head's role", symbolType="square", symbolStrokeColor="#6B7280")
+    legend = alt.Legend(
+        title="Head's role", symbolType="square", symbolStrokeWidth=0.6, symbolSize=150
+    )
     known = alt.when(alt.FieldOneOfPredicate(field="role", oneOf=roles))
     return known.then(alt.Fill("role:N", scale=scale, legend=legend)).otherwise(
         alt.value(_PLAIN_FILL)

@@ -57,6 +57,7 @@ def show_network(
             on_pick(mark)
 
     spec, key = chart_spec(chart), f"network_{name}_{held['turn']}"
+    spec["usermeta"] = {"embedOptions": {"renderer": "svg"}}  # so screen readers get its marks
     if key not in st.session_state:  # back from another page
         held["first"] = selected
     for parameter in spec["params"]:

@@ -131,10 +131,11 @@ def _offer_experiments(
         next((label for label, key in labels.items() if key == shown), None),
         lambda label: label in labels and show_experiment(study, held[labels[label]], with_task),
     )
+    title = "Verdicts from" if shown in held else "Other experiments have verdicts"
     if len(labels) <= _MOST_PILLS:
-        st.pills("Verdicts from", sorted(labels), format_func=sentence, **bound)
+        st.pills(title, sorted(labels), format_func=sentence, **bound)
     else:
-        st.selectbox("Verdicts from", sorted(labels), placeholder="Another experiment", **bound)
+        st.selectbox(title, sorted(labels), placeholder="Another experiment", **bound)
 
 
 def offer_verification(graph: Graph, evidence: Evidence) -> None:

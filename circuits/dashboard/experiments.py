@@ -32,7 +32,7 @@ from circuits.tasks.task import Task
 
 RUN_IN_FULL = 150  # the most edges of a graph that `verify_graph` runs in full
 _SWEEP_PASSES, _EDGE_PASSES, _LARGEST = 7, 0.55, 20  # forward passes; and `sweep`'s exact runs
-QUICK_SECONDS = 2.5  # for a forward pass
+QUICK_SECONDS = 5.0  # the longest forward pass that a page runs unasked
 _CUTOFF_LABELS = {
     "effect": "Confirmed: least size of the effect",
     "stderrs": "Confirmed: least standard errors",

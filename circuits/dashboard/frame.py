@@ -42,14 +42,18 @@ _AUTOMATIC = "automatic"
 _STYLE = """<style>
 .stMainBlockContainer {padding: 2rem 1.5rem; max-width: 1800px}
 .stMainBlockContainer h1 {font-size: 2rem; padding: 0.5rem 0 0}
+[data-testid=stHeader] {background: none}
+[data-testid=stHeader], [data-testid=stToolbar] {pointer-events: none}
+[data-testid=stHeader] button {pointer-events: auto}
+[class*=st-key-inspector] [kind=tertiary], .st-key-job_list [kind=tertiary] {min-height: 1.6rem}
 [data-testid=stSidebarHeader] {height: 2rem; margin: 0}
 .stVegaLiteChart {display: block; max-width: 100%; overflow-x: auto}
 @media (max-width: 1180px) {  /* no room beside the drawing: the inspector becomes a sheet below */
-  .st-key-graph_and_inspector {flex-direction: column; align-items: stretch}
+  .st-key-graph_and_inspector {flex-direction: column; align-items: stretch; overflow: visible}
   .st-key-graph_and_inspector > div {width: 100%; flex: none}
   .st-key-graph_and_inspector > div:has(.st-key-inspector_open) {
     position: sticky; bottom: 0; max-height: 42vh; overflow-y: auto; z-index: 10;
-    backdrop-filter: blur(60px)
+    background: Canvas
   }
 }
 </style>"""

@@ -156,7 +156,7 @@ def show_list(link: Callable[[str, dict[str, str], str], None]) -> None:
         st.caption("Running")
         for job in JOBS.active():
             with st.container(gap=None):
-                _show_progress(job, f"{sentence(job.title)}: ")
+                _show_progress(job, job.title)
                 with st.container(horizontal=True):
                     st.button("Stop", f"end_{id(job)}", on_click=stop, args=(job,), type="tertiary")
                     if job.place is not None:
@@ -167,9 +167,11 @@ def show_list(link: Callable[[str, dict[str, str], str], None]) -> None:
             show()
 
 
-def _show_progress(job: Job, heading: str = "") -> None:
-    label = "Stopping…" if job.cancelled.is_set() else sentence(job.label)
-    st.progress(job.done, heading + label)
+def _show_progress(job: Job, title: str | None = None) -> None:
+    words = title or job.label
+    if title and job.waiting:
+        words = f"Waiting: {title}"
+    st.progress(job.done, "Stopping…" if job.cancelled.is_set() else sentence(words))
 
 
 def _offer(key: Hashable, job: Job | None, label: str, preview: Any) -> bool:

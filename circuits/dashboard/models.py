@@ -1,8 +1,8 @@
 """The study's model. Pages that only read weights never load the whole of it."""
 
 import gc
+import math
 from collections.abc import Hashable
-from functools import cache
 from pathlib import Path
 from time import perf_counter
 from typing import NamedTuple
@@ -20,6 +20,7 @@ from circuits.models.model import Model, Weights
 from circuits.models.presets import TOY
 
 _SHARE_OF_PEAK = 0.6  # of a large matrix product's speed, which a forward pass reaches
+_SPEEDS: dict[str, tuple[float, float]] = {}  # by device: when it was measured, and the speed
 
 
 class ModelRequest(NamedTuple):
@@ -39,8 +40,12 @@ class ModelRequest(NamedTuple):
         """From a job: the model that pages use, loaded now if it must be."""
         job = JOBS.find(self)
         if job is None or job.error is not None:
-            job = JOBS.start(self, f"Loading {self.name}", self.read, asked=False, size="model")
+            job = JOBS.start(self, self.title, self.read, asked=False, size="model")
         return job.wait(progress)
+
+    @property
+    def title(self) -> str:
+        return f"Loading {self.name.rstrip('/').rpartition('/')[2]}"
 
     @property
     def is_loaded(self) -> bool:
@@ -77,7 +82,7 @@ def _fetch(name: str, asked: bool) -> None:
 def require_model() -> Model:
     """The loaded model. Halts the page until there is one."""
     request = request_model()
-    model = jobs.compute(request, request.read, title=f"Loading {request.name}", size="model")
+    model = jobs.compute(request, request.read, title=request.title, size="model")
     for note in model.notes:
         st.warning(sentence(note))
     return model
@@ -95,7 +100,7 @@ def require_weights() -> Weights:
         JOBS.start(request, title, lambda _: weights, asked=False, size="model")
         return None  # only that job may hold a whole model
 
-    title = f"Reading {request.name}"
+    title = request.title
     files = (
         jobs.compute(("files", request), work, title=title) if request.dtype == "float32" else None
     )
@@ -114,15 +119,18 @@ def forward_seconds(weights: Weights, tokens: int) -> float:
     return operations / (_SHARE_OF_PEAK * _operations_a_second(str(weights.device)))
 
 
-@cache
 def _operations_a_second(device: str) -> float:
-    side = 768 if device == "cpu" else 4096
-    matrix, times = torch.ones(side, side, device=device), []
-    for _ in range(5):
-        start = perf_counter()
-        (matrix @ matrix)[0, 0].item()
-        times.append(perf_counter() - start)
-    return 2 * side**3 / min(times)
+    """The best seen. It is measured again now and then, in case the machine was busy."""
+    when, best = _SPEEDS.get(device, (-math.inf, 0.0))
+    if perf_counter() - when > 60 and not JOBS.active() or not best:
+        side = 512 if device == "cpu" else 4096
+        matrix = torch.ones(side, side, device=device)
+        for _ in range(8):
+            start = perf_counter()
+            (matrix @ matrix)[0, 0].item()
+            best = max(best, 2 * side**3 / (perf_counter() - start))
+        _SPEEDS[device] = perf_counter(), best
+    return best
 
 
 def show_architecture(weights: Weights) -> None:

@@ -2,11 +2,13 @@
 
 import heapq
 from collections.abc import Collection
+from dataclasses import asdict
 from typing import Any
 
 import pandas as pd
 
 from circuits.core.parts import is_head
+from circuits.core.verdicts import Cutoffs
 from circuits.graph.build import Graph, Key, Record
 from circuits.graph.experiments import ExperimentKey, describe_experiment, verification_in
 from circuits.graph.layout import Layout, caption, lay_out
@@ -44,13 +46,14 @@ def drawing(
     own = ("score", "excess", *(["effect"] * has_own_effects(graph, experiment)))
     rows = [
         {"id": edge_name(key), "kind": key[2], "route": layout.routes[key]}
+        | {"pinned": edge_name(key) in pinned}
         | _describe(edges[key], records.get(key, {}), own, by_effect)
         for key in keys
     ]
     nodes = [_node(name, data, layout, name in pinned) for name, data in graph.nodes(data=True)]
     return {
         "nodes": _table(nodes, ["id", "column", "y", "short", "caption", "role", "pinned"]),
-        "edges": _table(rows, ["id", "kind", "route", "strength", "look"]),
+        "edges": _table(rows, ["id", "kind", "route", "strength", "look", "pinned"]),
         "columns": [_column_name(depth) for depth in layout.depths] or [""],
         "height": layout.height,
         "routed": layout.routed,
@@ -113,6 +116,8 @@ def _title(
         notes.append(
             f"{drawn:,} of {total:,} edges are drawn: the {left_out:,} weakest are left out."
         )
+    if sample and sample.get("cutoffs", usual := asdict(Cutoffs())) != usual:
+        notes.append(f"Cut-offs: {str(sample['cutoffs'])[1:-1][:200]}.".replace("'", ""))
     heading = ": ".join(filter(None, [model, about]))
     return (heading, " ".join(notes)) if heading or notes else ()
 

@@ -1,9 +1,8 @@
 """Every view of the explaining pages, without a browser, on models that lack what GPT-2 has."""
 
 import pytest
-from streamlit.testing.v1 import AppTest
 
-from tests.support.dashboard import ROOT
+from tests.support.dashboard import Page
 from tests.support.small_models import small_model
 
 
@@ -16,13 +15,11 @@ def no_tokenizer(tmp_path_factory):
 
 def refusals(page, **choices):
     """Runs each of the page's views, and returns the messages of those that do not apply."""
-    app = AppTest.from_file(ROOT / "app.py", default_timeout=120).switch_page(f"pages/{page}.py")
-    app.session_state["_choices"] = choices
-    messages = {}
-    for view in app.run().radio(f"choice_{page}_view").options:
-        app.radio(f"choice_{page}_view").set_value(view).run()
-        assert not app.exception, view
-        messages |= {view: app.error[0].value} if app.error else {}
+    shown, messages = Page(page, **choices), {}
+    for view in shown.app.radio(f"choice_{page}_view").options:
+        if reason := shown.set(f"choice_{page}_view", view).said("error", "info"):
+            messages[view] = reason
+    messages.pop("Ablate a set of heads", None)  # it asks for heads
     return messages
 
 

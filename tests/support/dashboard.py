@@ -8,6 +8,11 @@ from contextlib import contextmanager
 from pathlib import Path
 from urllib.parse import parse_qsl, urlencode, urlparse
 
+from streamlit.testing.v1 import AppTest
+
+from circuits.dashboard.frame import script
+from circuits.dashboard.job_queue import JOBS
+
 ROOT = Path(__file__).parents[2]
 PATIENCE_MS = 60_000
 CHROMIUM_FLAGS = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
@@ -34,6 +39,46 @@ def serve(log, command=(sys.executable, "-m", "streamlit", "run", "app.py"), fol
     finally:
         server.kill()
         server.wait()
+
+
+class Page:
+    """A page run without a browser, in this process."""
+
+    def __init__(self, name, **choices):
+        self.app = AppTest.from_file(ROOT / "app.py", default_timeout=120)
+        self.app.switch_page(script(name)).query_params.update(
+            {n: str(v) for n, v in choices.items()}
+        )
+        self.run()
+
+    def run(self):
+        """Until no job is left, as a browser's polling would."""
+        for _ in range(20):
+            awaited = JOBS.active()
+            self.app.run()
+            assert not self.app.exception, self.app.exception[0].stack_trace
+            if not awaited and not JOBS.active() and not self.app.get("progress"):
+                return self
+            assert all(job.finished.wait(120) for job in JOBS.active())
+        raise AssertionError("The page keeps starting jobs.")
+
+    def press(self, label):
+        """The button with this label, or else the first whose label starts with it."""
+        found = [button for button in self.app.button if button.label.startswith(label)]
+        assert found, self.buttons()
+        min(found, key=lambda button: button.label != label).click()
+        return self.run()
+
+    def set(self, key, value):
+        self.app.get_by_key(key).set_value(value)
+        return self.run()
+
+    def said(self, *kinds):
+        """The text of these elements: `page.said("error", "info")`."""
+        return " ".join(str(each.value) for kind in kinds for each in getattr(self.app, kind))
+
+    def buttons(self):
+        return [button.label for button in self.app.main.button]
 
 
 class Tab:
@@ -172,5 +217,7 @@ _CLICKABLE_POINT = """mark => {
         points.push([Math.round(point.x), Math.round(point.y)]);
     }
     const filled = (mark.getAttribute("fill") ?? "none") !== "none";
-    return (!filled && points.find(p => document.elementFromPoint(...p) === mark)) || points[0];
+    const id = element => element?.__data__?.datum?.id;
+    const hits = point => id(document.elementFromPoint(...point)) === id(mark);
+    return (!filled && points.slice(1).find(hits)) || points[0];
 }"""
