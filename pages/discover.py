@@ -25,7 +25,7 @@ with frame.page(
     task = require_task(model, size)
     setup = replace(experiments.chosen_setup(), source=task_source(size))
     experiment = experiments.Experiment(setup, model, task)
-    show_task(task, setup.source)
+    show_task(task, setup.source, experiment.ablation)
     show_task_check(model, task, whole=False)
     with st.expander("Search settings, and earlier searches"), st.container(horizontal=True):
         number = partial(address.choose_number, st.number_input)
@@ -35,6 +35,7 @@ with frame.page(
                 "Steps (0 for a quick answer)", "search_steps", STEPS, 0, 5000, step=50
             ),
             "max_prompts": number("Most prompts", "max_prompts", MAX_PROMPTS, 2, 10_000),
+            "ablation": experiment.ablation,
         }
         parts.pick_earlier_search()
     search, found = parts.require_search(experiment, options)
@@ -43,7 +44,7 @@ with frame.page(
     about = found.graphs[found.size].graph
     where = "held out from the search" if found.held_out else "that the search saw"
     st.caption(
-        f"Each circuit is run with every other edge ablated ({about['ablation']}), on "
+        f"Each circuit is run with every other edge ablated ({experiment.ablation}), on "
         f"{len(found.judged_rows)} prompts {where}. Go by KL recovered: faithfulness passes 1 when "
         "opposing heads are left out."
     )
@@ -69,7 +70,15 @@ with frame.page(
     display.show_code(
         experiment.task_code(),
         "found = " + display.call("discover", "model", "task", **options),
-        "circuit = " + display.call("evaluate_circuit", "model", graph, "found.judged_on", **edits),
+        "circuit = "
+        + display.call(
+            "evaluate_circuit",
+            "model",
+            graph,
+            "found.judged_on",
+            ablation=experiment.ablation,
+            **edits,
+        ),
         "print(circuit)",
         "circuits.save_graph(circuit.graph, 'circuit.json')",
         table="found.frame()",

@@ -2,11 +2,11 @@
 
 import streamlit as st
 
-from circuits.dashboard import address, display, frame, jobs, pickers
-from circuits.dashboard.models import model_key, require_model
-from circuits.dashboard.task_choice import require_task, show_task, show_task_check, task_source
-from circuits.discovery.options import SITES
-from circuits.discovery.verbs import patch_activations
+from circuits.dashboard import address, display, experiments, frame, jobs, pickers
+from circuits.dashboard.models import model_key
+from circuits.dashboard.task_choice import show_task, show_task_check
+from circuits.explain.patching import patch_activations
+from circuits.explain.sites import SITES
 
 VIEWS = {
     "residual": "Residual stream",
@@ -22,8 +22,8 @@ with frame.page(
     "Which layers, heads and positions carry the behaviour? Restore one clean activation at a time "
     "in the corrupt run, or ablate one edge a position at a time. Then click a head to explain it.",
 ):
-    model = require_model()
-    task, source = require_task(model), task_source()
+    experiment = experiments.require_experiment()
+    model, task, source = experiment.model, experiment.task, experiment.setup.source
     show_task(task, source)
     show_task_check(model, task, whole=False)
     has_mlps = model.network.blocks[0].mlp is not None
@@ -41,6 +41,7 @@ with frame.page(
             hint = "Any edge of the full graph: L4H11:L5H1:K, embed:MLP0 or L9H9:logits."
             bound = address.bind("traced", current)
             options["edge"] = st.text_input("Edge", help=hint, width=200, **bound)
+            options["ablation"] = experiment.ablation
         else:
             options["by"] = view
     with st.expander("Which prompts"), st.container(horizontal=True):
@@ -64,7 +65,8 @@ with frame.page(
         if view == "edge"
         else f"{SITES[view]}. A share of 1 restores the clean metric, and 0 changes nothing."
     )
-    ablated = "with every node at its mean" if task.corrupt is None else "corrupt"
+    how = options.get("ablation", "resample")
+    ablated = "corrupt" if how == "resample" else f"with every node under {how} ablation"
     tokens = "" if view == "head" else f", which line up with prompt {result.rows[0] + 1}"
     st.caption(
         f"{what} The mean of {len(result.rows)} of the {len(task):,} prompts{tokens}. Their metric "
@@ -82,7 +84,7 @@ with frame.page(
     with st.expander("The numbers, largest first"):
         display.show_table(table.sort_values("effect", key=abs, ascending=False), "patching", table)
     display.show_code(
-        source.code(model),
+        experiment.task_code(),
         "patched = " + display.call("patch_activations", "model", "task", **options),
         table="patched.frame()",
         chart="circuits.chart(patched)",

@@ -45,28 +45,30 @@ with frame.page(
     if result.pattern_clean is not None:
         st.subheader(f"Where {edge.reader} attends", anchor=False)
         verdict_view.show_patterns(result)
+    else:
+        display.show_chart(result.chart(), "prompts", result.frame())
     with st.expander("Every quantity, with its standard error"):
         display.show_table(result.frame(), "verification")
 
-    if edge.between_heads:
-        st.subheader(f"Control: {edge.reader}'s other writers", anchor=False)
-        st.caption(f"The same ablation of each head, in {edge.reader}'s {edge.kind} input alone.")
-        slow = "Ablate each other writer" if one_pass > experiments.QUICK_SECONDS else None
-        with frame.section():
-            if (table := experiments.controls(experiment, edge, "edge", slow)) is not None:
-                verdict_view.show_controls(table, edge)
+    st.subheader(f"Control: {edge.reader}'s other writers", anchor=False)
+    st.caption(f"The same ablation of each earlier writer, in this input of {edge.reader} alone.")
+    quick = edge.between_heads and one_pass < experiments.QUICK_SECONDS
+    with frame.section():
+        button = None if quick else "Ablate each other writer"
+        if (table := experiments.controls(experiment, edge, "edge", button)) is not None:
+            verdict_view.show_controls(table, edge)
 
+    if edge.between_heads:
         st.subheader(f"{edge.reader} without each earlier head", anchor=False)
         st.caption("Each head in turn is ablated for everything downstream, so all paths count.")
         table = experiments.controls(experiment, edge, "head", "Ablate each earlier head")
         if table is not None:
             verdict_view.show_each_head(table, result, edge)
 
-    options = {"scope": scope, "controls": edge.between_heads}
     display.show_code(
         experiment.task_code(),
-        f"result = {experiment.code('verify', repr(str(edge)), **options)}",
+        f"result = {experiment.code('verify', repr(str(edge)), scope=scope, controls=True)}",
         "print(result, result.controls)",
         table="result.frame()",
-        chart=None if result.pattern_clean is None else "circuits.chart(result)",
+        chart="circuits.chart(result)",
     )

@@ -24,7 +24,6 @@ from circuits.graph.drawing import MAX_DRAWN
 DRAWN = 40
 _OFFERED = 300
 _FOLDINGS = {"none": "Each head", "role": "Heads by role", "layer": "Heads by layer"}
-_SETTINGS = {"target": "target", "steps": "search_steps", "max_prompts": "max_prompts"}
 
 
 def pick_earlier_search() -> None:
@@ -48,13 +47,15 @@ def require_search(experiment: Experiment, options: dict[str, Any]) -> tuple[str
     if found := searches.read(study, search):
         return search, found
     choices = experiment.setup.source.or_example(model).choices
-    settings = {_SETTINGS[name]: str(value) for name, value in options.items()}
+    settings = {
+        name.replace("steps", "search_steps"): str(value) for name, value in options.items()
+    }
     settings["model"] = experiment.setup.request.name
 
     def run(progress: jobs.Job) -> None:
         show = partial(setattr, progress, "preview")
         result = circuits.discover(model, task, on_shortlist=show, progress=progress, **options)
-        name = f"{model.name}, {experiment.task_name()}, {options['steps']} steps"
+        name = f"{model.name}, {experiment.task_name()}, {experiment.ablation}, {options['steps']} steps"
         found = Search.of(result, task, progress.preview)
         searches.keep(study, search, found, name, choices(study) | settings)
 
@@ -135,8 +136,9 @@ def edited(experiment: Experiment, search: str, found: Search, size: int, edits:
 
     def run(progress: jobs.Job) -> Graph:
         task = experiment.task.take(found.judged_rows)
+        options = {"ablation": experiment.ablation, "progress": progress, **edits}
         graph = circuits.evaluate_circuit(
-            experiment.model, found.graphs[size], task, progress=progress, **edits
+            experiment.model, found.graphs[size], task, **options
         ).graph
         ranked = found.shortlist.set_index(["writer", "reader", "kind"]).to_dict("index")
         add_edges(graph, [(key, ranked[key]) for key in _added(edits) if key in ranked])

@@ -2,16 +2,14 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import streamlit as st
 
 import circuits
-from circuits.ablation.controls import other_writers
-from circuits.ablation.edge import Verification
-from circuits.ablation.every_edge import Sweep
-from circuits.core.devices import analysis_mode
+from circuits.ablation.experiment import choose_ablation
+from circuits.ablation.sweeping import Sweep
+from circuits.ablation.verification import Verification
 from circuits.core.parts import Edge
 from circuits.core.progress import Progress, portion
 from circuits.core.verdicts import ABLATIONS, Cutoffs
@@ -27,7 +25,6 @@ from circuits.graph.build import Graph, Key, Record
 from circuits.graph.experiments import ExperimentKey, verification_in
 from circuits.models.model import Model, Weights
 from circuits.tasks.registry import TASKS
-from circuits.tasks.replacement import choose_ablation
 from circuits.tasks.task import Task
 
 RUN_IN_FULL = 150  # the most edges of a graph that `verify_graph` runs in full
@@ -175,13 +172,13 @@ def verify(
 
 def controls(experiment: Experiment, edge: Edge, scope: Any, button: str | None) -> Any:
     """The table of the same ablation for each of the reader's writers."""
-    run = partial(
-        other_writers, experiment.model, edge, experiment.task, experiment.ablation, scope
-    )
-    key = experiment.setup.key("controls", edge.reader, edge.kind if scope == "edge" else None)
-    return jobs.compute(
-        key, analysis_mode()(run), button, title=f"Ablating {edge.reader}'s writers"
-    )
+
+    def run(progress: Progress) -> Any:
+        options = experiment.options | {"scope": scope, "controls": True}
+        return circuits.verify(experiment.model, edge, progress=progress, **options).controls
+
+    key = experiment.setup.key("controls", edge.reader, edge.kind, scope, edge.between_heads)
+    return jobs.compute(key, run, button, title=f"Ablating {edge.reader}'s writers")
 
 
 def require_sweep(experiment: Experiment) -> Sweep:

@@ -16,7 +16,6 @@ import networkx as nx
 from circuits.core.errors import InputError
 from circuits.core.parts import KINDS, all_heads, node_fields, node_order
 from circuits.core.version import __version__
-from circuits.graph.experiments import add_verification as add_verification
 from circuits.graph.selection import Kept, Selection
 from circuits.scores.table import Cell, PerEdge
 

@@ -23,6 +23,7 @@ CASES = [  # a page, its choices, and the buttons to press
     ("graph", {"rule": "threshold", "threshold": 0, "task": "typed", "weak": True}, ["Verify "]),
     ("graph", {"focus": "L2H1", "task_seed": 3}, []),
     ("verify", {"edge": EDGE, "scope": "head", "prompts_induction": 3}, ["Verify"]),
+    ("verify", {"edge": "MLP0:logits"}, ["Verify", "Ablate each other writer"]),
     ("trust", {"measure": "tight"}, ["Ablate every edge"]),
     ("task", {"task": "typed"}, []),
     ("discover", {"prompts_induction": 4, "search_steps": 2}, ["Find the circuit"]),
