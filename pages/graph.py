@@ -35,7 +35,8 @@ def show_selection() -> None:
         selection = pick_selection(values)
     actions = st.container(horizontal=True, vertical_alignment="center")
     evidence, check = pick_evidence(weights), graph_view.in_model(weights.arch)
-    selected = Selected.of(values, selection).with_pinned(graph_view.pins(check))
+    pins = graph_view.pins(check)
+    selected = Selected.of(values, selection).with_pinned(pins)
     selected = selected.with_confirmed(evidence.confirmed(), address.get("missed") != "False")
     node = graph_view.focus(check)
     part = selected if node is None else selected.around(node)
@@ -60,7 +61,12 @@ def show_selection() -> None:
     display.show_code(
         *lines,
         table=TABLE,
-        chart=display.call("chart", "graph", fold_weak=graph_view.folds_weak() or None),
+        chart=display.call(
+            "chart",
+            "graph",
+            fold_weak=graph_view.folds_weak() or None,
+            pinned=[str(part) for part in pins] or None,
+        ),
     )
 
 

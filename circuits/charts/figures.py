@@ -1,6 +1,6 @@
 """`chart`: the dashboard's figure for a result, as an Altair chart for a notebook or a paper."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import networkx as nx
@@ -9,25 +9,35 @@ from circuits.charts import style
 from circuits.charts.network import Drawing, network_chart
 from circuits.charts.scores import overview_chart
 from circuits.core.errors import InputError
+from circuits.core.parts import PartLike, parse_parts
 from circuits.graph.drawing import drawing
 from circuits.graph.experiments import choose_experiment
 from circuits.scores.result import Scores
 
 
 def chart(
-    result: Any, *, experiment: Mapping[str, Any] | None = None, fold_weak: bool = False
+    result: Any,
+    *,
+    experiment: Mapping[str, Any] | None = None,
+    fold_weak: bool = False,
+    pinned: Iterable[PartLike] = (),
 ) -> style.Chart:
-    """Takes a graph, or the result of another verb. Save it with `.save("figure.pdf")`.
+    """The figure of a graph, or of another verb's result. Save it with `.save("figure.pdf")`.
 
-    A graph is drawn with the verdicts of one experiment, which its title names: the newest, or
-    the one whose records hold `experiment`'s values, such as `{"ablation": "zero"}`. `fold_weak`
-    counts a verified graph's weak edges in the title, and does not draw them.
+    Args:
+        result: A graph or a result. The other arguments are for a graph.
+        experiment: Values that pick out one experiment's records, such as `{"ablation": "zero"}`.
+            Only its verdicts are drawn, and the title names it. The default is the newest.
+        fold_weak: Counts a verified graph's weak edges in the title, and does not draw them.
+        pinned: Heads and edges that are marked, and drawn however weak they are.
     """
+    names = [str(part.what) for part in parse_parts(pinned)]
     if isinstance(result, nx.MultiDiGraph):
         shown = choose_experiment(result, experiment)
-        return network_chart(Drawing(**drawing(result, experiment=shown, fold_weak=fold_weak)))
-    if experiment is not None or fold_weak:
-        raise InputError("experiment and fold_weak are for the chart of a graph. Leave them out.")
+        tables = drawing(result, experiment=shown, fold_weak=fold_weak, pinned=names)
+        return network_chart(Drawing(**tables))
+    if experiment is not None or fold_weak or names:
+        raise InputError("experiment, fold_weak and pinned are for a graph. Leave them out.")
     if isinstance(result, Scores):
         return overview_chart(result)
     if not hasattr(result, "chart"):

@@ -55,9 +55,9 @@ def require_search(experiment: Experiment, options: dict[str, Any]) -> tuple[str
     def run(progress: jobs.Job) -> None:
         show = partial(setattr, progress, "preview")
         result = circuits.discover(model, task, on_shortlist=show, progress=progress, **options)
-        name = f"{model.name}, {experiment.task_name()}, {experiment.ablation}, {options['steps']} steps"
+        about = model.name, experiment.task_name(), experiment.ablation, f"{options['steps']} steps"
         found = Search.of(result, task, progress.preview)
-        searches.keep(study, search, found, name, choices(study) | settings)
+        searches.keep(study, search, found, ", ".join(about), choices(study) | settings)
 
     title = f"Finding the circuit for {experiment.setup.source.describe()}"
     jobs.action(("discover", study.id, search), run, "Find the circuit", title, _show_quick_answer)

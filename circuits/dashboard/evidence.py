@@ -6,9 +6,10 @@ from functools import partial
 
 import streamlit as st
 
+from circuits.ablation.graphs import RUN_IN_FULL
 from circuits.core.verdicts import Cutoffs
 from circuits.dashboard import address, experiments, frame, jobs
-from circuits.dashboard.experiments import RUN_IN_FULL, Experiment, Setup
+from circuits.dashboard.experiments import Experiment, Setup
 from circuits.dashboard.models import request_model, require_model
 from circuits.dashboard.study import findings, task_source
 from circuits.dashboard.study.study import Study
@@ -151,7 +152,7 @@ def offer_verification(graph: Graph, evidence: Evidence) -> None:
     count, key = untested.number_of_edges(), setup.key("verify graph")
     if not count and roles is None and not jobs.is_active(key):
         return
-    time = experiments.sweep_time(evidence.one_pass, count)
+    time = experiments.sweep_time(evidence.one_pass, untested)
     label = (
         f"Verify {count:,} edge{'s' * (count > 1)}{' and label the heads' * (roles is not None)}"
     )

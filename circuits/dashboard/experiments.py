@@ -8,6 +8,7 @@ import streamlit as st
 
 import circuits
 from circuits.ablation.experiment import choose_ablation
+from circuits.ablation.graphs import RUN_IN_FULL
 from circuits.ablation.sweeping import Sweep
 from circuits.ablation.verification import Verification
 from circuits.core.parts import Edge
@@ -27,7 +28,6 @@ from circuits.models.model import Model, Weights
 from circuits.tasks.registry import TASKS
 from circuits.tasks.task import Task
 
-RUN_IN_FULL = 150  # the most edges of a graph that `verify_graph` runs in full
 _SWEEP_PASSES, _EDGE_PASSES, _LARGEST = 7, 0.55, 20  # forward passes; and `sweep`'s exact runs
 QUICK_SECONDS = 5.0  # the longest forward pass that a page runs unasked
 _CUTOFF_LABELS = {
@@ -137,8 +137,11 @@ def pass_seconds(weights: Weights, setup: Setup, task: Task | None = None) -> fl
     return forward_seconds(weights, len(setup.source.content or b"") // 5 or 400)
 
 
-def sweep_time(one_pass: float, edges: int = 0) -> str:
-    """For a button: a sweep, and this many more edges run in full."""
+def sweep_time(one_pass: float, graph: Graph | None = None) -> str:
+    """For a button: the time of a sweep, or of `verify_graph` on this graph."""
+    edges = 0 if graph is None else graph.number_of_edges()
+    if graph is not None and "kl_recovered" in graph.graph:
+        return duration(one_pass * (2 + _EDGE_PASSES * edges))
     exact = _LARGEST + min(edges, RUN_IN_FULL)
     return duration(one_pass * (_SWEEP_PASSES + _EDGE_PASSES * exact))
 

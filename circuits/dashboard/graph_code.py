@@ -1,8 +1,8 @@
 """The Python that rebuilds the graph on the page, with its labels, notes and verdicts."""
 
+from circuits.ablation.graphs import RUN_IN_FULL
 from circuits.dashboard.display import call
 from circuits.dashboard.evidence import Evidence
-from circuits.dashboard.experiments import RUN_IN_FULL
 from circuits.graph.build import Graph
 from circuits.graph.drawing import tested_edges
 

@@ -13,7 +13,8 @@ print(len(page.exception), "gpt2" in labels, "torch" in sys.modules)
 """
 
 
-def test_the_first_page_is_drawn_before_torch_is_imported():
+def test_the_first_page_is_drawn_before_torch_is_imported(tmp_path, monkeypatch):
+    monkeypatch.setenv("CIRCUITS_CACHE", str(tmp_path))  # no study that would resume a model
     command = [sys.executable, "-c", SCRIPT, str(ROOT / "app.py")]
     assert subprocess.run(command, capture_output=True, text=True).stdout.split() == [
         "0",

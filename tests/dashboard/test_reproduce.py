@@ -8,7 +8,6 @@ import pytest
 from circuits.charts.export import chart_spec
 from circuits.dashboard import display
 from circuits.dashboard.frame import PAGES
-from circuits.dashboard.study import catalogue
 from tests.support.dashboard import ROOT, Page
 
 EDGE = "L0H1:L2H3:K"
@@ -88,7 +87,7 @@ def test_the_program_gives_the_pages_table_and_chart(
     name, choices, buttons, small_folder, tmp_path, monkeypatch, capsys
 ):
     monkeypatch.chdir(tmp_path)
-    page = Page(name, model=small_folder("gpt2"), study=catalogue.create("test").id, **choices)
+    page = Page(name, model=small_folder("gpt2"), **choices)
     for label in buttons:
         page.press(label)
     tables, charts = [], []

@@ -19,7 +19,7 @@ def refusals(page, **choices):
     for view in shown.app.radio(f"choice_{page}_view").options:
         if reason := shown.set(f"choice_{page}_view", view).said("error", "info"):
             messages[view] = reason
-    messages.pop("Ablate a set of heads", None)  # it asks for heads
+    messages.pop("Roles", None)  # it says that these vocabularies have no word spelt in two ways
     return messages
 
 

@@ -12,6 +12,7 @@ from streamlit.testing.v1 import AppTest
 
 from circuits.dashboard.frame import script
 from circuits.dashboard.job_queue import JOBS
+from circuits.dashboard.study import catalogue
 
 ROOT = Path(__file__).parents[2]
 PATIENCE_MS = 60_000
@@ -42,9 +43,11 @@ def serve(log, command=(sys.executable, "-m", "streamlit", "run", "app.py"), fol
 
 
 class Page:
-    """A page run without a browser, in this process."""
+    """A page run without a browser, in this process. It gets a new study unless given one."""
 
     def __init__(self, name, **choices):
+        self.study = catalogue.find(choices.get("study")) or catalogue.create("test")
+        choices["study"] = self.study.id
         self.app = AppTest.from_file(ROOT / "app.py", default_timeout=120)
         self.app.switch_page(script(name)).query_params.update(
             {n: str(v) for n, v in choices.items()}
