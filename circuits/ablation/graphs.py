@@ -19,7 +19,8 @@ from circuits.core.parts import Edge, Part
 from circuits.core.progress import Progress, portion, silent, track
 from circuits.core.statistics import mean_and_error
 from circuits.core.verdicts import Cutoffs
-from circuits.graph.build import Graph, add_edges, add_verification, check_same_model
+from circuits.graph.build import Graph, add_edges, check_same_model
+from circuits.graph.experiments import add_verification
 from circuits.graph.queries import strongest
 from circuits.models.loading import ModelLike, load
 from circuits.models.model import Model
