@@ -62,7 +62,7 @@ def compare(commit: str, names: list[str]) -> None:
         subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
         workers = [
             subprocess.Popen(
-                [sys.executable, __file__, "--serve"],
+                [sys.executable, "-P", __file__, "--serve"],
                 env=os.environ | {"PYTHONPATH": root, "OMP_NUM_THREADS": "1"},
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

@@ -51,6 +51,7 @@ _HOMES = {
     "discovery.verbs": ["discover", "evaluate_circuit"],
     "discovery.results": ["Discovery", "Evaluation"],
     "reporting.exchange": ["export_graph", "compare_graphs", "Comparison"],
+    "reporting.reports": ["report", "Report"],
     "training.verbs": ["train", "timeline"],
     "training.runs": ["Run"],
     "training.timeline": ["Timeline"],

@@ -2,24 +2,25 @@
 
 from collections.abc import Iterator, Sequence
 
+import torch
 from torch import Tensor
 
 from circuits.ablation.experiment import Experiment
 from circuits.core.errors import UnsupportedModelError
-from circuits.core.parts import Edge, Part
 from circuits.core.progress import Progress, silent, track
-from circuits.core.wiring import Circuit
+from circuits.core.wiring import Circuit, Wiring
 from circuits.engine.gates import CircuitPass, EmptyCircuit, Route
 from circuits.engine.layouts import Window
 from circuits.engine.loop import run
 from circuits.engine.plan import Plan
 from circuits.models.memory import check_memory
 from circuits.tasks.batching import Batch, make_batches
+from circuits.tasks.positions import position_names
 from circuits.tasks.readout import Final
 
 
 class CircuitBatch:
-    """With `names`, gates may have an axis in front, with one gate for each of those positions."""
+    """With `names`, gates have an axis in front, with one gate for each of those positions."""
 
     def __init__(
         self,
@@ -47,33 +48,26 @@ class CircuitBatch:
         return self.window.read(final, self.batch.read)
 
 
-def route(experiment: Experiment, support: Circuit) -> Route:
-    """What to compute for gates that are open only within `support`, at any position."""
-    model = experiment.model
-    anywhere = support.view(-1, *support.shape[-2:]).any(0)
-    return Route(model.wiring, anywhere, experiment.ablation == "resample", model.device)
+def route(experiment: Experiment, wiring: Wiring, support: Circuit) -> Route:
+    """What to compute for gates that are open only within `support`."""
+    return Route(wiring, support, experiment.ablation == "resample", experiment.model.device)
 
 
-def circuit_of(
-    experiment: Experiment,
-    keep: Sequence[Part],
-    remove: Sequence[Part],
-    names: Sequence[str] | None,
-) -> Circuit:
-    """The edges in `keep`, less those in `remove` and those out of its nodes.
+def wiring_of(experiment: Experiment, by_position: bool, last: bool = False) -> Wiring:
+    """The model's full graph, by the task's named positions if asked.
 
-    With `names`, it has an axis in front for those positions.
+    `last` says that the logits at each prompt's last token are read, whatever the metric.
     """
-    wiring = experiment.model.wiring
-    circuit = wiring.nothing().repeat(len(names or [0]), 1, 1)
-    for parts, value in ((keep, True), (remove, False)):
-        for what, position in parts:
-            at = slice(None) if position is None or names is None else names.index(position)
-            if isinstance(what, Edge):
-                circuit[at, *wiring.locate(what)] = value
-            else:
-                circuit[at, :, wiring.writer_index[what]] = value
-    return circuit[0] if names is None else circuit
+    task, wiring = experiment.task, experiment.model.wiring
+    if not by_position:
+        return wiring
+    names, batch = position_names(task), Batch(task, range(len(task)), torch.device("cpu"))
+    labels = batch.name_indices(names)
+    named = labels[..., None] == torch.arange(len(names))
+    precedes = torch.einsum("spa,spb->ab", (named.cumsum(1) > 0).float(), named.float()) > 0
+    scored = named[batch.read].any(0)
+    scored[-1] |= last
+    return wiring.by_position(names, precedes, scored)
 
 
 def circuit_batches(

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import Any, cast
 
 import torch
@@ -124,6 +125,7 @@ class Experiment:
         self.ablation = choose_ablation(task, ablation, reference)
         task.check_fits(model)
         self._means: Means | None = None
+        self._position = cache(partial(find_position, task))
 
     @classmethod
     def of(
@@ -155,7 +157,7 @@ class Experiment:
     def check(self, part: Part) -> Part:
         """The part, if the model has it, with its position spelt as the task spells it."""
         self.model.wiring.check(part.what)
-        return part if part.at is None else part._replace(at=find_position(self.task, part.at))
+        return part if part.at is None else part._replace(at=self._position(part.at))
 
     def measure(
         self,

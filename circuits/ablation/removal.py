@@ -8,7 +8,7 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from circuits.ablation.circuit import circuit_batches, circuit_of, route
+from circuits.ablation.circuit import circuit_batches, route, wiring_of
 from circuits.ablation.experiment import BatchRun, Columns, Experiment
 from circuits.core.devices import analysis_mode
 from circuits.core.errors import check_count
@@ -22,7 +22,6 @@ from circuits.graph.circuit_graphs import CircuitLike, as_graph, circuit_parts
 from circuits.models.loading import ModelLike, load
 from circuits.models.model import Model
 from circuits.tasks.making import TaskLike, make_task
-from circuits.tasks.positions import position_names
 from circuits.tasks.readout import Readout
 from circuits.tasks.summaries import summarise
 from circuits.tasks.task import Task
@@ -207,13 +206,12 @@ def measure_removal(
             return measure(run.readout, run.layout, clean, run.ablate(run.sites(removed)).final())
 
         return experiment.measure(work, [part.writer for part in removed], progress, window=True)
-    by_position = any(part.at is not None for part in (*kept, *removed))
-    names = position_names(experiment.task) if by_position else None
-    circuit = circuit_of(experiment, kept, removed, names)
-    steps, columns = route(experiment, circuit), Columns()
+    wiring = wiring_of(experiment, any(part.at for part in (*kept, *removed)), last=True)
+    circuit = wiring.circuit(kept) & ~wiring.circuit(removed)
+    steps, columns = route(experiment, wiring, circuit), Columns()
 
     def run_all(plan: Plan) -> None:
-        for each in circuit_batches(experiment, plan, names, True, progress):
+        for each in circuit_batches(experiment, plan, wiring.positions, True, progress):
             found = measure(each.readout, each.window, each.clean, each.run(steps, circuit).final())
             experiment.gather(columns, each.batch, found)
 

@@ -8,6 +8,7 @@ from circuits.charts import style
 METHOD_COLOURS = {
     "discovered": style.BLUE,
     "EAP-IG": style.ORANGE,
+    "attribution": style.ORANGE,
     "composition": style.GREEN,
     "random": style.GREY,
 }

@@ -4,7 +4,17 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from circuits.cli import ablation, discovery, exchange, explain, scores, tasks, tools, training
+from circuits.cli import (
+    ablation,
+    discovery,
+    exchange,
+    explain,
+    reports,
+    scores,
+    tasks,
+    tools,
+    training,
+)
 from circuits.core.errors import InputError
 from circuits.core.version import __version__
 
@@ -17,7 +27,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for group in (scores, ablation, explain, tasks, discovery, exchange, training, tools):
+    for group in (scores, ablation, explain, tasks, discovery, reports, exchange, training, tools):
         group.register(commands)
     return parser
 
@@ -27,7 +37,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     args, unknown = parser.parse_known_args(arguments)
     if unknown and "passed_on" not in args:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    args.passed_on = unknown
+    args.passed_on, args.typed = unknown, sys.argv[1:] if arguments is None else list(arguments)
     try:
         args.run(args)
     except InputError as error:

@@ -8,13 +8,22 @@ from circuits.cli.common import (
     Commands,
     ablation_options,
     add_ablation_flags,
+    add_cache_flag,
     add_command,
     load_model,
     preview,
     progress_bar,
 )
 from circuits.cli.task_flags import add_task_flags, task_from_args
-from circuits.discovery.options import MAX_PROMPTS, STEPS, TARGET, Options, search_prompts
+from circuits.discovery.options import (
+    MAX_PROMPTS,
+    STEPS,
+    STEPS_BY_POSITION,
+    TARGET,
+    Options,
+    default_steps,
+    search_prompts,
+)
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -26,21 +35,36 @@ def register(commands: Commands) -> None:
     parser = add_command(commands, "discover", discover, "graph JSON, with the circuit's figures")
     add_task_flags(parser)
     add_ablation_flags(parser, verdicts=False)
+    parser.add_argument(
+        "--positions", action="store_true", help="keep each edge only at the positions that need it"
+    )
+    add_search_flags(parser, "KL recovered", TARGET, None)
+
+
+def add_search_flags(
+    parser: argparse.ArgumentParser, figures: str, target: float, steps: int | None
+) -> None:
+    add_cache_flag(parser)
     size = parser.add_mutually_exclusive_group()
-    size.add_argument("--edges", type=int, metavar="N", help="return a circuit of at most N edges")
+    size.add_argument(
+        "--edges",
+        type=int,
+        metavar="N",
+        help="return a circuit of at most N edges, or pairs by position",
+    )
     size.add_argument(
         "--target",
         type=float,
-        default=TARGET,
+        default=target,
         metavar="X",
-        help="return the first circuit to recover this share of the KL (default: %(default)s)",
+        help=f"return the first circuit to reach this in {figures} (default: %(default)s)",
     )
     parser.add_argument(
         "--steps",
         type=int,
-        default=STEPS,
+        default=steps,
         metavar="N",
-        help="of gate learning; 0 gives a quick answer (default: %(default)s)",
+        help=f"of gate learning; 0 gives a quick answer (default: {STEPS}, or {STEPS_BY_POSITION} by position)",
     )
     parser.add_argument(
         "--max-prompts",
@@ -54,15 +78,23 @@ def register(commands: Commands) -> None:
 def discover(args: argparse.Namespace) -> None:
     """Find the circuit behind a task, and measure how much of the behaviour it explains."""
     # The baselines are shown only in the summary.
+    steps, baselines = default_steps(args.steps, args.positions), args.output is None
     options = Options(
-        args.edges, args.target, args.steps, args.max_prompts, args.output is None, args.seed
+        args.edges,
+        args.target,
+        steps,
+        args.max_prompts,
+        baselines,
+        args.seed,
+        args.positions,
+        args.cache,
     )
     from circuits.discovery import verbs as discovery
     from circuits.graph.verbs import save_graph
 
     with progress_bar() as progress:
         model = load_model(args, progress)
-        task = task_from_args(args, model, search_prompts(args.task), check=True)
+        task = task_from_args(args, model, search_prompts(args.task, args.positions), check=True)
         result = discovery.discover(
             model,
             task,
@@ -85,13 +117,14 @@ def _show_shortlist(ranking: "pd.DataFrame") -> None:
 
 
 def _headline(result: "Discovery") -> str:
+    from circuits.graph.circuit_graphs import describe_size
+
     prompts = "searched" if result.held_out is None else "held-out"
     line = (
-        f"A circuit of {result.graph.number_of_edges():,} edges recovers {result.kl_recovered:.3f} "
-        f"of the KL, with faithfulness {result.faithfulness:.3f}, on {len(result.judged_on)} "
-        f"{prompts} prompts."
+        f"A circuit of {describe_size(result.graph)} recovers {result.kl_recovered:.3f} of the KL, "
+        f"with faithfulness {result.faithfulness:.3f}, on {len(result.judged_on)} {prompts} prompts."
     )
-    return "\n".join([line, *result.notes])
+    return "\n".join([line, preview(result.summary().drop(columns="n")), *result.notes])
 
 
 def _summary(result: "Discovery") -> str:

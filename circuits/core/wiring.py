@@ -1,9 +1,11 @@
 """The full graph of a model: who writes to the residual stream, and who can read them.
 
 A value for every edge is a (reader, writer) matrix. Both axes are in the order of computation, so
-a reader's possible writers are a prefix of its row. These matrices live on the CPU.
+a reader's possible writers are a prefix of its row. These matrices live on the CPU. By position,
+they have an axis in front, for the position at which the writer's output is read.
 """
 
+import copy
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,9 +15,9 @@ from jaxtyping import Bool
 from torch import Tensor
 
 from circuits.core.errors import InputError
-from circuits.core.parts import EMBED, INTO, KINDS, LOGITS, Edge, Node
+from circuits.core.parts import EMBED, INTO, KINDS, LOGITS, Edge, Node, Part
 
-Circuit = Bool[Tensor, "reader writer"]
+Circuit = Bool[Tensor, "... reader writer"]
 
 
 @dataclass(frozen=True)
@@ -47,6 +49,26 @@ class Wiring:
         self.reader_index = {reader: index for index, reader in enumerate(self.readers)}
         self.writer_index = {writer: index for index, writer in enumerate(self.writers)}
         self.n_edges = sum(self._sees)
+        self.positions: tuple[str, ...] | None = None
+        self._precedes = torch.ones(1, 1, dtype=torch.bool)
+
+    def by_position(
+        self,
+        names: Sequence[str],
+        precedes: Bool[Tensor, "position position"],
+        scored: Bool[Tensor, "position"],
+    ) -> "Wiring":
+        """The same graph with each edge once for each named position, the prompts' last one last.
+
+        `precedes[a, b]` says that some token at `b` can attend to one at `a`, and `scored` that
+        the logits are read there.
+        """
+        wiring = copy.copy(self)
+        wiring.positions, wiring._precedes = tuple(names), precedes
+        wiring.edges = self.edges.repeat(len(names), 1, 1)
+        wiring.edges[~scored, -1] = False
+        wiring.n_edges = int(wiring.edges.sum())
+        return wiring
 
     def _add(self, nodes: list[Node], sees: int, coupled: bool = False) -> None:
         first_reader, first_writer = len(self.readers), len(self.writers)
@@ -64,10 +86,17 @@ class Wiring:
         return torch.arange(len(self.writers)) < torch.tensor(self._sees)[:, None]
 
     def nothing(self) -> Circuit:
-        return torch.zeros(len(self.readers), len(self.writers), dtype=torch.bool)
+        front = [] if self.positions is None else [len(self.positions)]
+        return torch.zeros(*front, len(self.readers), len(self.writers), dtype=torch.bool)
 
     def edge(self, reader: int, writer: int) -> Edge:
         return Edge(self.writers[writer], *self.readers[reader])
+
+    def part(self, index: int) -> Part:
+        """The edge, and any position, at an index into a flattened circuit."""
+        position, cell = divmod(index, len(self.readers) * len(self.writers))
+        edge = self.edge(*divmod(cell, len(self.writers)))
+        return Part(edge, None if self.positions is None else self.positions[position])
 
     def sources(self, reader: Node, kind: str) -> list[Node]:
         """The writers that one input can read."""
@@ -98,52 +127,73 @@ class Wiring:
             )
         return reader, writer
 
-    def circuit(self, edges: Iterable[Edge]) -> Circuit:
-        circuit = self.nothing()
-        cells = torch.tensor([self.locate(edge) for edge in edges], dtype=torch.long).view(-1, 2)
-        circuit[cells.unbind(1)] = True
-        return circuit
+    def circuit(self, parts: Iterable[Part | Edge]) -> Circuit:
+        """These edges, and all the edges out of these nodes, each at its position or at all."""
+        circuit, names = self.nothing(), self.positions or ()
+        cells = self._stacked(circuit).numpy()  # which is much quicker to set one by one
+        for what, position in (Part(each) if isinstance(each, Edge) else each for each in parts):
+            at = slice(None) if position is None else names.index(position)
+            if isinstance(what, Edge):
+                cells[at, *self.locate(what)] = True
+            else:
+                cells[at, :, self.writer_index[what]] = True
+        return circuit & self.edges
 
     def between(self, circuit: Circuit) -> Circuit:
         """Every edge between the nodes that a connected circuit already holds."""
-        writers, readers = circuit.any(0), torch.ones(len(self.readers), dtype=torch.bool)
-        writers[0] = True
+        writers = self._stacked(circuit).any(1)
+        writers[:, 0] = True
+        readers = torch.ones(len(writers), len(self.readers), dtype=torch.bool)
         for stage in self.stages[:-1]:
-            readers[stage.readers].view(-1, len(writers[stage.writers]))[:] = writers[stage.writers]
-        return self.edges & writers & readers[:, None]
+            readers[:, stage.readers] = _inputs_of(stage, writers[:, stage.writers], self._precedes)
+        return self.edges & (writers[:, None] & readers[:, :, None]).view_as(circuit)
 
     def connected(self, circuit: Circuit) -> Circuit:
         """The edges that lie on a path from the embedding to the logits."""
-        return self._reaching_logits(self._reached(circuit, coupling=False), coupling=False)
+        reached = self._reached(self._stacked(circuit), self._precedes, coupling=False)
+        return self._reaching_logits(reached, self._precedes, coupling=False).view_as(circuit)
 
     def effective(self, circuit: Circuit, self_consistent: bool) -> Circuit:
-        """The edges that can change the logits. A run may skip the rest.
+        """The edges that can change the logits, with the positions' axis. A run may skip the rest.
 
         `self_consistent` says that a node whose inputs are all ablated writes its own ablated
         value, as holds when those values come from a run on another prompt.
         """
-        return self._reaching_logits(
-            self._reached(circuit, True) if self_consistent else circuit, True
-        )
+        circuit = self._stacked(circuit)
+        # Whatever the prompts, the last position comes before no other.
+        precedes = torch.ones(len(circuit), len(circuit), dtype=torch.bool)
+        precedes[-1, :-1] = False
+        circuit = self._reached(circuit, precedes, True) if self_consistent else circuit
+        return self._reaching_logits(circuit, precedes, True)
 
-    def _reached(self, circuit: Circuit, coupling: bool) -> Circuit:
+    def _stacked(self, circuit: Circuit) -> Circuit:
+        return circuit.view(-1, len(self.readers), len(self.writers))
+
+    def _reached(self, circuit: Circuit, precedes: Tensor, coupling: bool) -> Circuit:
         """Drops the edges out of nodes that nothing from the embedding reaches."""
-        reached = torch.zeros(len(self.writers), dtype=torch.bool)
-        reached[0] = True
+        reached = torch.zeros(len(circuit), len(self.writers), dtype=torch.bool)
+        reached[:, 0] = True
         for stage in self.stages[:-1]:
-            inputs = (circuit[stage.readers] & reached).view(
-                -1, *reached[stage.writers].shape, len(reached)
-            )
-            reached[stage.writers] = (
-                inputs.any() if coupling and stage.coupled else inputs.any(2).any(0)
-            )
-        return circuit & reached
+            inputs = (circuit[:, stage.readers] & reached[:, None]).any(2)
+            inputs = inputs.unflatten(1, (3 if stage.node.is_head else 1, -1))
+            attended = precedes[:, :, None] & inputs[:, 1:].any(1)[:, None]
+            nodes = inputs[:, 0] | attended.any(0)
+            reached[:, stage.writers] = nodes.any(1, True) if coupling and stage.coupled else nodes
+        return circuit & reached[:, None]
 
-    def _reaching_logits(self, circuit: Circuit, coupling: bool) -> Circuit:
+    def _reaching_logits(self, circuit: Circuit, precedes: Tensor, coupling: bool) -> Circuit:
         """Drops the edges into nodes that do not reach the logits."""
         circuit = circuit.clone()
         for stage in reversed(self.stages[:-1]):
-            read = circuit[stage.readers.stop :, stage.writers].any(0)
-            if not (coupling and stage.coupled and read.any()):
-                circuit[stage.readers].view(-1, len(read), len(self.writers))[:, ~read] = False
+            read = circuit[:, stage.readers.stop :, stage.writers].any(1)
+            read = read.any(1, True).expand_as(read) if coupling and stage.coupled else read
+            circuit[:, stage.readers] &= _inputs_of(stage, read, precedes)[..., None]
         return circuit
+
+
+def _inputs_of(
+    stage: Stage, read: Bool[Tensor, "position node"], precedes: Bool[Tensor, "position position"]
+) -> Bool[Tensor, "position reader"]:
+    """The inputs that nodes use, if they are read at these positions. K and V are used earlier."""
+    earlier = (precedes[:, :, None] & read).any(1)
+    return torch.cat([read, earlier, earlier], 1) if stage.node.is_head else read

@@ -31,19 +31,23 @@ def attribute(
     points: Sequence[float] = EAP_IG,
     with_kl: bool = True,
     progress: Progress = silent,
+    sampled: bool = False,
 ) -> Attribution:
+    """With `sampled`, the batches share the points out, so that each runs as few as it can."""
     everything = evaluator.wiring.edges
     route = evaluator.route(everything)
     metric, kl = torch.zeros(2, *everything.shape)
-    for batch in track(evaluator.batches, progress, "Shortlisting edges"):
+    ways = min(len(points), len(evaluator.batches)) if sampled else 1
+    for number, batch in enumerate(track(evaluator.batches, progress, "Shortlisting edges")):
         clean = None if points == EAP else batch.run(route, everything).changes
-        for share in points:
+        own = points[number % ways :: ways]
+        for share in own:
             with torch.enable_grad():
                 run = batch.run(route, everything, share)
                 found = batch.readout.measure(batch.read(run.final()), kl=with_kl)
-                metric += run.gradient(total_of(found.metric), clean)
+                metric += run.gradient(total_of(found.metric), clean) / len(own)
                 if with_kl:
-                    kl -= run.gradient(found.kl.sum(), clean)
+                    kl -= run.gradient(found.kl.sum(), clean) / len(own)
             del run, found  # or two runs' activations would be held at once
-    count = len(points) * len(evaluator.task)
-    return Attribution(metric / count, kl / count / evaluator.scale.empty_kl)
+    count = len(evaluator.task)
+    return Attribution(metric / count, kl / count / evaluator.empty_kl)

@@ -28,9 +28,13 @@ _GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly over 0 to 1, fro
 
 
 def learn_order(
-    evaluator: Evaluator, shortlist: Ranking, steps: int, progress: Progress = silent
+    evaluator: Evaluator,
+    shortlist: Ranking,
+    steps: int,
+    progress: Progress = silent,
+    on_rough: Callable[[Ranking], None] = lambda order: None,
 ) -> Ranking:
-    """The shortlist, reordered. Budgets reach half its length."""
+    """The shortlist, reordered. Budgets reach half its length. `on_rough` gets an early order."""
     priority = -torch.arange(1.0, len(shortlist) + 1).log()
     optimiser = torch.optim.Adam([priority], betas=(0.7, 0.99), eps=1e-10)
     largest = len(shortlist) / 2
@@ -45,6 +49,8 @@ def learn_order(
         priority.grad = _within_budget(slope, gates)
         optimiser.param_groups[0]["lr"] = LEARNING_RATE * min(1, 2 * (1 - step / steps))
         optimiser.step()
+        if step == steps // 4:
+            on_rough(shortlist[priority.argsort(descending=True, stable=True)])
     return shortlist[priority.argsort(descending=True, stable=True)]
 
 

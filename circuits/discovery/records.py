@@ -1,55 +1,79 @@
 """What a circuit's graph and tables store: its edges' scores, its figures and their caveats."""
 
 import math
-from collections.abc import Mapping
 from typing import Any
 
 import pandas as pd
 
 from circuits.ablation.experiment import Experiment
-from circuits.core.wiring import Wiring
+from circuits.ablation.removal import prompt_texts
+from circuits.core.parts import Edge, Part
+from circuits.core.wiring import Circuit, Wiring
 from circuits.discovery.attribution import Attribution
-from circuits.discovery.evaluator import Figures, Scale
+from circuits.discovery.evaluator import Evaluator
+from circuits.discovery.figures import Figures
+from circuits.discovery.options import TARGET
 from circuits.discovery.ranking import Ranking
-from circuits.graph.build import Key, Record
+from circuits.graph.build import Graph, Key, Record, new_graph
 from circuits.scores.origin import FromModel
 
-
-def edge_records(wiring: Wiring, edges: Ranking, scores: Attribution) -> list[tuple[Key, Record]]:
-    columns = edges.tolist(), scores.metric.view(-1)[edges], scores.kl.view(-1)[edges]
-    return [
-        (
-            wiring.edge(*divmod(edge, len(wiring.writers))).key,
-            {"score": float(a), "kl_share": float(b)},
-        )
-        for edge, a, b in zip(*columns, strict=True)
-    ]
+# Below any of these, a circuit is said not to do the task.
+LEAST_ACCURACY = 0.75  # of the model's own
+LEAST_AGREEMENT = 0.5
+LEAST_FAITHFULNESS = 0.5
 
 
 def ranking_table(wiring: Wiring, edges: Ranking, scores: Attribution) -> pd.DataFrame:
-    return pd.DataFrame(
-        dict(zip(("writer", "reader", "kind"), key, strict=True)) | data
-        for key, data in edge_records(wiring, edges, scores)
-    )
+    """A row for each edge, or each (edge, position) pair, in this order."""
+    rows = []
+    for part, score, share in _scored(wiring, edges, scores):
+        at = {} if part.at is None else {"at": part.at}
+        ends = dict(zip(("writer", "reader", "kind"), _key(part), strict=True))
+        rows.append(ends | at | {"score": score, "kl_share": share})
+    return pd.DataFrame(rows)
 
 
-def circuit_record(experiment: Experiment, scale: Scale, figures: Figures) -> Mapping[str, Any]:
+def circuit_graph(
+    judge: Evaluator, circuit: Circuit, figures: Figures, scores: Attribution
+) -> Graph:
+    """By position, an edge's two scores are the sums of those at its positions."""
+    edges: dict[Key, Record] = {}
+    for part, score, share in _scored(judge.wiring, circuit.flatten().nonzero()[:, 0], scores):
+        data = edges.setdefault(_key(part), {"score": 0.0, "kl_share": 0.0})
+        data.update(score=data["score"] + score, kl_share=data["kl_share"] + share)
+        if part.at is not None:
+            data.setdefault("at", []).append(part.at)
+            data.setdefault("scores", {})[part.at] = score
+            data.setdefault("kl_shares", {})[part.at] = share
+    record = circuit_record(judge.experiment, judge.wiring, figures) | {"measure": "eap-ig"}
+    return new_graph(record, edges.items())
+
+
+def circuit_record(experiment: Experiment, wiring: Wiring, figures: Figures) -> dict[str, Any]:
     """What a circuit's graph stores about the model, and about the prompts it was judged on."""
     model = experiment.model
-    return {
-        **FromModel(model.name, model.fingerprint, model.arch).origin(),
-        **experiment.record(),
-        "faithfulness": None if math.isnan(figures.faithfulness) else figures.faithfulness,
-        "kl_recovered": figures.kl_recovered,
-        "metric_circuit": figures.metric,
-        "metric_full": scale.full_metric,
-        "metric_empty": scale.empty_metric,
-        "kl_empty": scale.empty_kl,
-    }
+    origin = FromModel(model.name, model.fingerprint, model.arch).origin()
+    positions = {} if wiring.positions is None else {"positions": list(wiring.positions)}
+    failing = {"failing": figures.failing()}
+    return origin | experiment.record() | positions | figures.record() | failing
 
 
-def caveats(experiment: Experiment, figures: Figures) -> list[str]:
+def prompt_table(experiment: Experiment, figures: Figures) -> pd.DataFrame:
+    """A row for each prompt that a circuit was judged on."""
+    table = pd.DataFrame({"prompt": prompt_texts(experiment.model, experiment.task)})
+    names = ("metric_full", "metric", "kl", "agreement", "accuracy_full", "accuracy")
+    table = table.assign(**{name: figures.per_prompt[name] for name in names})
+    return table.rename(columns={"metric": "metric_circuit"})
+
+
+def caveats(experiment: Experiment, figures: Figures, target: float = TARGET) -> list[str]:
     notes = []
+    if figures.kl_recovered >= target and (shortfall := _shortfall(figures)):
+        notes.append(
+            f"This circuit recovers {figures.kl_recovered:.2f} of the KL, but it does not do the "
+            f"task as the model does: {shortfall}, and it is {figures.means['kl']:.2g} nats from "
+            "the model. Use a larger one."
+        )
     if experiment.task.corrupt is None and experiment.ablation == "mean":
         notes.append(
             "The task has no corrupt prompts, so an edge outside the circuit carries its writer's "
@@ -60,3 +84,24 @@ def caveats(experiment: Experiment, figures: Figures) -> list[str]:
             "Ablating every edge leaves the metric as it was, so faithfulness has no value."
         )
     return notes
+
+
+def _shortfall(figures: Figures) -> str | None:
+    means = figures.means
+    if means["accuracy"] < LEAST_ACCURACY * means["accuracy_full"]:
+        return f"it is right {means['accuracy']:.0%} of the time, the model {means['accuracy_full']:.0%}"
+    if means["agreement"] < LEAST_AGREEMENT:
+        return f"its top token is the model's only {means['agreement']:.0%} of the time"
+    if means["faithfulness"] < LEAST_FAITHFULNESS:
+        return f"its faithfulness on the metric is only {means['faithfulness']:.2f}"
+    return None
+
+
+def _scored(wiring: Wiring, edges: Ranking, scores: Attribution) -> list[tuple[Part, float, float]]:
+    columns = (each.view(-1)[edges].tolist() for each in (scores.metric, scores.kl))
+    return list(zip(map(wiring.part, edges.tolist()), *columns, strict=True))
+
+
+def _key(part: Part) -> Key:
+    assert isinstance(part.what, Edge)
+    return part.what.key

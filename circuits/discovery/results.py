@@ -6,16 +6,19 @@ from dataclasses import dataclass
 import pandas as pd
 
 from circuits.core.results import Chart, Result
+from circuits.discovery.figures import figure_table
 from circuits.graph.build import Graph
+from circuits.graph.circuit_graphs import describe_size
 from circuits.graph.queries import edge_table
 from circuits.tasks.task import Task
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Evaluation(Result):
-    """A circuit and its two figures, which `graph.graph` holds along with their provenance."""
+    """A circuit and its figures, which `graph.graph` holds along with their provenance."""
 
     graph: Graph
+    prompts: pd.DataFrame  # a row for each that it was judged on
 
     @property
     def faithfulness(self) -> float:
@@ -27,6 +30,33 @@ class Evaluation(Result):
     def kl_recovered(self) -> float:
         """1 − KL(full ‖ circuit) / KL(full ‖ empty)."""
         return self.graph.graph["kl_recovered"]
+
+    @property
+    def kl(self) -> float:
+        """KL(full ‖ circuit), in nats."""
+        return self.graph.graph["kl"]
+
+    @property
+    def agreement(self) -> float:
+        """The share of scored positions at which its top token is the model's."""
+        return self.graph.graph["agreement"]
+
+    @property
+    def accuracy(self) -> float:
+        """How often its top token is right. NaN for a task with nothing to be right about."""
+        value = self.graph.graph["accuracy"]
+        return math.nan if value is None else value
+
+    def summary(self) -> pd.DataFrame:
+        """Each figure with its 95% interval, and the number of prompts."""
+        return figure_table(self.graph.graph).assign(n=len(self.prompts))
+
+    def failures(self) -> pd.DataFrame:
+        """The prompts on which its top token is mostly not the model's, the worst first."""
+        return self.prompts.iloc[self.graph.graph["failing"]]
+
+    def _shown(self) -> pd.DataFrame:
+        return self.summary()
 
     @property
     def notes(self) -> tuple[str, ...]:
@@ -43,8 +73,9 @@ class Evaluation(Result):
 
     def __repr__(self) -> str:
         return (
-            f"<{type(self).__name__}: {self.graph.number_of_edges():,} edges, KL recovered "
-            f"{self.kl_recovered:.3f}, faithfulness {self.faithfulness:.3f}>"
+            f"<{type(self).__name__}: {describe_size(self.graph)}, KL recovered "
+            f"{self.kl_recovered:.3f}, faithfulness {self.faithfulness:.3f}, KL {self.kl:.3f}, "
+            f"agreement {self.agreement:.3f}>"
         )
 
 
@@ -63,7 +94,7 @@ class Discovery(Evaluation):
         return self.search if self.held_out is None else self.held_out
 
     def frame(self) -> pd.DataFrame:
-        """Each `method`'s circuit at each `size`: its `edges`, and both figures."""
+        """Each `method`'s circuit at each `size`: its `edges`, and its figures."""
         return self.curve.copy()
 
     def chart(self) -> Chart:

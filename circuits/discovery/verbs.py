@@ -5,18 +5,34 @@ from collections.abc import Callable, Iterable
 
 import pandas as pd
 
+from circuits.ablation.circuit import wiring_of
 from circuits.ablation.experiment import Experiment
 from circuits.core.devices import analysis_mode
 from circuits.core.errors import InputError
-from circuits.core.parts import Edge, EdgeLike
+from circuits.core.parts import Part, PartLike
 from circuits.core.progress import Progress, portion, silent
+from circuits.core.wiring import Wiring
 from circuits.discovery.evaluator import judge_once
-from circuits.discovery.options import MAX_PROMPTS, STEPS, TARGET, Options, search_prompts
-from circuits.discovery.records import caveats, circuit_record
+from circuits.discovery.options import (
+    MAX_PROMPTS,
+    TARGET,
+    Options,
+    default_steps,
+    search_prompts,
+)
+from circuits.discovery.profiles import measure_profiles
+from circuits.discovery.records import caveats, circuit_record, prompt_table
 from circuits.discovery.results import Discovery, Evaluation
-from circuits.discovery.search import search
-from circuits.graph.build import Graph, Record, check_same_model, new_graph
-from circuits.graph.circuit_graphs import CircuitLike, as_graph, parse_edges
+from circuits.discovery.sizes import discover_sizes
+from circuits.discovery.task_roles import add_roles
+from circuits.graph.build import Graph, Key, Record, check_same_model, new_graph
+from circuits.graph.circuit_graphs import (
+    CircuitLike,
+    as_graph,
+    circuit_parts,
+    edge_records,
+    parse_edges,
+)
 from circuits.models.loading import ModelLike, load
 from circuits.scores.scoring import score
 from circuits.tasks.making import TaskLike, make_task
@@ -27,15 +43,17 @@ def discover(
     model: ModelLike,
     task: TaskLike = "induction",
     *,
+    positions: bool = False,
     edges: int | None = None,
     target: float = TARGET,
     ablation: str | None = None,
     reference: TaskLike = None,
-    steps: int = STEPS,
+    steps: int | None = None,
     max_prompts: int = MAX_PROMPTS,
     baselines: bool = True,
     seed: int = 0,
     bos: bool = True,
+    cache: bool = True,
     on_shortlist: Callable[[pd.DataFrame], None] | None = None,
     progress: Progress = silent,
 ) -> Discovery:
@@ -46,26 +64,40 @@ def discover(
     Args:
         model: A loaded model, or anything that `load` takes.
         task: A task, or anything that `make_task` takes.
+        positions: Keeps each edge only at the named positions where it is needed, and gives each
+            head its roles there. Sizes then count (edge, position) pairs.
         edges: The most edges to keep. Without it, `target` decides.
         target: The share of the KL that the smallest circuit must recover.
         ablation: What an edge outside the circuit carries: `resample` (the default where the task
             has pairs), `mean` or `zero`.
         reference: The prompts whose mean it carries, in place of the task's own.
-        steps: Of gate learning. 0 gives a quick answer from the shortlist alone.
+        steps: Of gate learning: by default 100, or 150 by position. 0 gives a quick answer from the shortlist alone.
         max_prompts: Of a larger task, a random sample of this many is used.
         baselines: Whether to run EAP-IG's, the composition scores' and random circuits too.
         seed: Draws a built-in task's prompts, and which prompts are held out.
         bos: Whether prompts begin with the start token.
+        cache: Whether a stored search may be used, and this one stored.
         on_shortlist: Called with the shortlist's ranking as soon as it is known.
         progress: Called with a label and the share that is done.
     """
-    options = Options(edges, target, steps, max_prompts, baselines, seed)
+    options = Options(
+        edges,
+        target,
+        default_steps(steps, positions),
+        max_prompts,
+        baselines,
+        seed,
+        positions,
+        cache,
+    )
     model = load(model, progress=progress)
-    task = make_task(model, task, seed=seed, bos=bos, n_prompts=search_prompts(task))
+    task = make_task(model, task, seed=seed, bos=bos, n_prompts=search_prompts(task, positions))
     experiment, composition = Experiment.of(model, task, ablation, reference, seed, bos), None
-    if baselines and model.arch.n_layers > 1:
+    if baselines and not positions and model.arch.n_layers > 1:
         composition = score(model, progress=portion(progress, 0, 0.01)).excess
-    return search(experiment, options, composition, on_shortlist, portion(progress, 0.01, 1))
+    return discover_sizes(
+        experiment, options, composition, on_shortlist, portion(progress, 0.01, 1)
+    )
 
 
 @analysis_mode()
@@ -74,8 +106,8 @@ def evaluate_circuit(
     circuit: CircuitLike,
     task: TaskLike = None,
     *,
-    add: Iterable[EdgeLike] = (),
-    remove: Iterable[EdgeLike] = (),
+    add: Iterable[PartLike] = (),
+    remove: Iterable[PartLike] = (),
     ablation: str | None = None,
     reference: TaskLike = None,
     seed: int = 0,
@@ -90,8 +122,8 @@ def evaluate_circuit(
             not changed.
         task: A task, or anything that `make_task` takes. For the result of `discover` it defaults
             to the held-out prompts, with the search's own ablation.
-        add: Edges to add, such as `L4H11:L5H1:K`, `embed:MLP0` or `L9H9:logits`.
-        remove: Edges to leave out.
+        add: Edges to add, such as `L4H11:L5H1:K`, `embed:MLP0` or `L9H9:logits@END`.
+        remove: Edges to leave out, at one position or at all.
         ablation: `resample` (the default where the task has pairs), `mean` or `zero`.
         reference: The prompts whose mean an ablated edge carries, in place of the task's own.
         seed: Which prompts a built-in task draws.
@@ -104,25 +136,43 @@ def evaluate_circuit(
         task = circuit.judged_on
         if ablation is None and reference is None:
             ablation, reference = circuit.graph.graph["ablation"], circuit.reference
-    given = as_graph(circuit)
-    kept = _edited(given, add, remove)
+    given, added, removed = as_graph(circuit), parse_edges(add), parse_edges(remove)
     model = load(model, progress=progress)
     check_same_model(given, model.name, model.fingerprint)
     experiment = Experiment.of(model, task, ablation, reference, seed, bos)
-    figures, scale = judge_once(experiment, model.wiring.circuit(kept), progress)
-    record = {name: given.graph[name] for name in ("measure", "baseline") if name in given.graph}
-    record |= {**circuit_record(experiment, scale, figures), "notes": caveats(experiment, figures)}
-    graph = new_graph(record, ((edge.key, copy.deepcopy(data)) for edge, data in kept.items()))
-    graph.add_nodes_from((name, given.nodes[name]) for name in list(graph) if name in given)
-    return Evaluation(graph)
+    wiring, kept = _edited(experiment, circuit_parts(given), added, removed)
+    figures = judge_once(experiment, wiring, wiring.circuit(kept), progress)
+    names = ("measure", "baseline")
+    record = {name: given.graph[name] for name in names if name in given.graph}
+    record |= circuit_record(experiment, wiring, figures) | {"notes": caveats(experiment, figures)}
+    edges = edge_records(kept).items()
+    graph = new_graph(record, ((key, _data(given, key) | data) for key, data in edges))
+    graph.add_nodes_from(
+        (name, copy.deepcopy(given.nodes[name])) for name in [*graph] if name in given
+    )
+    if wiring.positions is not None:
+        add_roles(graph, measure_profiles(experiment, wiring.positions))
+    return Evaluation(graph, prompt_table(experiment, figures))
 
 
 def _edited(
-    graph: Graph, add: Iterable[EdgeLike], remove: Iterable[EdgeLike]
-) -> dict[Edge, Record]:
-    edges = {Edge.parse(edge[:3]): edge[3] for edge in graph.edges(keys=True, data=True)}
-    edges = {Edge.parse(part.what): {} for part in parse_edges(add)} | edges
-    for part in parse_edges(remove):
-        if edges.pop(Edge.parse(part.what), None) is None:
+    experiment: Experiment, given: list[Part], added: list[Part], removed: list[Part]
+) -> tuple[Wiring, list[Part]]:
+    """If any part has a position, then every edge is listed at each of its positions."""
+    wiring = wiring_of(experiment, any(part.at for part in (*given, *added, *removed)))
+
+    def spelt_out(part: Part) -> list[Part]:
+        part = experiment.check(part)
+        return [part] if part.at else [part._replace(at=at) for at in wiring.positions or [None]]
+
+    kept = dict.fromkeys(each for part in (*added, *given) for each in spelt_out(part))
+    for part in removed:
+        if not (present := [each for each in spelt_out(part) if each in kept]):
             raise InputError(f"The circuit has no edge {part} to remove. Check its name.")
-    return edges
+        for each in present:
+            del kept[each]
+    return wiring, list(kept)
+
+
+def _data(graph: Graph, key: Key) -> Record:
+    return copy.deepcopy(graph.get_edge_data(*key, default={}))

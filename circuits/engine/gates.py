@@ -6,11 +6,12 @@ gate between them. Nodes that cannot affect the logits are skipped. The backward
 stage by stage: autograd would copy all writers' changes at every stage.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
+import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
@@ -33,9 +34,8 @@ from circuits.engine.loop import Pass, Source, run
 from circuits.engine.replacement import Outputs
 from circuits.engine.weights import MLP, Attention
 
-Streams = Float[Tensor, "_node token d_model"]
 EdgeValues = Float[Tensor, "... reader writer"]
-"""With an axis in front, there is a value for each of the window's groups of tokens."""
+"""With an axis in front, there is a value for each named position."""
 
 
 class EmptyCircuit(Pass):
@@ -71,16 +71,24 @@ class EmptyCircuit(Pass):
 
 
 @dataclass(frozen=True)
+class Rows:
+    """What one stage computes at one position. The slices count its live readers and writers."""
+
+    position: int
+    gated: tuple[Heads, ...]  # for each kind of input: the nodes with an open edge into it
+    read: Heads  # the nodes with an open edge out of them
+    readers: slice
+    sees: int
+    writers: slice
+
+
+@dataclass(frozen=True)
 class Step:
     """The part of a stage that has to be computed."""
 
     stage: Stage
-    computed: Heads  # the stage's nodes that are run
-    gated: tuple[Heads, ...]  # for each kind of input: which of those have an open edge into it
-    read: Heads  # the nodes with an open edge out of them
-    readers: slice  # these three count only the live readers and writers
-    sees: int
-    writers: slice
+    computed: Heads  # its nodes that are run
+    rows: list[Rows]
 
 
 class Route:
@@ -90,59 +98,81 @@ class Route:
         self, wiring: Wiring, support: Circuit, self_consistent: bool, device: torch.device
     ) -> None:
         live = wiring.effective(support, self_consistent)
-        readers, writers = live.any(1), live.any(0)
-        readers[-1] = writers[0] = True  # the logits and the embedding
-        self.shape, self.device = support.shape, device
-        self.cells = readers.nonzero(), writers.nonzero()[:, 0]
-        self.exists = wiring.edges[self.cells]
+        readers, writers = live.any(2), live.any(1)
+        readers[:, -1] = writers[:, 0] = True  # the logits and the embedding
+        self.shape, self.device, self._exists = support.shape, device, wiring.edges
+        self.cells = [
+            (r.nonzero(), w.nonzero()[:, 0]) for r, w in zip(readers, writers, strict=True)
+        ]
+        self._before = [F.pad(each.cumsum(1), (1, 0)).tolist() for each in (readers, writers)]
         self.steps: dict[Node, Step] = {}
-        before_reader = [0, *readers.cumsum(0).tolist()]
-        before_writer = [0, *writers.cumsum(0).tolist()]
         for stage in wiring.stages:
-            read = readers[-1:] if stage.node == LOGITS else writers[stage.writers]
+            read = readers[:, -1:] if stage.node == LOGITS else writers[:, stage.writers]
             if read.any():
-                gated = readers[stage.readers].view(-1, len(read))
-                computed = gated.any(0) if stage.coupled else read
-                self.steps[stage.node] = Step(
-                    stage,
-                    self._indices(computed),
-                    tuple(self._indices(kind[computed]) for kind in gated),
-                    self._indices(read),
-                    slice(before_reader[stage.readers.start], before_reader[stage.readers.stop]),
-                    before_writer[stage.sees],
-                    slice(before_writer[stage.writers.start], before_writer[stage.writers.stop]),
-                )
+                gated = readers[:, stage.readers].unflatten(1, (-1, read.shape[1]))
+                computed = gated.any(1).any(0) if stage.coupled else read.any(0)
+                used = (read.any(1) | gated.flatten(1).any(1)).nonzero()[:, 0].tolist()
+                rows = [self._rows(stage, at, gated[at], read[at]) for at in used]
+                self.steps[stage.node] = Step(stage, self._indices(computed), rows)
 
-    def pack(self, gates: Tensor) -> Tensor:
-        return gates.view(-1, *self.shape)[:, *self.cells].to(self.device)
+    def pack(self, gates: Tensor) -> list[Tensor]:
+        """By position: the gates between its live readers and writers."""
+        stacked = gates.view(-1, *self.shape[-2:])
+        return [
+            each[cells].to(self.device) for each, cells in zip(stacked, self.cells, strict=True)
+        ]
 
-    def unpack(self, packed: Tensor) -> Tensor:
-        values = torch.zeros(len(packed), *self.shape, dtype=packed.dtype)
-        values[:, *self.cells] = packed.cpu() * self.exists
-        return values
+    def unpack(self, packed: list[Tensor]) -> Tensor:
+        values = torch.zeros(len(packed), *self.shape[-2:], dtype=packed[0].dtype)
+        for each, cells, found in zip(values, self.cells, packed, strict=True):
+            each[cells] = found.cpu()
+        return values.view(self.shape).mul_(self._exists)
+
+    def _rows(self, stage: Stage, at: int, gated: Tensor, read: Tensor) -> Rows:
+        readers, writers = (before[at] for before in self._before)
+        return Rows(
+            at,
+            tuple(map(self._indices, gated)),
+            self._indices(read),
+            slice(readers[stage.readers.start], readers[stage.readers.stop]),
+            writers[stage.sees],
+            slice(writers[stage.writers.start], writers[stage.writers.stop]),
+        )
 
     def _indices(self, flags: Bool[Tensor, "node"]) -> Heads:
         return flags.nonzero()[:, 0].to(self.device)
 
 
-class CircuitPass(Pass):
-    """One run of a circuit. Under `torch.enable_grad()` it keeps what `gradient` needs."""
+Change = Callable[..., Sequence[Tensor]]
+"""From the gated readers' inputs at each position, to the read nodes' changes there."""
 
-    def __init__(self, route: Route, gates: Tensor, empty: EmptyCircuit, share: float = 1) -> None:
+
+class CircuitPass(Pass):
+    """One run of a circuit. Under `torch.enable_grad()` it keeps what `gradient` needs.
+
+    By position, a node reads and writes only at the tokens where the circuit has it do so.
+    """
+
+    def __init__(
+        self, route: Route, gates: Tensor, empty: EmptyCircuit, share: float = 1.0
+    ) -> None:
         """`share` is how far the embedding has moved from the ablated one to the clean one."""
         super().__init__(empty.embed, empty.window)
-        self._route, self._empty, self._shape = route, empty, gates.shape
-        self._gates = route.pack(gates).to(empty.embed.dtype)
-        groups = empty.window.groups if gates.ndim == 3 else [slice(None)]
-        self._groups = [(index, at) for index, at in enumerate(groups) if len(empty.embed[at])]
-        self.changes = empty.embed.new_empty(self._gates.shape[-1], *empty.embed.shape)
-        self.changes[0] = empty.embed_change * share
-        self._graph: list[tuple[Step, Tensor, Tensor]] = []
+        self._route, self._empty = route, empty
+        self._gates = [each.to(empty.embed.dtype) for each in route.pack(gates)]
+        self._tokens = [empty.window.group(at) for at in range(len(self._gates))]
+        self.changes: list[Tensor] = []
+        """By position: a (live writer, token, d_model) tensor."""
+        for each, tokens in zip(self._gates, self._tokens, strict=True):
+            embed = empty.embed_change[tokens]
+            self.changes.append(embed.new_empty(each.shape[1], *embed.shape))
+            self.changes[-1][0] = embed * share
+        self._graph: list[tuple[Step, list[Tensor], Sequence[Tensor]]] = []
 
     def heads(self, layer: int, attention: Attention, resid: Resid) -> HeadStates:
         recorded = self._empty.captured[layer][0]
         if step := self._route.steps.get(Node(layer, 0)):
-            change = partial(self._heads_change, layer, attention, recorded, step)
+            change: Change = partial(self._heads_change, layer, attention, recorded, step)
             if torch.is_grad_enabled() and attention.q.weight.dtype != resid.dtype:
                 # Otherwise autograd would keep the widened weights, and undo bfloat16's saving.
                 change = partial(checkpoint, change, use_reentrant=False)
@@ -152,65 +182,87 @@ class CircuitPass(Pass):
     def mlp(self, layer: int, mlp: MLP, resid: Resid) -> Resid:
         recorded = self._empty.captured[layer][1]
         if step := self._route.steps.get(Node.mlp(layer)):
-            self._compute(step, resid, lambda x: mlp(x if len(x) else resid[None]) - recorded)
+            spans = [self._tokens[rows.position] for rows in step.rows]
+
+            def change(*inputs: Tensor) -> list[Tensor]:
+                read = [x[0] if len(x) else resid[at] for x, at in zip(inputs, spans, strict=True)]
+                outputs = mlp(torch.cat(read)).split([len(x) for x in read])
+                return [(x - recorded[at])[None] for x, at in zip(outputs, spans, strict=True)]
+
+            self._compute(step, resid, change)
         return recorded
 
     def final(self) -> Resid:
-        return self._compute(self._route.steps[LOGITS], self.resid, lambda inputs: inputs)[0]
+        return torch.cat(self._compute(self._route.steps[LOGITS], self.resid, lambda *x: x), 1)[0]
 
-    def gradient(self, objective: Tensor, against: Tensor | None = None) -> EdgeValues:
+    def gradient(self, objective: Tensor, against: list[Tensor] | None = None) -> EdgeValues:
         """For each edge between computed nodes, the gradient at its reader's input dotted with
         its writer's change. That is the gate's gradient, unless `against` gives other changes.
         """
         changes = self.changes if against is None else against
-        packed = torch.zeros_like(self._gates)
-        for step, at_inputs in self._backward(objective):
-            for group, at in self._groups:
-                products = at_inputs[:, at].flatten(1) @ changes[: step.sees, at].flatten(1).T
-                packed[group, step.readers, : step.sees] = products
-        return self._route.unpack(packed).view(self._shape)
+        packed = [torch.zeros_like(gates) for gates in self._gates]
+        for rows, at_inputs in self._backward(objective):
+            seen = changes[rows.position][: rows.sees].flatten(1)
+            packed[rows.position][rows.readers, : rows.sees] = at_inputs @ seen.T
+        return self._route.unpack(packed)
 
-    def _compute(self, step: Step, resid: Resid, change: Callable[[Tensor], Tensor]) -> Tensor:
-        gates = self._gates[:, step.readers, : step.sees]
-        inputs = resid.repeat(gates.shape[1], 1, 1)
-        self._add_products(inputs, gates, self.changes[: step.sees])
-        output = change(inputs.requires_grad_(torch.is_grad_enabled()))
-        if step.stage.node != LOGITS:
-            self.changes[step.writers] = output.detach()
-        if inputs.requires_grad and len(inputs):
-            self._graph.append((step, inputs, output))
-        return output
+    def _compute(self, step: Step, resid: Resid, change: Change) -> Sequence[Tensor]:
+        inputs = []
+        for rows in step.rows:
+            base, seen = (
+                resid[self._tokens[rows.position]],
+                self.changes[rows.position][: rows.sees],
+            )
+            read = torch.addmm(base.flatten(), self._open(rows), seen.flatten(1))
+            inputs.append(read.view(len(read), *base.shape).requires_grad_(torch.is_grad_enabled()))
+        outputs = change(*inputs)
+        for rows, output in zip(step.rows, outputs, strict=True):
+            if step.stage.node != LOGITS:
+                self.changes[rows.position][rows.writers] = output.detach()
+        if torch.is_grad_enabled():
+            self._graph.append((step, inputs, outputs))
+        return outputs
 
-    def _add_products(self, total: Streams, gates: Tensor, streams: Streams) -> None:
-        for group, at in self._groups:
-            total[:, at].flatten(1).addmm_(gates[group], streams[:, at].flatten(1))
+    def _open(self, rows: Rows) -> Float[Tensor, "reader writer"]:
+        return self._gates[rows.position][rows.readers, : rows.sees]
 
-    def _backward(self, objective: Tensor) -> Iterator[tuple[Step, Tensor]]:
-        at_writers = torch.zeros_like(self.changes)
-        for step, inputs, output in reversed(self._graph):
-            last = step.stage.node == LOGITS
-            source, seed = (objective, None) if last else (output, at_writers[step.writers])
-            at_inputs = torch.autograd.grad(source, inputs, seed, retain_graph=True)[0]
-            gates = self._gates[:, step.readers, : step.sees]
-            self._add_products(at_writers[: step.sees], gates.mT, at_inputs)
-            yield step, at_inputs
+    def _backward(self, objective: Tensor) -> Iterator[tuple[Rows, Tensor]]:
+        at_writers = [torch.zeros_like(changes) for changes in self.changes]
+        for step, inputs, outputs in reversed(self._graph):
+            seeds = [at_writers[rows.position][rows.writers] for rows in step.rows]
+            sources = [(x, seed) for x, seed in zip(outputs, seeds, strict=True) if x.requires_grad]
+            if step.stage.node == LOGITS:
+                sources = [(objective, torch.ones_like(objective))]
+            if not sources:
+                continue
+            ends, slopes = zip(*sources, strict=True)
+            found = torch.autograd.grad(ends, inputs, slopes, retain_graph=True, allow_unused=True)
+            for rows, at_inputs in zip(step.rows, found, strict=True):
+                if at_inputs is not None:
+                    earlier = at_writers[rows.position][: rows.sees].flatten(1)
+                    earlier.addmm_(self._open(rows).T, at_inputs.flatten(1))
+                    yield rows, at_inputs.flatten(1)
 
     def _heads_change(
-        self, layer: int, attention: Attention, recorded: HeadStates, step: Step, inputs: Streams
-    ) -> Streams:
+        self, layer: int, attention: Attention, recorded: HeadStates, step: Step, *inputs: Tensor
+    ) -> list[Tensor]:
         """How the read heads' outputs differ from the recording's, given the gated inputs."""
-        qkv = [some_heads(x, step.computed) for x in recorded.qkv]
-        own = inputs.split([len(gated) for gated in step.gated])
-        for index, (kind, gated) in enumerate(zip(KINDS, step.gated, strict=True)):
-            if len(gated):
-                heads, positions = step.computed[gated], self.layout.positions
-                new = project_each(attention, kind, heads, own[index], positions)
-                qkv[index] = put_heads(qkv[index], gated, new)
-        written = qkv[0]  # of no heads, if none is computed
+        qkv = [x.index_select(0, step.computed) for x in recorded.qkv]
+        for rows, read in zip(step.rows, inputs, strict=True):
+            at, own = self._tokens[rows.position], read.split([len(each) for each in rows.gated])
+            for kind, heads, x, states in zip(KINDS, rows.gated, own, qkv, strict=True):
+                if len(heads):
+                    new = project_each(attention, kind, heads, x, self.layout.positions[at])
+                    states[torch.searchsorted(step.computed, heads), at] = new
+        z, held = qkv[0], step.computed  # of no heads, if none is computed
         if len(step.computed):
-            written = self.layout.attend(attention, layer, QKV(*qkv), step.computed)
+            z = self.layout.attend(attention, layer, QKV(*qkv), step.computed)
         if step.stage.coupled:
-            z = put_heads(recorded.z, step.computed, written)
-            written = some_heads(write(attention, recorded.qkv, z).written, step.read)
-        change = written - some_heads(recorded.written, step.read)
-        return change @ some_heads(attention.output_weights(), step.read)
+            z = write(attention, recorded.qkv, put_heads(recorded.z, step.computed, z)).written
+            held = torch.arange(len(z), device=z.device)
+        change, weights = z - some_heads(recorded.written, held), attention.output_weights()
+        return [
+            change[torch.searchsorted(held, rows.read), self._tokens[rows.position]]
+            @ some_heads(weights, rows.read)
+            for rows in step.rows
+        ]

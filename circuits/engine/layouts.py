@@ -59,8 +59,7 @@ class Window:
         labels = torch.zeros_like(inside, dtype=torch.long) if groups is None else groups
         order = labels[inside].argsort(stable=True)
         self.prompts, self.positions = inside.nonzero()[order].unbind(1)
-        stops = labels[inside].bincount().cumsum(0).tolist()
-        self.groups = [slice(*ends) for ends in zip([0, *stops], stops, strict=False)]
+        self._counts = labels[inside].bincount().tolist()
         self._index = torch.zeros_like(labels)
         self._index[self.prompts, self.positions] = torch.arange(len(order), device=order.device)
         starts, counts = inside.long().argmax(1, keepdim=True), inside.sum(1, keepdim=True)
@@ -77,6 +76,9 @@ class Window:
 
     def __len__(self) -> int:
         return len(self.positions)
+
+    def group(self, label: int) -> slice:
+        return slice(sum(self._counts[:label]), sum(self._counts[: label + 1]))
 
     def remember(self, layer: int, whole: QKV) -> None:
         """Keeps the keys and values before the window, from a run of the whole prompts."""

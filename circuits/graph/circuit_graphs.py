@@ -48,3 +48,9 @@ def edge_records(parts: Iterable[Part]) -> dict[Key, Record]:
         assert isinstance(what, Edge)
         positions.setdefault(what.key, []).append(at)
     return {key: {} if None in names else {"at": names} for key, names in positions.items()}
+
+
+def describe_size(graph: Graph) -> str:
+    if not any(at for *_, at in graph.edges(data="at")):
+        return f"{graph.number_of_edges():,} edges"
+    return f"{len(circuit_parts(graph)):,} (edge, position) pairs"

@@ -24,15 +24,16 @@ _ROWS = 256  # unembedded at once
 
 
 class Readings(NamedTuple):
-    """By prompt. The last two are empty unless they were asked for."""
+    """By prompt. All but the first are empty unless they were asked for."""
 
     metric: Tensor
     kl: Tensor  # KL(model ‖ this run), the mean over a prompt's scored positions
     agreement: Tensor  # the share of those at which both have the same top token
+    accuracy: Tensor  # whether a right answer is the run's own choice; or of next tokens, the share
 
 
 class Readout:
-    """Measures runs of one batch. All of it is differentiable, but for `agreement`."""
+    """Measures runs of one batch. The metric and the KL are differentiable."""
 
     def __init__(self, batch: Batch, unembedding: Unembedding, clean: Final) -> None:
         self.batch, self.unembedding, self.clean = batch, unembedding, clean
@@ -52,6 +53,7 @@ class Readout:
         return self.measure(final).metric
 
     def measure(self, final: Final, kl: bool = False, agreement: bool = False) -> Readings:
+        """`agreement` gives the accuracy too."""
         task = self.batch.task
         kl = kl or task.metric == "kl"
         spans = list(self._spans(final))
@@ -61,13 +63,15 @@ class Readout:
         ):  # recompute the logits, rather than keep them all
             chunk = partial(checkpoint, chunk, use_reentrant=False)  # type: ignore[assignment]
         chunks = [chunk(final[..., span, :], span) for span in spans]
-        picked, kls, same = (torch.cat(column, -1) for column in zip(*chunks, strict=True))
+        picked, kls, same, chosen = (torch.cat(column, -1) for column in zip(*chunks, strict=True))
         divergence = self._prompt_means(kls) if kl else kls
         if task.function is not None:
             metric = self._by_function(final)
         else:
             metric = -divergence if task.metric == "kl" else self._by_name(picked)
-        return Readings(metric, divergence, self._prompt_means(same) if agreement else same)
+        if not agreement:
+            return Readings(metric, divergence, same, chosen)
+        return Readings(metric, divergence, self._prompt_means(same), self._accuracy(chosen))
 
     def answer_log_probabilities(self, final: Final) -> Float[Tensor, "... 2 prompt"]:
         """Of any of each prompt's right answers, and of any of its wrong ones: −∞ for none."""
@@ -113,16 +117,27 @@ class Readout:
     def _chunk(self, final: Tensor, span: slice, kl: bool, agreement: bool) -> tuple[Tensor, ...]:
         picks = slice(*(bisect_left(self._pick_rows, end) for end in (span.start, span.stop)))
         rows, tokens, _ = self._picks[:, picks]
-        kls = same = nothing = final[..., :0, 0]
+        kls = same = chosen = nothing = final[..., :0, 0]
         if not (kl or agreement or len(rows)):
-            return nothing, nothing, nothing
+            return nothing, nothing, nothing, nothing
         log_probs = self.unembedding(final).log_softmax(-1)
         if kl or agreement:
             kept = self._kept
             own = self.unembedding(self.clean[span]).log_softmax(-1) if kept is None else kept[span]
             kls = (own.exp() * (own - log_probs)).sum(-1) if kl else nothing
-            same = (own.argmax(-1) == log_probs.argmax(-1)).to(final) if agreement else nothing
-        return log_probs[..., rows - span.start, tokens], kls, same
+        if agreement:
+            top = log_probs.argmax(-1)
+            same = (own.argmax(-1) == top).to(final)
+            chosen = (top[..., rows - span.start] == tokens).to(final)
+        return log_probs[..., rows - span.start, tokens], kls, same, chosen
+
+    def _accuracy(self, chosen: Float[Tensor, "... pick"]) -> PerPrompt:
+        """NaN for a task that has neither answers nor next tokens to be right about."""
+        task = self.batch.task
+        if task.answers is not None:
+            return (self._by_side(chosen.log())[..., 0, :] > -torch.inf).to(chosen)
+        hits = self._by_side(chosen)[..., 0, :]
+        return hits / self._counts if task.metric == "next-token" else hits * torch.nan
 
     def _prompt_means(self, by_row: Float[Tensor, "... row"]) -> PerPrompt:
         sums = by_row.new_zeros(*by_row.shape[:-1], len(self.batch))

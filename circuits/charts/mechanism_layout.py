@@ -1,0 +1,278 @@
+"""Where a mechanism's boxes, arrows and tokens go: positions across, and depth upward. In pixels."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from itertools import groupby
+
+import numpy as np
+
+from circuits.core.parts import EMBED, LOGITS, Edge, Node
+from circuits.graph.build import Graph, Record
+
+WIDTH, GAP, LINE, RISE, MARGIN = 150, 18, 14, 44, 14
+LETTER = 7  # the width of one, in the example prompt
+PER_LINE = 3  # heads listed on one line of a box
+MOST_LINES = 3
+LEAST_SHARE = 0.012  # of the groups' weight, for one to be drawn
+ARROWS_A_BOX = 1.7
+BOTTOM = 58  # for the example prompt
+
+
+@dataclass
+class Box:
+    """A group, one of its members, the embedding at a position, or the logits."""
+
+    id: str
+    at: str
+    title: str
+    members: list[Node]
+    sort: str  # heads, MLPs, embed or logits
+    about: str = ""
+    group: str = ""
+    level: int = 0
+    x: float = 0  # of its centre
+    y: float = 0
+    width: float = WIDTH
+
+    @property
+    def depth(self) -> float:
+        return sum(node.depth for node in self.members) / len(self.members)
+
+    @property
+    def lines(self) -> list[str]:
+        if self.sort in ("embed", "logits") or self.title == str(self.members[0]):
+            return []
+        if self.sort == "MLPs":
+            return [_ranges([node.layer for node in self.members])]
+        names, most = [*map(str, self.members)], PER_LINE * MOST_LINES
+        names = names if len(names) <= most else [*names[: most - 1], f"+{len(names) - most + 1}"]
+        return [" ".join(names[at : at + PER_LINE]) for at in range(0, len(names), PER_LINE)]
+
+    @property
+    def height(self) -> float:
+        return 10 + LINE * (1 + len(self.lines))
+
+
+@dataclass
+class Arrow:
+    source: Box
+    target: Box
+    kind: str
+    weight: float
+    count: int  # of (edge, position) pairs
+    points: np.ndarray = field(default_factory=lambda: np.empty((0, 2)))
+
+
+@dataclass(frozen=True)
+class Placed:
+    boxes: list[Box]
+    arrows: list[Arrow]
+    words: list[Record]  # the example prompt: `text`, `name` and `x`
+    width: float
+    height: float
+    hidden: int  # groups that are too slight to draw
+
+
+def place(graph: Graph, opened: Collection[str] = (), whole: bool = False) -> Placed:
+    """Groups in `opened` get a box for each member. `whole` draws the slightest groups too."""
+    groups = graph.graph["groups"]
+    total = sum(group["weight"] for group in groups if "attends" in group) or 1
+    shown = [g for g in groups if whole or g["id"] in opened or _matters(g, total)]
+    boxes = [box for group in shown for box in _boxes(group, group["id"] in opened)]
+    arrows = _strongest(_arrows(graph, boxes))
+    ends = {box.id: box for arrow in arrows for box in (arrow.source, arrow.target)}
+    boxes += [box for box in ends.values() if box.sort in ("embed", "logits")]
+    _assign_levels(boxes, arrows)
+    words, width = _assign_columns(boxes, graph.graph["example"])
+    height = _assign_rows(boxes)
+    _route(arrows, boxes, width)
+    return Placed(boxes, arrows, words, width, height, len(groups) - len(shown))
+
+
+def _matters(group: Record, total: float) -> bool:
+    """By its attribution, or by what the circuit was seen to lose without it."""
+    lost = -group.get("removed", {}).get("kl_recovered", {}).get("mean", 0)
+    return (
+        group["weight"] >= LEAST_SHARE * total
+        if "removed" not in group
+        else abs(lost) >= LEAST_SHARE
+    )
+
+
+def _boxes(group: Record, opened: bool) -> list[Box]:
+    nodes = [Node.parse(name) for name in group["members"]]
+    about = "heads" if nodes[0].is_head else "MLPs", group["role"], group["id"]
+    if not opened:
+        return [Box(group["id"], group["at"], group["name"], nodes, *about)]
+    return [Box(f"{group['id']} {n}", group["at"], str(n), [n], *about, width=58) for n in nodes]
+
+
+def _arrows(graph: Graph, boxes: list[Box]) -> list[Arrow]:
+    """An edge into a head's keys or values serves each of its roles that can attend there."""
+    homes: dict[Node, dict[str, Box]] = defaultdict(dict)
+    for box in boxes:
+        for node in box.members:
+            homes[node][box.at] = box
+    order = list(dict.fromkeys(graph.graph["example"]["names"]))
+    last = {name: index for index, name in enumerate(graph.graph["example"]["names"])}
+    for at in graph.graph["positions"]:
+        homes[EMBED][at] = Box(f"embed@{at}", at, at, [EMBED], "embed")
+        homes[LOGITS][at] = Box(f"logits@{at}", at, "logits", [LOGITS], "logits", width=70)
+    attends = {
+        (box.id): g.get("attends")
+        for g in graph.graph["groups"]
+        for box in boxes
+        if box.group == g["id"]
+    }
+    found: dict[tuple[str, str, str], Arrow] = {}
+    for *key, data in graph.edges(keys=True, data=True):
+        writer, reader, kind = Edge.parse(key)
+        for at in data["at"]:
+            source, targets = homes[writer].get(at), [homes[reader].get(at)]
+            if kind in ("K", "V") and at in order:
+                first = graph.graph["example"]["names"].index(at)
+                later = [box for box in homes[reader].values() if last.get(box.at, 0) >= first]
+                targets = [
+                    *(
+                        [box for box in later if attends[box.id] == at]
+                        or later
+                        or homes[reader].values()
+                    )
+                ]
+            for target in targets:
+                if source and target and source is not target:
+                    arrow = found.setdefault(
+                        (source.id, target.id, kind), Arrow(source, target, kind, 0, 0)
+                    )
+                    arrow.weight += abs(data.get("kl_shares", {}).get(at, 0)) / len(targets) + 1e-9
+                    arrow.count += 1
+    return list(found.values())
+
+
+def _strongest(arrows: list[Arrow]) -> list[Arrow]:
+    """Each box's strongest arrow out and, of each kind that matters to it, in. Then the strongest."""
+    upward = sorted((a for a in arrows if a.source.depth < a.target.depth), key=lambda a: -a.weight)
+    best_in: dict[str, float] = {}
+    kept, served = [], set()
+    for arrow in upward:
+        needs = {("out", arrow.source.id)} if arrow.source.sort != "embed" else set()
+        if arrow.weight >= 0.2 * best_in.setdefault(arrow.target.id, arrow.weight):
+            needs.add((arrow.kind, arrow.target.id))
+        if needs - served:
+            kept.append(arrow)
+            served |= needs
+    room = int(ARROWS_A_BOX * len({arrow.target.id for arrow in upward})) - len(kept)
+    return kept + [arrow for arrow in upward if all(arrow is not k for k in kept)][: max(0, room)]
+
+
+def _assign_levels(boxes: list[Box], arrows: list[Arrow]) -> None:
+    """A box is above all that feed it, and a row of one position holds at most a few."""
+    filled: Counter[tuple[str, int]] = Counter()
+    for box in sorted(boxes, key=lambda box: box.depth):
+        if box.sort != "embed":
+            box.level = 1 + max((a.source.level for a in arrows if a.target is box), default=0)
+            below = [b.level for b in boxes if b.at == box.at and b.depth < box.depth - 1.5]
+            box.level = max([box.level, *below])
+            while filled[box.at, box.level] + box.width > 2 * WIDTH:
+                box.level += 1
+            filled[box.at, box.level] += box.width  # type: ignore[assignment]
+    top = 1 + max((box.level for box in boxes if box.sort != "logits"), default=0)
+    for box in boxes:
+        box.level = top if box.sort == "logits" else box.level
+
+
+def _assign_columns(boxes: list[Box], example: Record) -> tuple[list[Record], float]:
+    """A position's column stands over its longest run of tokens. Other tokens fill the gaps."""
+    runs = [
+        {"name": name, "text": "".join(token for token, _ in run)}
+        for name, run in groupby(
+            zip(example["tokens"], example["names"], strict=True), lambda x: x[1]
+        )
+    ]
+    absent = dict.fromkeys(box.at for box in boxes if box.at not in example["names"])
+    runs[-1:-1] = [{"name": name, "text": ""} for name in absent]
+    homes = {run["name"]: run for run in sorted(runs, key=lambda run: len(run["text"]))}
+    left = float(MARGIN)
+    for run in runs:
+        text = run["text"].strip() or run["text"]
+        run["text"] = text if len(text) <= 26 else f"{text[:12]} … {text[-11:]}"
+        own = [box for box in boxes if box.at == run["name"]] if homes[run["name"]] is run else []
+        rows = [[box for box in own if box.level == level] for level in {box.level for box in own}]
+        spans = [sum(box.width + GAP for box in row) for row in rows if row[0].sort != "embed"]
+        run["column"] = bool(own)
+        width = max([LETTER * max(len(run["text"]), len(run["name"]) * bool(own)) + 12, *spans])
+        for row in rows:
+            x = left + (width - sum(box.width + GAP for box in row)) / 2
+            for box in row:
+                box.x, x = x + (box.width + GAP) / 2, x + box.width + GAP
+        run.update(x=left + width / 2, width=width)
+        left += width
+    return runs, left + MARGIN
+
+
+def _assign_rows(boxes: list[Box]) -> float:
+    """`y` counts up from the bottom."""
+    floor = BOTTOM
+    for level, row in groupby(sorted(boxes, key=lambda box: box.level), lambda box: box.level):
+        own = list(row)
+        height = max(box.height for box in own) if level else 0
+        floor += RISE * bool(level)
+        for box in own:
+            box.y = floor + height / 2
+        floor += height  # type: ignore[assignment]
+    return floor + MARGIN
+
+
+def _route(arrows: list[Arrow], boxes: list[Box], width: float) -> None:
+    """Arrows leave the top of a box and enter the bottom of another, and bend round the rest."""
+    solid = [box for box in boxes if box.sort != "embed"]
+    t = np.linspace(0, 1, 41)[:, None]
+    for arrow in arrows:
+        start, end = _port(arrow, arrows, leaving=True), _port(arrow, arrows, leaving=False)
+        others = [box for box in solid if box is not arrow.source and box is not arrow.target]
+        rise, routes = end[1] - start[1], []
+        for bend in (0, *(sign * step for step in range(30, 330, 30) for sign in (1, -1))):
+            for lift in (0.5, 0.25, 0.8):
+                first = start + [bend, rise * lift * 0.8]
+                second = end + [bend, -rise * (1 - lift) * 0.8]
+                curve = (
+                    (1 - t) ** 3 * start
+                    + 3 * (1 - t) * t * ((1 - t) * first + t * second)
+                    + t**3 * end
+                )
+                crossed = sum(_inside(curve, box) for box in others)
+                outside = ((curve[:, 0] < 2) | (curve[:, 0] > width - 2)).sum()
+                routes.append(
+                    (crossed + 3 * outside + abs(bend) / 100 + abs(lift - 0.5) / 10, curve)
+                )
+        arrow.points = min(routes, key=lambda route: route[0])[1]
+
+
+def _port(arrow: Arrow, arrows: list[Arrow], leaving: bool) -> np.ndarray:
+    """Arrows share a box's side in the order of their other ends, so that they do not cross."""
+    box = arrow.source if leaving else arrow.target
+    own = [a for a in arrows if (a.source if leaving else a.target) is box]
+    own.sort(key=lambda a: ((a.target if leaving else a.source).x, a.kind))
+    index = next(number for number, each in enumerate(own) if each is arrow)
+    spread = min(24, (30 if box.sort == "embed" else box.width - 16) / len(own))
+    y = 0 if box.sort == "embed" else box.height / 2 if leaving else -box.height / 2 - 4
+    return np.array([box.x + spread * (index - (len(own) - 1) / 2), box.y + y])
+
+
+def _inside(points: np.ndarray, box: Box) -> int:
+    return int(
+        (np.abs(points - [box.x, box.y]) < [box.width / 2 + 5, box.height / 2 + 5]).all(1).sum()
+    )
+
+
+def heading(points: np.ndarray) -> float:
+    """The direction in which a curve ends, in degrees clockwise from straight up."""
+    return math.degrees(math.atan2(*(points[-1] - points[-3])))
+
+
+def _ranges(layers: list[int]) -> str:
+    runs = [[n for _, n in run] for _, run in groupby(enumerate(layers), lambda x: x[1] - x[0])]
+    text = ", ".join(f"{run[0]}–{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs)
+    return text if len(text) <= 22 else f"{len(layers)} from {layers[0]} to {layers[-1]}"

@@ -1,0 +1,76 @@
+"""`circuits report`."""
+
+import argparse
+import shlex
+import sys
+import tempfile
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import circuits
+from circuits.cli import common
+from circuits.cli.discovery import add_search_flags
+from circuits.cli.task_flags import add_task_flags, task_from_args
+from circuits.discovery.options import REPORT_TARGET, STEPS_BY_POSITION, search_prompts
+
+if TYPE_CHECKING:
+    from circuits.reporting.reports import Report
+
+
+def register(commands: common.Commands) -> None:
+    output = ".html is the report, .json its graph, and .svg, .pdf or .png its figure"
+    parser = common.add_command(commands, "report", report, output)
+    add_task_flags(parser)
+    common.add_ablation_flags(parser, verdicts=False)
+    add_search_flags(parser, "KL recovered and agreement", REPORT_TARGET, STEPS_BY_POSITION)
+    parser.add_argument(
+        "--stability",
+        type=int,
+        metavar="N",
+        help="search N more times, on resampled prompts (default: 5 on a GPU, else 0)",
+    )
+
+
+def report(args: argparse.Namespace) -> None:
+    """Find a task's circuit by position, measure its heads' roles, test it, and draw it."""
+    from circuits.reporting.reports import check_suffix
+
+    if args.output is not None:
+        check_suffix(args.output)
+    names = "edges", "target", "stability", "steps", "max_prompts", "seed", "cache"
+    with common.progress_bar() as progress, tempfile.TemporaryDirectory() as folder:
+        model = common.load_model(args, progress)
+        task = task_from_args(args, model, search_prompts(args.task, True), check=True)
+        options = {name: getattr(args, name) for name in names} | common.ablation_options(
+            args, model
+        )
+
+        def show(chart: Any) -> None:
+            _show_draft(chart, Path(folder) / "draft.svg")
+
+        result = circuits.report(model, task, on_draft=show, progress=progress, **options)
+    result.graph.graph["repeat"] = [shlex.join(["circuits", *args.typed])]
+    if args.output is not None:
+        result.save(args.output)
+    print(_summary(result), file=sys.stdout if args.output is None else sys.stderr)
+
+
+def _show_draft(chart: Any, path: Path) -> None:
+    from tqdm import tqdm
+
+    from circuits.charts.export import chart_bytes
+
+    path.write_bytes(chart_bytes(chart, "svg"))
+    tqdm.write(f"A first figure, while the search goes on: {path.as_uri()}", file=sys.stderr)
+
+
+def _summary(result: "Report") -> str:
+    from circuits.reporting.sentences import claims
+
+    groups = (
+        f"{row.group:4}{row.kl_recovered_change:+.3f}  {row.members}: {row.role}"
+        for row in result.frame().itertuples()
+    )
+    findings = (f"{claim}: {finding}" for claim, finding in claims(result.graph))
+    heading = "Each group, with the change in KL recovered without it:"
+    return "\n".join([repr(result)[1:-1], *result.notes, "", heading, *groups, "", *findings])

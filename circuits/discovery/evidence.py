@@ -1,0 +1,151 @@
+"""The tests of a circuit. Each gives a record for its graph, from prompts that the search never saw."""
+
+import random
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import ArrayLike
+
+from circuits.ablation.experiment import BatchRun, Columns, Experiment
+from circuits.ablation.readers import final_gradient
+from circuits.core.parts import Node, Part
+from circuits.core.progress import Progress, shares, track
+from circuits.core.statistics import interval
+from circuits.core.wiring import Circuit
+from circuits.discovery.evaluator import Evaluator
+from circuits.discovery.figures import Figures, finite
+from circuits.discovery.options import Options
+from circuits.discovery.profiles import ANSWER, Profiles, direct_effects, with_gradient
+from circuits.discovery.ranking import grow, random_ranking
+from circuits.discovery.search import search
+from circuits.discovery.task_roles import STRONG
+from circuits.graph.build import Record
+
+RANDOM_CIRCUITS = 5
+LEAST_RISE = 0.01  # of the direct effect that was removed, for a head to count as having risen
+
+
+def estimate(values: ArrayLike) -> Record:
+    """A mean over prompts, with its 95% interval."""
+    array = np.asarray(values, dtype=float)
+    low, high = (finite(end) for end in interval(array))
+    return {"mean": float(np.nanmean(array)), "interval": None if low is None else [low, high]}
+
+
+def necessary(judge: Evaluator, circuit: Circuit) -> Record:
+    """The model with the circuit ablated, and everything else kept."""
+    return judge.judge(judge.wiring.edges & ~circuit).record()
+
+
+def specific(judge: Evaluator, circuit: Circuit, seed: int, progress: Progress) -> list[Record]:
+    """Random circuits of the same size, each connected from the embedding to the logits."""
+    records = []
+    for number in track(range(RANDOM_CIRCUITS), progress, "Running random circuits"):
+        ranking = random_ranking(judge.wiring, seed * RANDOM_CIRCUITS + number)
+        drawn = grow(judge.wiring, ranking, int(circuit.sum()))
+        records.append(judge.judge(drawn).record() | {"size": int(drawn.sum())})
+    return records
+
+
+def minimal(
+    judge: Evaluator, circuit: Circuit, removals: dict[str, list[Part]], progress: Progress
+) -> dict[str, Record]:
+    """What the circuit loses without each set of nodes."""
+    whole = judge.judge(circuit)
+    return {
+        name: _change(whole, judge.judge(circuit & ~judge.wiring.circuit(parts)))
+        for name, parts in track(removals.items(), progress, "Removing each group and head")
+    }
+
+
+def _change(before: Figures, after: Figures) -> Record:
+    return {
+        name: {
+            "mean": after.means[name] - before.means[name],
+            "interval": before.interval(after.samples[name] - before.samples[name]),
+        }
+        for name in ("kl_recovered", "metric")
+    }
+
+
+def in_the_model(
+    experiment: Experiment, removals: dict[str, list[Part]], progress: Progress
+) -> dict[str, Record]:
+    """The change in the metric when each set of nodes is removed from the whole model."""
+
+    def work(run: BatchRun, share: Progress) -> Columns:
+        ablated = run.ablate_each([run.sites(parts) for parts in removals.values()], share)
+        return {"effects": ablated - run.readout.metric(run.readout.clean)}
+
+    writers = [part.writer for parts in removals.values() for part in parts]
+    effects = experiment.measure(work, writers, progress, window=True)["effects"]
+    return dict(zip(removals, map(estimate, effects), strict=True))
+
+
+def stable(
+    searched: Evaluator, options: Options, size: int, repeats: int, progress: Progress
+) -> list[Circuit]:
+    """The circuits of this size from further searches, each on the search prompts resampled."""
+    rng, task, found = random.Random(options.seed), searched.task, []
+    for _, share in shares(range(repeats), progress):
+        sample = task.take(rng.choices(range(len(task)), k=len(task)))
+        again = Evaluator(searched.experiment.on(sample), searched.wiring)
+        found.append(search(again, replace(options, edges=size), progress=share).circuit(size)[1])
+    return found
+
+
+def members_of(group: Record) -> list[Part]:
+    return [Part(Node.parse(name), group["at"]) for name in group["members"]]
+
+
+def strongest_writer(groups: Sequence[Record], profiles: Profiles) -> Record | None:
+    """The group of heads that adds most to the metric through the logits, if any adds to it."""
+
+    def direct(group: Record) -> float:
+        heads = [part.writer for part in members_of(group) if part.writer.is_head]
+        return sum(float(profiles.direct[profiles.cell(h, group["at"])].nanmean()) for h in heads)
+
+    writers = [group for group in groups if group.get("writes") and direct(group) > 0]
+    return max(writers, key=direct, default=None)
+
+
+def backed_up(experiment: Experiment, group: Record, profiles: Profiles) -> Record:
+    """Removes a group from the whole model, and finds whose direct effect on the metric rises.
+
+    A head that attends to the answer and lowers it rises only because it has less to suppress. Any
+    other head that rises is a backup.
+    """
+    experiment, removed = with_gradient(experiment), members_of(group)
+    heads, at = experiment.model.arch.heads, group["at"]
+
+    def work(run: BatchRun, _: Progress) -> Columns:
+        clean, gradient = final_gradient(run)
+        done = run.ablate(
+            run.sites(removed), capture=lambda state: (state.layer, state.heads.written)
+        )
+        runs = run.clean.heads, run.clean.heads | dict(done.captured)
+        direct = torch.stack([direct_effects(run, each, gradient).sum(-1) for each in runs])
+        metrics = {"metric_clean": clean, "metric_removed": run.metric(done.final())}
+        return metrics | {"direct": run.batch.by_prompt(direct)}
+
+    found = experiment.measure(work, heads)
+    before, after = found.pop("direct")
+    gone = [heads.index(part.writer) for part in removed]
+    lost, rose = (before - after)[gone].sum(0), []
+    for index in (after - before).mean(-1).argsort(descending=True).tolist():
+        head, rise = heads[index], estimate(after[index] - before[index])
+        sure = rise["interval"] is None or rise["interval"][0] > 0
+        if index in gone or not sure or rise["mean"] < LEAST_RISE * abs(float(lost.mean())):
+            continue
+        lowers = profiles.attended_logit[profiles.cell(head, at)].nanmean() < 0
+        suppresses = (
+            lowers and before[index].mean() < 0 and profiles.looks(head, at)[ANSWER] >= STRONG / 2
+        )
+        ends = {"before": estimate(before[index]), "after": estimate(after[index]), "rise": rise}
+        rose.append({"head": str(head), "suppresses": bool(suppresses)} | ends)
+    record: dict[str, Any] = {name: estimate(values) for name, values in found.items()}
+    about = {"group": group["id"], "metric": experiment.task.metric, "direct_lost": estimate(lost)}
+    return record | about | {"rose": rose}

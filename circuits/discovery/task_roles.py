@@ -1,0 +1,170 @@
+"""Each head's role at each position of a circuit, put into words by rule, and groups of like heads.
+
+The rules see only measurements and the circuit's edges. None names a task, a model or a head.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from circuits.core.parts import LOGITS, Edge, Node
+from circuits.discovery.profiles import ANSWER, RELATIONS, Profiles
+from circuits.graph.build import Graph, Record
+from circuits.tasks.positions import OTHER
+
+STRONG = 0.4  # of a head's attention, as for the roles on random tokens
+SOME = 0.05
+MOSTLY = 0.6  # of the attention to a position, for a relation or the answer to describe it too
+
+_INPUTS = {"Q": "queries", "K": "keys", "V": "values"}
+
+
+class Use(NamedTuple):
+    """One edge at one position, weighed by its attribution to the KL."""
+
+    edge: Edge
+    at: str
+    weight: float
+
+
+class Role(NamedTuple):
+    """What heads must share to be in one group. Empty text means that it does not apply."""
+
+    at: str
+    target: str  # the position that it attends to
+    relation: str  # how that token stands to its own
+    writes: str  # what it does to the logits, if they are its main reader
+    weakly: bool
+
+
+def uses(graph: Graph) -> Iterator[Use]:
+    for *key, data in graph.edges(keys=True, data=True):
+        for at in data.get("at", ()):
+            yield Use(Edge.parse(key), at, abs(data.get("kl_shares", {}).get(at, 0.0)) + 1e-9)
+
+
+def add_roles(graph: Graph, profiles: Profiles) -> None:
+    """Gives each head its `roles`, and the graph its `groups`. Names of groups that last are kept."""
+    outputs: dict[tuple[Node, str], list[Use]] = defaultdict(list)
+    moved: dict[Node, set[str]] = defaultdict(set)
+    for use in uses(graph):
+        outputs[use.edge.writer, use.at].append(use)
+        if use.edge.kind in ("K", "V"):
+            moved[use.edge.reader].add(use.at)
+    for name, data in graph.nodes(data=True):
+        if Node.parse(name).is_head:
+            data["roles"] = []
+    members: dict[Role, list[Node]] = defaultdict(list)
+    for (head, at), own in sorted(outputs.items()):
+        if head.is_head:
+            role = _role(profiles, head, at, moved[head], own)
+            members[role].append(head)
+            graph.nodes[str(head)]["roles"].append(_describe(profiles, [head], role, own))
+    groups = []
+    for role, heads in members.items():
+        own = [use for head in heads for use in outputs[head, role.at]]
+        described = _describe(profiles, heads, role, own)
+        groups.append(
+            described
+            | {"name": _short_name(role), "members": [*map(str, heads)], "writes": role.writes}
+        )
+    groups += _mlp_groups([key for key in sorted(outputs) if key[0].is_mlp], members)
+    for group in groups:
+        keys = ((Node.parse(name), group["at"]) for name in group["members"])
+        group["weight"] = sum(use.weight for key in keys for use in outputs[key])
+    groups.sort(key=lambda group: (-depth_of(group), -group["weight"]))
+    graph.graph["groups"] = [{"id": f"G{n}"} | group for n, group in enumerate(groups, 1)]
+
+
+def depth_of(group: Record) -> float:
+    return sum(Node.parse(name).depth for name in group["members"]) / len(group["members"])
+
+
+def _role(profiles: Profiles, head: Node, at: str, moved: set[str], own: list[Use]) -> Role:
+    """Its target is where it attends most, among the positions that the circuit lets it read."""
+    looks = profiles.looks(head, at)
+    read = [name for name in profiles.positions if name in moved and looks[name] >= SOME]
+    target = max(read or profiles.positions, key=looks.__getitem__)
+    relation = _relation(profiles, head, at, target)
+    if _main_use(own) != "logits":
+        return Role(at, target, relation, "", False)
+    cell = profiles.cell(head, at)
+    if looks[ANSWER] >= MOSTLY * looks[target]:
+        writes = "raises it" if profiles.attended_logit[cell].nanmean() > 0 else "lowers it"
+    else:
+        writes = (
+            "favours the answer" if profiles.direct[cell].nanmean() > 0 else "opposes the answer"
+        )
+    return Role(
+        at, target, relation, writes, looks[target] < STRONG and not writes.startswith(("l", "o"))
+    )
+
+
+def _relation(profiles: Profiles, head: Node, at: str, target: str) -> str:
+    looks = profiles.looks(head, at)
+    # A head can attend to itself only within its own position.
+    possible = [each for each in RELATIONS if each != RELATIONS[0] or target == at]
+    best = max(possible, key=looks.__getitem__)
+    return best if looks[best] >= max(SOME, MOSTLY * looks[target]) else ""
+
+
+def _main_use(own: Sequence[Use]) -> str:
+    """Q, K or V, `logits` or `MLPs`: the sort of input that has most of the outputs' weight."""
+    weights: Counter[str] = Counter()
+    for edge, _, weight in own:
+        sort = edge.kind if edge.reader.is_head else "logits" if edge.reader == LOGITS else "MLPs"
+        weights[sort] += weight  # type: ignore[assignment]
+    return weights.most_common(1)[0][0]
+
+
+def _describe(profiles: Profiles, heads: Sequence[Node], role: Role, own: Sequence[Use]) -> Record:
+    """The role in words, with the mean attention of these heads."""
+    place = role.relation if role.relation and role.target in (OTHER, role.at) else role.target
+    attention = sum(profiles.looks(head, role.at)[place] for head in heads) / len(heads)
+    words = f"at {role.at}, attends {'weakly ' * role.weakly}to {place} ({attention:.2g})"
+    words += f", {role.relation}," if role.relation not in ("", place) else ""
+    words += f" and {role.writes or _feeds(own)}"
+    return {"at": role.at, "role": words, "attends": place, "attention": attention}
+
+
+def _feeds(own: Sequence[Use]) -> str:
+    sort, readers = _main_use(own), Counter[Node]()
+    for edge, _, weight in own:
+        if edge.kind == sort or (sort == "MLPs" and edge.reader.is_mlp):
+            readers[edge.reader] += weight  # type: ignore[assignment]
+    if not readers:
+        return "feeds the logits"
+    names = [str(reader) for reader, _ in readers.most_common()]
+    listed = (
+        " and ".join(names)
+        if len(names) < 3
+        else f"{names[0]}, {names[1]} and {len(names) - 2} more"
+    )
+    return f"feeds the {_INPUTS[sort]} of {listed}" if sort in _INPUTS else f"feeds {listed}"
+
+
+def _short_name(role: Role) -> str:
+    places = {
+        "itself": "Attends to itself",
+        "the previous token": "Previous token",
+        "an earlier copy of its token": "Duplicate token",
+        "the token after an earlier copy": "Induction",
+    }
+    name = places.get(role.relation, f"Reads {role.target}")
+    if role.writes.endswith(" it") and not role.relation:
+        name = f"{role.writes.split()[0].title()} {role.target}"
+    elif role.writes:
+        name += f", {role.writes}"
+    return f"{name}, weakly" if role.weakly else name
+
+
+def _mlp_groups(used: list[tuple[Node, str]], heads: dict[Role, list[Node]]) -> list[Record]:
+    """At each position: the MLPs that lie between the same two groups of heads."""
+    runs: dict[tuple[str, int], list[str]] = defaultdict(list)
+    for mlp, at in used:
+        depths = (sum(h.layer for h in each) / len(each) for r, each in heads.items() if r.at == at)
+        runs[at, sum(depth < mlp.depth for depth in depths)].append(str(mlp))
+    return [
+        {"at": at, "role": f"the MLPs at {at}", "name": "MLPs", "members": members}
+        for (at, _), members in runs.items()
+    ]
