@@ -283,5 +283,5 @@ def _fill(nodes: pd.DataFrame) -> Any:
 
 
 def _legible(table: pd.DataFrame) -> pd.DataFrame:
-    texts = table.columns.intersection(["caption", "role", "name", "note"])
+    texts = table.columns.intersection(["caption", "role", "name", "note", "at", "roles"])
     return table.assign(**{name: table[name].map(style.drawable) for name in texts})

@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Sequence
 
 from circuits.cli import ablation, discovery, exchange, explain, scores, tasks, tools, training
@@ -29,7 +30,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     args.passed_on = unknown
     try:
-        args.run(args)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            args.run(args)
     except InputError as error:
         print(f"circuits: {error}", file=sys.stderr)
         return 2
@@ -38,3 +41,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has all that it wants
         return 141
     return 0
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    """One line, without the place in our source that Python would add."""
+    from tqdm import tqdm
+
+    tqdm.write(f"circuits: warning: {message}", file=sys.stderr)

@@ -1,6 +1,7 @@
 """`circuits export` and `circuits compare`: they read graph files, and need no model."""
 
 import argparse
+import sys
 from pathlib import Path
 
 from circuits.cli.common import Commands, add_command, preview, write_table
@@ -49,5 +50,7 @@ def compare(args: argparse.Namespace) -> None:
     if args.figure is not None:
         write_file(args.figure, chart_bytes(result.chart(), args.figure.suffix.lower()[1:]))
     table = result.frame()
-    shown = table[["writer", "reader", "kind", "found_in", "strength_first", "strength_second"]]
+    shown = table.drop(columns=["rank_first", "rank_second"])
     write_table(args, table, "\n".join([str(result), *result.notes, "", preview(shown)]))
+    for note in result.notes if args.output is not None else ():
+        print(note, file=sys.stderr)

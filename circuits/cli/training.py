@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 import sys
-import warnings
 from typing import TYPE_CHECKING
 
 from circuits.cli.common import Commands, add_command, preview, progress_bar, write_table
@@ -73,9 +72,9 @@ def timeline(args: argparse.Namespace) -> None:
 
     names = "edge task ablation at_most scheduler seed bos device dtype"
     options = {name: getattr(args, name) for name in names.split()}
-    with progress_bar() as progress, warnings.catch_warnings(record=True) as caught:
+    with progress_bar() as progress:
         result = timeline(args.source, args.measure, **options, progress=progress)
-    for message in dict.fromkeys([*result.warnings, *(str(each.message) for each in caught)]):
+    for message in result.warnings:
         print(f"circuits: warning: {message}", file=sys.stderr)
     table = result.frame()
     if args.edge is not None:

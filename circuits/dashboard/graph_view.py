@@ -17,7 +17,7 @@ from circuits.graph.build import Graph, Record
 from circuits.graph.drawing import drawing, tested_edges, weak_edges
 from circuits.graph.files import graph_bytes
 from circuits.models.architecture import Architecture
-from circuits.reporting.exchange import export_bytes
+from circuits.reporting.exchange import export_bytes, export_caveats
 
 _OFFERED_EDGES = 200
 _EXPORTS = {
@@ -164,3 +164,5 @@ def _offer_downloads(whole: Callable[[], Graph], view: GraphView, evidence: Evid
         for form, (label, suffix, mime) in _EXPORTS.items():
             export = partial(lambda form: export_bytes(whole(), form), form)
             downloads.offer(label, export, f"{view.name}.{suffix}", mime)
+            for caveat in export_caveats(view.drawn, form):
+                st.caption(caveat)

@@ -4,6 +4,8 @@
   and may have a role as `label`, and the user's own `name` and `note`.
 - An **edge**'s key is Q, K or V, or `in` into an MLP or the logits. It may have `score`, `excess`
   and `z`, or `effect` and `exact`; and `verifications`, a list of records, the newest last.
+- In a **circuit by position**, an edge has `at`, the names of the positions where it holds, and a
+  head has `roles`. An edge without `at` holds at every position.
 - The **graph** has `format` and `version`, and what it takes to repeat it.
 """
 
@@ -19,7 +21,8 @@ from circuits.core.version import __version__
 from circuits.graph.selection import Kept, Selection
 from circuits.scores.table import Cell, PerEdge
 
-FORMAT, VERSION = "head-circuits", 1
+FORMAT = "head-circuits"
+VERSION, VERSION_BY_POSITION = 1, 2
 Graph: TypeAlias = nx.MultiDiGraph
 Key = tuple[str, str, str]
 Record = dict[str, Any]
@@ -45,7 +48,30 @@ def new_graph(record: Mapping[str, Any], edges: Iterable[tuple[Key, Record]] = (
     graph.graph.update({"format": FORMAT, "version": VERSION, "product_version": __version__})
     graph.graph.update(copy.deepcopy(dict(record)))
     add_edges(graph, edges)
+    graph.graph["version"] = version_of(graph)
     return graph
+
+
+def positions_of(edge: Record) -> list[str]:
+    """The names in an edge's `at`. It is empty for an edge that holds at every position."""
+    at = edge.get("at")  # in a version 1 file, this may be a key of the user's own
+    return [str(name) for name in at] if isinstance(at, list | tuple) else []
+
+
+def roles_of(node: Record) -> str:
+    """A head's `roles` in words, as in `name mover at END`."""
+    roles = node["roles"] if isinstance(node.get("roles"), list) else []
+    known = (role for role in roles if isinstance(role, dict))
+    return ", ".join(f"{role.get('role')} at {role.get('at')}" for role in known)
+
+
+def is_by_position(graph: Graph) -> bool:
+    return any(isinstance(at, list | tuple) for *_, at in graph.edges(data="at"))
+
+
+def version_of(graph: Graph) -> int:
+    """The oldest version of graph JSON that can hold this graph."""
+    return VERSION_BY_POSITION if is_by_position(graph) else VERSION
 
 
 def add_edges(graph: Graph, edges: Iterable[tuple[Key, Record]]) -> None:

@@ -1,12 +1,20 @@
-"""What two graphs share, and where they differ. Edges are the same if their ends and kind are."""
+"""What two graphs share, and where they differ.
+
+Edges are the same if their ends and kind are. Two circuits by position are compared by their
+(edge, position) pairs.
+"""
 
 import pandas as pd
 
 from circuits.core.parts import is_head, node_order
-from circuits.graph.build import Graph, Key, new_graph
+from circuits.graph.build import Graph, Key, Record, is_by_position, new_graph, positions_of
 from circuits.graph.queries import strength, subgraph
 
 BOTH, FIRST, SECOND = "both", "first", "second"
+EDGE_COLUMNS = ["writer", "reader", "kind"]
+
+Item = tuple[str, ...]
+"""What is compared: (writer, reader, kind), and then a position if both graphs have them."""
 
 
 def between_heads(graph: Graph) -> Graph:
@@ -16,8 +24,10 @@ def between_heads(graph: Graph) -> Graph:
 
 
 def edge_overlap(first: Graph, second: Graph) -> pd.DataFrame:
-    """A row for each edge of either, with its strength and rank in each; the best ranked first."""
-    sides = _ranked(first), _ranked(second)
+    """A row for each item of either, with its strength and rank in each; the best ranked first."""
+    by_position = is_by_position(first) and is_by_position(second)
+    names = _position_names(second) | _position_names(first) if by_position else {}
+    sides = _ranked(first, names), _ranked(second, names)
     rows = []
     for key in sides[0] | sides[1]:
         (one, one_rank), (other, other_rank) = (side.get(key, (None, None)) for side in sides)
@@ -26,7 +36,7 @@ def edge_overlap(first: Graph, second: Graph) -> pd.DataFrame:
     rows.sort(key=lambda row: min(rank for rank in row[-2:] if rank is not None))
     kinds = {"strength_first": float, "strength_second": float}
     kinds |= {"rank_first": "Int64", "rank_second": "Int64"}  # type: ignore[dict-item]
-    table = pd.DataFrame(rows, columns=["writer", "reader", "kind", "found_in", *kinds])
+    table = pd.DataFrame(rows, columns=[*EDGE_COLUMNS, *["at"] * by_position, "found_in", *kinds])
     return table.astype(kinds)
 
 
@@ -34,14 +44,19 @@ def union_graph(first: Graph, second: Graph, rows: pd.DataFrame) -> Graph:
     """These rows of `edge_overlap` as one graph, for drawing.
 
     Two graphs' strengths may be in different units, so an edge's `score` is its share of the
-    largest in its own graph; a shared edge takes the larger share.
+    largest in its own graph; a shared edge takes the larger share, and an edge at several
+    positions its largest.
     """
     sizes = rows[["strength_first", "strength_second"]].abs()
     shares = (sizes / sizes.max()).max(axis="columns").fillna(1.0)
     keys = zip(rows["writer"], rows["reader"], rows["kind"], strict=True)
-    union = new_graph(
-        {}, ((key, {"score": share}) for key, share in zip(keys, shares, strict=True))
-    )
+    edges: dict[Key, Record] = {}
+    for key, share, row in zip(keys, shares, rows.to_dict("records"), strict=True):
+        edge = edges.setdefault(key, {"score": share})
+        edge["score"] = max(edge["score"], share)
+        if "at" in row:
+            edge.setdefault("at", []).append(f"{row['at']} ({row['found_in']})")
+    union = new_graph({}, edges.items())
     for graph in (second, first):
         for name in union.nodes & graph.nodes:
             texts = {field: graph.nodes[name].get(field) for field in ("label", "name", "note")}
@@ -70,11 +85,46 @@ def caveats(first: Graph, second: Graph) -> tuple[str, ...]:
             "Only one graph has the embedding, MLPs or logits. Compare edges between heads "
             "only, for a like-for-like figure."
         )
-    return tuple(notes)
+    return (*notes, *_position_caveats(first, second))
 
 
-def _ranked(graph: Graph) -> dict[Key, tuple[float, int]]:
+def _position_caveats(first: Graph, second: Graph) -> list[str]:
+    if is_by_position(first) != is_by_position(second):
+        return ["Only one graph has positions, so whole edges are compared, wherever they hold."]
+    if not is_by_position(first):
+        return []
+    one, other = _position_names(first), _position_names(second)
+    unmatched = [(other | one)[name] for name in sorted(one.keys() ^ other.keys())]
+    if not unmatched:
+        return []
+    return [
+        f"Positions are matched by name, and only one graph has {', '.join(unmatched)[:200]}. "
+        "If the two tasks name the same tokens differently, the overlap is understated."
+    ]
+
+
+def _position_names(graph: Graph) -> dict[str, str]:
+    """Each name by its folded case, since case does not matter."""
+    used = [name for *_, data in graph.edges(data=True) for name in positions_of(data)]
+    listed = positions_of({"at": graph.graph.get("positions")})
+    return {name.casefold(): name for name in [*used, *listed]}
+
+
+def _ranked(graph: Graph, names: dict[str, str]) -> dict[Item, tuple[float, int]]:
+    """With `names`, the items are (edge, position) pairs."""
     order = {name: node_order(name) for name in graph}
-    sizes = {(u, v, kind): strength(data) for u, v, kind, data in graph.edges(keys=True, data=True)}
-    keys = sorted(sizes, key=lambda key: (-sizes[key], order[key[0]], order[key[1]], key[2]))
+    sizes: dict[Item, float] = {}
+    for *key, data in graph.edges(keys=True, data=True):
+        if names:
+            sizes |= {(*key, names[at]): size for at, size in _by_position(data, names).items()}
+        else:
+            sizes[tuple(key)] = strength(data)
+    keys = sorted(sizes, key=lambda key: (-sizes[key], order[key[0]], order[key[1]], key[2:]))
     return {key: (sizes[key], rank) for rank, key in enumerate(keys, 1)}
+
+
+def _by_position(edge: Record, names: dict[str, str]) -> dict[str, float]:
+    """An edge's strength at each position where it holds: its score there, or else its own."""
+    scores = {at.casefold(): score for at, score in (edge.get("scores") or {}).items()}
+    held = [at.casefold() for at in positions_of(edge)] or names
+    return {at: strength(edge if scores.get(at) is None else {"score": scores[at]}) for at in held}

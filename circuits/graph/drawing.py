@@ -9,7 +9,7 @@ import pandas as pd
 
 from circuits.core.parts import is_head
 from circuits.core.verdicts import Cutoffs
-from circuits.graph.build import Graph, Key, Record
+from circuits.graph.build import Graph, Key, Record, positions_of, roles_of
 from circuits.graph.experiments import ExperimentKey, describe_experiment, verification_in
 from circuits.graph.layout import Layout, caption, lay_out
 from circuits.graph.queries import edge_name, has_own_effects, members, strength, subgraph
@@ -140,7 +140,7 @@ def _node(name: str, data: Record, layout: Layout, pinned: bool) -> Record:
     row = {"id": name, "column": column, "y": y, "short": short, "pinned": pinned}
     row |= {"caption": "\n".join(caption(data)), "role": str(data.get("label") or "")[:500]}
     merged = {"members": " ".join(members(name, data))} if "merged" in data else {}
-    return row | _texts(data, "name", "note") | merged
+    return row | _texts(data | {"roles": roles_of(data)}, "name", "note", "roles") | merged
 
 
 def _describe(data: Record, record: Record, own: tuple[str, ...], by_effect: bool) -> Record:
@@ -154,7 +154,8 @@ def _describe(data: Record, record: Record, own: tuple[str, ...], by_effect: boo
     if look == "confirmed":
         look = "harms" if effect > 0 else "helps"
     size = abs(effect) if by_effect else strength(data)
-    return {"strength": size, "look": look, "verdict": verdict} | shown | _texts(data, "note")
+    texts = _texts(data | {"at": ", ".join(positions_of(data))}, "at", "note")
+    return {"strength": size, "look": look, "verdict": verdict} | shown | texts
 
 
 def _table(rows: list[Record], columns: list[str]) -> pd.DataFrame:

@@ -12,7 +12,7 @@ import numpy as np
 from networkx.readwrite.graphml import GraphMLWriter
 
 from circuits.core.parts import node_order
-from circuits.graph.build import Graph, Key, Record
+from circuits.graph.build import Graph, Key, Record, positions_of
 from circuits.graph.experiments import choose_experiment, verification_in
 from circuits.graph.queries import strength
 
@@ -20,8 +20,18 @@ _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]"
 _NETWORKX_OWN = ("id", "node_default", "edge_default")  # graph attributes that its writer acts on
 
 # Only these reach a DOT file: Graphviz acts on many names, and loads files for some.
-_DOT_NODE_FIELDS = ("layer", "head", "note")
-_DOT_EDGE_FIELDS = ("score", "excess", "z", "effect", "verdict", "note", "verifications")
+_DOT_NODE_FIELDS = ("layer", "head", "note", "roles")
+_DOT_EDGE_FIELDS = (
+    "score",
+    "excess",
+    "z",
+    "effect",
+    "verdict",
+    "note",
+    "verifications",
+    "at",
+    "scores",
+)
 _DOT_STYLES = {"local": "dashed", "weak": "dotted"}
 
 
@@ -62,6 +72,7 @@ def dot_bytes(graph: Graph, colours: Mapping[str, str]) -> bytes:
             "color": colours[kind],
             "penwidth": round(0.8 + 3.2 * abs(strength(data)) / top, 2),
             "style": _DOT_STYLES.get(data.get("verdict", "")),
+            "label": _legible(", ".join(positions_of(graph.edges[writer, reader, kind]))) or None,
         }
         rest = _attributes(look | _only(data, _DOT_EDGE_FIELDS))
         lines.append(f"{writer} -> {reader} [key={kind}, kind={kind}, {rest}];")

@@ -13,7 +13,7 @@ import numpy as np
 from circuits.core.errors import InputError, first_line
 from circuits.core.files import check_size
 from circuits.core.parts import INTO, is_head, node_fields, node_order
-from circuits.graph.build import FORMAT, VERSION, Graph, Record
+from circuits.graph.build import FORMAT, VERSION_BY_POSITION, Graph, Record, version_of
 
 MAX_BYTES = 512_000_000  # all 1.5 million edges of a 7B model take 220 MB
 MAX_DEPTH = 32
@@ -32,9 +32,10 @@ def graph_bytes(graph: Graph, check: bool = True) -> bytes:
             key=lambda e: (rank[e[0]], rank[e[1]], _KEYS.index(e[2])),
         )
         nodes = [graph.nodes[name] | {"id": name} for name in sorted(graph, key=rank.__getitem__)]
+        header = {"format": FORMAT} | graph.graph | {"version": version_of(graph)}
         text = (
             '{"directed": true, "multigraph": true,\n'
-            f'"graph": {encode({"format": FORMAT, "version": VERSION} | graph.graph)},\n'
+            f'"graph": {encode(header)},\n'
             '"nodes": [\n' + ",\n".join(map(encode, nodes)) + '\n],\n"edges": [\n'
         )
         links = [data | {"source": u, "target": v, "key": key} for u, v, key, data in edges]
@@ -108,10 +109,10 @@ def _check(name: str, content: Any) -> None:
             f"{name} is not a Head Circuits graph. Open a file from `circuits graph`, from the "
             "dashboard's download, or from EAP-IG."
         )
-    if isinstance(header.get("version"), int) and header["version"] > VERSION:
+    if isinstance(header.get("version"), int) and header["version"] > VERSION_BY_POSITION:
         raise InputError(
             f"{name} has format version {header['version']}, which is newer than the version "
-            f"{VERSION} that this release reads. Upgrade Head Circuits."
+            f"{VERSION_BY_POSITION} that this release reads. Upgrade Head Circuits."
         )
     # The schema takes 0.1 ms an edge, so edges of the commonest plain form are passed by hand.
     if isinstance(content.get("edges"), list):
@@ -157,7 +158,7 @@ def _structure_problems(content: Record) -> Iterator[str]:
             yield f"the node {node['id']} has another layer or head than its name says"
         depth[node["id"]] = node_order(node["id"])[0]
     heads = set(filter(is_head, depth))
-    seen = set()
+    seen, by_position = set(), content["graph"]["version"] == VERSION_BY_POSITION
     for edge in content["edges"]:
         key = writer, reader, kind = edge["source"], edge["target"], edge["key"]
         if writer not in depth or reader not in depth:
@@ -166,4 +167,6 @@ def _structure_problems(content: Record) -> Iterator[str]:
             yield f"the edge {':'.join(key)} is listed twice"
         elif depth[writer] >= depth[reader] or (kind == INTO) == (reader in heads):
             yield f"the edge {':'.join(key)} cannot exist in a transformer"
+        elif by_position and len(at := edge.get("at", ())) > len(set(map(str.casefold, at))):
+            yield f"the edge {':'.join(key)} lists a position twice"
         seen.add(key)

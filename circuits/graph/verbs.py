@@ -24,9 +24,18 @@ def build_graph(
 ) -> Graph:
     """Selects edges from `score`'s result by excess, or from `sweep`'s by the effect's size.
 
-    `threshold`, `top_k` (for each reader and kind), `edges` (in all) and `standout` each narrow the
-    graph, in that order. Given none of them, it keeps the edges that stand out most. `labels` names
-    heads' roles, as `head_roles(model).labels()` does.
+    `threshold`, `top_k`, `edges` and `standout` each narrow the graph, in that order. Given none of
+    them, it keeps the 60 scores that stand out most, or the 60 largest effects.
+
+    Args:
+        scores: The result of `score` or of `sweep`.
+        threshold: The least excess, or the least size of an effect.
+        top_k: The most edges into each reader's Q, K or V.
+        edges: The most edges in all.
+        standout: Keeps this many edges: those that stand out most from their heads' other edges.
+        kinds: Some of `Q`, `K` and `V`.
+        layers: The first and the last layer to keep.
+        labels: A role for each head, as `head_roles(model).labels()` gives.
     """
     if not hasattr(scores, "edge_records"):
         raise InputError("build_graph takes the result of circuits.score or of circuits.sweep.")

@@ -1,6 +1,7 @@
 """Graphs for other tools, and two graphs side by side."""
 
 import os
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,8 +17,9 @@ from circuits.charts.network import Drawing, network_chart
 from circuits.core.errors import InputError, check_choice, check_count
 from circuits.core.files import PathLike, write_file
 from circuits.core.parts import is_head
+from circuits.core.results import Result
 from circuits.graph import compare
-from circuits.graph.build import FORMAT, Graph, Key, check_same_model
+from circuits.graph.build import FORMAT, Graph, check_same_model, is_by_position
 from circuits.graph.drawing import MAX_DRAWN, drawing
 from circuits.graph.exchange import eap_bytes
 from circuits.graph.exchange_markup import dot_bytes, graphml_bytes
@@ -57,10 +59,14 @@ _WRITERS: dict[str, Callable[[Graph], bytes]] = {
 def export_graph(
     graph: GraphLike, path: PathLike, *, format: str | None = None, model: ModelLike = None
 ) -> None:
-    """Writes a graph, or a graph file, for another tool: `eap`, `graphml`, `dot` or `html`.
+    """Writes a graph for another tool, and warns of anything that the format cannot hold.
 
-    Without `format` the suffix decides, and `.json` is EAP-IG's and MIB's; `save_graph` writes our
-    own. `model` supplies the shape that `eap` needs, for a graph that does not record it.
+    Args:
+        graph: A graph, or a graph file.
+        path: The file to write. It cannot be the graph's own file.
+        format: `eap`, `graphml`, `dot`, `html` or `head-circuits`. Without it the suffix decides,
+            and `.json` is EAP-IG's and MIB's; `save_graph` writes our own.
+        model: Supplies the shape that `eap` needs, for a graph that does not record it.
     """
     chosen = SUFFIXES.get(Path(path).suffix.lower()) if format is None else format
     if chosen is None:
@@ -72,6 +78,19 @@ def export_graph(
     if not isinstance(graph, nx.MultiDiGraph) and _same_file(graph, path):
         raise InputError(f"The export would replace {graph} itself. Choose another name.")
     write_file(path, export_bytes(opened if model is None else _shaped(opened, model), chosen))
+    for caveat in export_caveats(opened, chosen):
+        warnings.warn(caveat, stacklevel=2)
+
+
+def export_caveats(graph: Graph, format: str) -> list[str]:
+    """How the graph's meaning changes in this format."""
+    if format == "eap" and is_by_position(graph):
+        return [
+            "EAP-IG's format cannot hold positions, so each edge is written as if it held at all "
+            "of them. That is a larger circuit, with other figures. Our own JSON, GraphML and DOT "
+            "keep positions."
+        ]
+    return []
 
 
 def export_bytes(graph: Graph, format: str) -> bytes:
@@ -80,8 +99,11 @@ def export_bytes(graph: Graph, format: str) -> bytes:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Comparison:
-    """Edges are (writer, reader, kind), the strongest first."""
+class Comparison(Result):
+    """Edges are (writer, reader, kind), the strongest first.
+
+    Where both graphs are circuits by position, they are (writer, reader, kind, position).
+    """
 
     first: Graph
     second: Graph
@@ -90,15 +112,19 @@ class Comparison:
     _edges: pd.DataFrame
 
     @property
-    def shared(self) -> list[Key]:
+    def by_position(self) -> bool:
+        return "at" in self._edges
+
+    @property
+    def shared(self) -> list[compare.Item]:
         return self._found_in(compare.BOTH)
 
     @property
-    def only_first(self) -> list[Key]:
+    def only_first(self) -> list[compare.Item]:
         return self._found_in(compare.FIRST)
 
     @property
-    def only_second(self) -> list[Key]:
+    def only_second(self) -> list[compare.Item]:
         return self._found_in(compare.SECOND)
 
     @property
@@ -117,26 +143,33 @@ class Comparison:
     def chart(self, edges: int = DRAWN) -> style.Chart:
         """Both graphs in one drawing. Of many edges, it draws those ranked best in either."""
         check_count("The number of edges to draw", edges, most=MAX_DRAWN)
-        rows, (one, other) = self._edges.head(edges), self.names
-        legend = "in both", f"only in {one}", f"only in {other}"
-        words = dict(zip((compare.BOTH, compare.FIRST, compare.SECOND), legend, strict=True))
-        groups = {edge_name(row[:3]): words[row.found_in] for row in rows.itertuples(index=False)}
+        by_edge, (one, other) = self._edges.groupby(compare.EDGE_COLUMNS, sort=False), self.names
+        rows = self._edges[by_edge.ngroup() < edges]
+        words = {compare.BOTH: "in both", compare.FIRST: f"only in {one}"}
+        words[compare.SECOND], mixed = f"only in {other}", "in both, but its positions differ"
+        groups: dict[str, str] = {}
+        for row in rows.itertuples(index=False):
+            if groups.setdefault(edge_name(row[:3]), words[row.found_in]) != words[row.found_in]:
+                groups[edge_name(row[:3])] = mixed
+        legend = (*words.values(), *[mixed] * self.by_position)
         union = compare.union_graph(self.first, self.second, rows)
         chart = comparison_chart(Drawing(**drawing(union)), groups, legend)
         if len(rows) == len(self._edges):
             return chart
-        return chart.properties(title=f"The {len(rows)} strongest of {len(self._edges):,} edges")
+        return chart.properties(title=f"The {edges} strongest of {by_edge.ngroups:,} edges")
 
     def __repr__(self) -> str:
         one, other = self.names
+        items = "(edge, position) pairs" if self.by_position else "edges"
         return (
-            f"{len(self.shared):,} edges in both, {len(self.only_first):,} only in {one}, "
+            f"{len(self.shared):,} {items} in both, {len(self.only_first):,} only in {one}, "
             f"{len(self.only_second):,} only in {other} (Jaccard {self.jaccard:.2f}); "
             f"{len(self.shared_heads)} heads in both."
         )
 
-    def _found_in(self, where: str) -> list[Key]:
-        rows = self._edges.loc[self._edges["found_in"] == where, ["writer", "reader", "kind"]]
+    def _found_in(self, where: str) -> list[compare.Item]:
+        columns = [*compare.EDGE_COLUMNS, *["at"] * self.by_position]
+        rows = self._edges.loc[self._edges["found_in"] == where, columns]
         return list(rows.itertuples(index=False, name=None))
 
 
@@ -147,9 +180,15 @@ def compare_graphs(
     heads_only: bool = False,
     names: tuple[str, str] | None = None,
 ) -> Comparison:
-    """The edges that two graphs, or graph files, share and do not. It needs no model.
+    """Finds the edges that two graphs share, and those that only one has. It needs no model.
 
-    `heads_only` leaves out the embedding, the MLPs and the logits. `names` are for the legend.
+    If both are circuits by position, their (edge, position) pairs are compared.
+
+    Args:
+        first: A graph, or a graph file.
+        second: Another.
+        heads_only: Whether to leave out the embedding, the MLPs and the logits.
+        names: What the summary and the legend call the two graphs.
     """
     one, other = _open(first), _open(second)
     if heads_only:
