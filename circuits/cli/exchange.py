@@ -3,11 +3,15 @@
 import argparse
 import sys
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from circuits.cli.common import Commands, add_command, preview, write_table
 from circuits.core.errors import InputError
 
-_GRAPH_HELP = "graph JSON, ours or EAP-IG's"
+if TYPE_CHECKING:
+    from circuits.graph.build import Graph
+
+_GRAPH_HELP = "graph JSON, ours or EAP-IG's, or MIB's .pt"
 
 
 def register(commands: Commands) -> None:
@@ -37,7 +41,7 @@ def export(args: argparse.Namespace) -> None:
         raise InputError("export needs a file to write. Add one, as in: -o circuit.graphml")
     from circuits.reporting.exchange import export_graph
 
-    export_graph(args.graph, args.output, format=args.format, model=args.model)
+    export_graph(_open(args.graph), args.output, format=args.format, model=args.model)
 
 
 def compare(args: argparse.Namespace) -> None:
@@ -46,7 +50,12 @@ def compare(args: argparse.Namespace) -> None:
     from circuits.core.files import write_file
     from circuits.reporting.exchange import compare_graphs
 
-    result = compare_graphs(args.first, args.second, heads_only=args.heads_only)
+    first, second, names = (
+        _open(args.first),
+        _open(args.second),
+        (args.first.name, args.second.name),
+    )
+    result = compare_graphs(first, second, heads_only=args.heads_only, names=names)
     if args.figure is not None:
         write_file(args.figure, chart_bytes(result.chart(), args.figure.suffix.lower()[1:]))
     table = result.frame()
@@ -54,3 +63,14 @@ def compare(args: argparse.Namespace) -> None:
     write_table(args, table, "\n".join([str(result), *result.notes, "", preview(shown)]))
     for note in result.notes if args.output is not None else ():
         print(note, file=sys.stderr)
+
+
+def _open(path: Path) -> "Graph":
+    """Says what was left out of another tool's file, or looks wrong in it."""
+    from circuits.graph.eap_scores import is_imported
+    from circuits.graph.verbs import load_graph
+
+    graph = load_graph(path)
+    for note in graph.graph.get("notes", ()) if is_imported(graph) else ():
+        print(f"{path.name}: {note}", file=sys.stderr)
+    return graph

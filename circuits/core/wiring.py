@@ -4,9 +4,11 @@ A value for every edge is a (reader, writer) matrix. Both axes are in the order 
 a reader's possible writers are a prefix of its row. These matrices live on the CPU.
 """
 
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 import torch
 from jaxtyping import Bool
@@ -68,6 +70,12 @@ class Wiring:
 
     def edge(self, reader: int, writer: int) -> Edge:
         return Edge(self.writers[writer], *self.readers[reader])
+
+    def edges_at(self, indices: Sequence[int]) -> list[Edge]:
+        """By their place in `edges.nonzero()`, without making that matrix."""
+        starts = [0, *accumulate(self._sees)]
+        readers = [bisect_right(starts, index) - 1 for index in indices]
+        return [self.edge(r, index - starts[r]) for r, index in zip(readers, indices, strict=True)]
 
     def sources(self, reader: Node, kind: str) -> list[Node]:
         """The writers that one input can read."""

@@ -2,6 +2,7 @@
 
 It names nodes `input`, `a4.h11`, `m3` and `logits`, and edges `a4.h11->a5.h5<k>`. It lists every
 edge of the model and marks the circuit's with `in_graph`. A helpful edge has a positive score.
+Where we write a rank as the `score`, the edge's own is beside it under a key that EAP-IG ignores.
 """
 
 import json
@@ -9,30 +10,30 @@ import math
 import re
 import reprlib
 from collections.abc import Iterator
-from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 from circuits.core.errors import InputError
-from circuits.core.parts import (
-    EMBED,
-    INTO,
-    KINDS,
-    LOGITS,
-    Edge,
-    Node,
-    node_fields,
-)
+from circuits.core.parts import EMBED, INTO, KINDS, LOGITS, Edge, Node, node_fields
 from circuits.core.wiring import Wiring
 from circuits.graph.build import Graph, Key, Record, new_graph
+from circuits.graph.eap_scores import FILE_SCORES, SOURCE, finite, mib_scores, own_score
 
 MAX_HEADS = 100_000
-MAX_LISTED = 2_000_000  # past this many edges in the model, only the circuit's are written
+MAX_LISTED = 2_000_000  # past this many edges in the model, only those with a score are written
 SHAPE_FIELDS = ("n_layers", "n_heads", "parallel_attn_mlp", "d_model")
+OWN_SCORE = "original_score"
 
 _EDGE = re.compile(r"([a-z0-9.]+)->([a-z0-9.]+)(?:<([qkv])>)?")
 
 
-class _Spelling:
+class _Listed(NamedTuple):
+    key: Key
+    marked: bool
+    score: float  # what MIB ranks it by
+    own: Record  # the edge's attributes, if it is in the graph
+
+
+class Spelling:
     """EAP-IG's names for the nodes and edges of a model of some shape."""
 
     def __init__(self, shape: Record) -> None:
@@ -74,63 +75,90 @@ def is_eap(data: Any) -> bool:
 
 
 def from_eap(data: Record, name: str = "The file") -> Graph:
-    """The circuit in parsed JSON. A file that has scores but marks no edge gives all it scored."""
+    """The circuit in parsed JSON. A file that has scores but marks no edge gives all it scored.
+
+    The scores of the other edges are kept in the graph's record, for MIB and for a later export.
+    """
     try:
-        shape = _shape(_section(data, "cfg"))
-        spelling = _Spelling(shape)
+        shape = read_shape(data.get("cfg"))
+        spelling = Spelling(shape)
         ours = {theirs: name for name, theirs in spelling.names.items()}
         nodes = dict(_marked_nodes(_section(data, "nodes"), ours))
         listed = list(_listed_edges(_section(data, "edges"), ours, spelling))
     except InputError as error:
-        raise InputError(
-            f"{name} is not a sound EAP-IG graph: {error}. Mend it, or export it again."
-        ) from None
-    edges = [(key, values) for key, marked, values in listed if marked]
-    notes = []
-    if not edges and (edges := [(key, values) for key, _, values in listed if values.get("score")]):
+        raise unsound(name, error) from None
+    edges, notes = {edge.key: edge.own for edge in listed if edge.marked}, []
+    if not edges and (edges := {edge.key: edge.own for edge in listed if edge.score}):
         notes.append("The file marks no circuit, so this is every edge that has a score.")
-    if any(isinstance(node, dict) and "neurons" in node for node in data["nodes"].values()):
-        notes.append("The file's masks over neurons are left out: nodes are whole here.")
-    graph = new_graph(shape | {"source": "eap-ig"} | ({"notes": notes} if notes else {}), edges)
+    notes += _caveats(data, listed)
+    others = {
+        ":".join(edge.key): edge.score
+        for edge in listed
+        if edge.score != edges.get(edge.key, {}).get("score", 0.0)
+    }
+    extras = {name: value for name, value in [("notes", notes), (FILE_SCORES, others)] if value}
+    graph = new_graph(shape | {"source": SOURCE}, edges.items())
+    graph.graph.update(extras)
     graph.add_nodes_from((node, node_fields(node) | values) for node, values in nodes.items())
     return graph
 
 
+def unsound(name: str, cause: InputError) -> InputError:
+    return InputError(f"{name} is not a sound EAP-IG graph: {cause}. Mend it, or export it again.")
+
+
+def _caveats(data: Record, listed: list[_Listed]) -> Iterator[str]:
+    entries = (node for node in [data, *data["nodes"].values()] if isinstance(node, dict))
+    if any(entry.get("neurons") is not None for entry in entries):
+        yield (
+            "The file's masks over neurons are left out: nodes are whole here, so this circuit "
+            "is larger than the file's."
+        )
+    # Attributions into the logits add up to about all that the model gains on the empty circuit.
+    into_logits = [edge.score for edge in listed if edge.key[1] == "logits" and edge.score]
+    if sum(into_logits or [edge.score for edge in listed]) < 0:
+        yield (
+            "The file's scores add up to less than zero, so its helpful edges seem to have the "
+            "negative sign. They are kept as they are, but MIB's CPR takes helpful edges to be "
+            "positive: negate the scores before you rely on it."
+        )
+
+
 def eap_bytes(graph: Graph) -> bytes:
-    """Edges outside the graph are listed too, with a score of 0, as EAP-IG itself lists them."""
+    """Edges outside the graph are listed too, as EAP-IG itself lists them."""
     if missing := [field for field in SHAPE_FIELDS if graph.graph.get(field) is None]:
         raise InputError(
             f"EAP-IG's format needs the model's {' and '.join(missing)}, which this graph does not "
             "record. Name its model: --model on the command line, or model= in Python."
         )
     try:
-        shape = _shape(graph.graph)
+        shape = read_shape(graph.graph)
     except InputError as error:
         raise InputError(f"The graph cannot be exported: {error}. Build it again.") from None
-    spelling = _Spelling(shape)
+    spelling = Spelling(shape)
+    scores = mib_scores(graph)
     strays = [node for node in graph if node not in spelling.names]
-    strays += [":".join(map(str, key)) for key in graph.edges(keys=True) if not spelling.has(key)]
+    strays += [":".join(map(str, key)) for key in scores if not spelling.has(key)]
     if strays:
         raise InputError(
             f"The graph has {strays[0]}, which a model of its shape does not. Remove it, or "
             "name the model that the graph was made from."
         )
     small = 3 * len(spelling.names) ** 2 // 2 <= MAX_LISTED
-    keys = spelling.edges() if small else sorted(graph.edges(keys=True))
-    content = {
-        "cfg": shape,
-        "nodes": {theirs: {"in_graph": ours in graph} for ours, theirs in spelling.names.items()},
-        "edges": {spelling.spell(key): _entry(graph.get_edge_data(*key)) for key in keys},
+    edges = {
+        spelling.spell(key): _entry(scores.get(key, 0.0), graph.get_edge_data(*key))
+        for key in (spelling.edges() if small else sorted(scores))
     }
+    nodes = {theirs: {"in_graph": ours in graph} for ours, theirs in spelling.names.items()}
+    content = {"cfg": shape, "nodes": nodes, "edges": edges}
     return json.dumps(content, allow_nan=False).encode() + b"\n"
 
 
-def _entry(data: Record | None) -> Record:
-    """Our `effect` is ablated minus clean, which is their score with the other sign."""
-    score, effect = (_finite((data or {}).get(name)) for name in ("score", "effect"))
-    if score is None:
-        score = -effect if effect else 0.0
-    return {"score": score, "in_graph": data is not None}
+def _entry(score: float, edge: Record | None) -> Record:
+    entry = {"score": score, "in_graph": edge is not None}
+    if edge is None or (own_score(edge) or 0.0) == score:
+        return entry
+    return entry | {OWN_SCORE: own_score(edge)}
 
 
 def _section(data: Record, name: str) -> Record:
@@ -139,11 +167,13 @@ def _section(data: Record, name: str) -> Record:
     return data[name]
 
 
-def _shape(cfg: Record) -> Record:
+def read_shape(cfg: Any) -> Record:
     """Older files have no `d_model`."""
+    if not isinstance(cfg, dict):
+        raise InputError("it has no object called cfg")
     shape: Record = {}
     for field in ("n_layers", "n_heads", "d_model"):
-        size = _finite(cfg.get(field))
+        size = finite(cfg.get(field))
         if size is not None and size.is_integer() and size >= 1:
             shape[field] = int(size)
         elif field != "d_model" or cfg.get(field) is not None:
@@ -163,9 +193,7 @@ def _marked_nodes(nodes: Record, ours: dict[str, str]) -> Iterator[tuple[str, Re
             yield ours[name], _score(entry, name)
 
 
-def _listed_edges(
-    edges: Record, ours: dict[str, str], spelling: _Spelling
-) -> Iterator[tuple[Key, bool, Record]]:
+def _listed_edges(edges: Record, ours: dict[str, str], spelling: Spelling) -> Iterator[_Listed]:
     for name, edge in edges.items():
         parts = _EDGE.fullmatch(name)
         writer, reader, letter = parts.groups("") if parts else ("", "", "")
@@ -173,11 +201,13 @@ def _listed_edges(
         if not spelling.has(key):
             raise InputError(f"a model of its shape has no edge {name[:80]!r}")
         entry = edge if isinstance(edge, dict) else {}
-        yield key, _flag(entry.get("in_graph"), f"in_graph of {name}"), _score(entry, name)
+        marked, scored = _flag(entry.get("in_graph"), f"in_graph of {name}"), _score(entry, name)
+        own = _score({"score": entry[OWN_SCORE]}, name) if OWN_SCORE in entry else scored
+        yield _Listed(key, marked, scored.get("score", 0.0), own)
 
 
 def _flag(value: Any, what: str) -> bool:
-    if value not in (True, False):
+    if not isinstance(value, int | float) or value not in (True, False):
         raise InputError(f"{what} is {reprlib.repr(value)}, not true or false")
     return bool(value)
 
@@ -185,13 +215,8 @@ def _flag(value: Any, what: str) -> bool:
 def _score(entry: Record, name: str) -> Record:
     """Unscored is written as null or NaN."""
     given = entry.get("score")
-    if (score := _finite(given)) is not None:
+    if (score := finite(given)) is not None:
         return {"score": score}
     if given is None or (isinstance(given, float) and math.isnan(given)):
         return {}
     raise InputError(f"the score of {name} is {reprlib.repr(given)}, not a finite number")
-
-
-def _finite(value: Any) -> float | None:
-    usable = isinstance(value, Real) and not isinstance(value, bool) and abs(value) <= 1e300  # type: ignore[operator]
-    return float(value) if usable else None

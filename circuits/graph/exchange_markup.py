@@ -13,6 +13,7 @@ from networkx.readwrite.graphml import GraphMLWriter
 
 from circuits.core.parts import node_order
 from circuits.graph.build import Graph, Key, Record, positions_of
+from circuits.graph.eap_scores import FILE_SCORES
 from circuits.graph.experiments import choose_experiment, verification_in
 from circuits.graph.queries import strength
 
@@ -32,6 +33,7 @@ _DOT_EDGE_FIELDS = (
     "at",
     "scores",
 )
+_NOT_IN_DOT = ("order", FILE_SCORES)  # megabytes about edges outside the graph
 _DOT_STYLES = {"local": "dashed", "weak": "dotted"}
 
 
@@ -53,9 +55,10 @@ def graphml_bytes(graph: Graph) -> bytes:
 
 def dot_bytes(graph: Graph, colours: Mapping[str, str]) -> bytes:
     """Layers run left to right. `colours` is by kind, and an edge's width shows its strength."""
+    record = {name: value for name, value in graph.graph.items() if name not in _NOT_IN_DOT}
     lines = [
         "digraph circuit {",
-        f"rankdir=LR; comment={_quoted(_as_json(graph.graph))};",
+        f"rankdir=LR; comment={_quoted(_as_json(record))};",
         "node [shape=box, style=rounded, fontname=Helvetica];",
     ]
     nodes = dict(_nodes(graph))

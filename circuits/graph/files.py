@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator
 from functools import cache
 from importlib import resources
@@ -17,6 +18,7 @@ from circuits.graph.build import FORMAT, VERSION_BY_POSITION, Graph, Record, ver
 
 MAX_BYTES = 512_000_000  # all 1.5 million edges of a 7B model take 220 MB
 MAX_DEPTH = 32
+_SURROGATE = re.compile("[\ud800-\udfff]")
 _KEYS = ("Q", "K", "V", INTO)
 
 
@@ -142,7 +144,7 @@ def _value_problems(name: str, value: Any, depth: int = 0) -> Iterator[str]:
         raise _too_deep(name)
     if isinstance(value, float) and not math.isfinite(value):
         yield "it holds NaN or an infinite number"
-    elif isinstance(value, str) and any("\ud800" <= letter <= "\udfff" for letter in value):
+    elif isinstance(value, str) and _SURROGATE.search(value):
         yield "it holds half of a character"
     elif isinstance(value, dict | list):
         for inner in [*value, *value.values()] if isinstance(value, dict) else value:

@@ -4,9 +4,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from circuits.core.errors import InputError
-from circuits.core.files import PathLike, read_file, write_file
+from circuits.core.files import PathLike, check_size, read_file, write_file
 from circuits.core.parts import parse_head
-from circuits.graph import exchange, files
+from circuits.graph import eap_tensors, exchange, files
 from circuits.graph.build import EdgeValues, Graph, graph_of
 from circuits.graph.selection import DEFAULT_EDGES, Selection
 
@@ -51,16 +51,29 @@ def build_graph(
 
 
 def save_graph(graph: Graph, path: PathLike) -> None:
-    """Writes graph JSON, atomically. The same graph always gives the same bytes."""
+    """Writes graph JSON, atomically. The same graph always gives the same bytes.
+
+    Args:
+        graph: From `build_graph`, `load_graph` or a result's `graph`.
+        path: The file to write.
+    """
     write_file(path, files.graph_bytes(graph))
 
 
 def load_graph(path: PathLike) -> Graph:
-    """Reads our graph JSON, or EAP-IG's. It needs no model."""
+    """Reads a graph file. It needs no model, and runs no code from the file.
+
+    Args:
+        path: Our graph JSON, or a `.json` or `.pt` file of EAP-IG or MIB. For one of theirs,
+            `graph.graph["notes"]` says what was left out or looks wrong.
+    """
     return graph_from_bytes(str(path), read_file(path, files.MAX_BYTES))
 
 
 def graph_from_bytes(name: str, data: bytes) -> Graph:
+    if eap_tensors.is_torch_file(data):
+        check_size(name, data, files.MAX_BYTES)
+        return eap_tensors.from_torch_file(name, data)
     content = files.parse_json(name, data)
     return (
         exchange.from_eap(content, name)
