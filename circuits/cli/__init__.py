@@ -2,6 +2,7 @@
 
 import argparse
 import sys
+import warnings
 from collections.abc import Sequence
 
 from circuits.cli import (
@@ -39,7 +40,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     args.passed_on, args.typed = unknown, sys.argv[1:] if arguments is None else list(arguments)
     try:
-        args.run(args)
+        with warnings.catch_warnings():
+            warnings.showwarning = _show_warning
+            args.run(args)
     except InputError as error:
         print(f"circuits: {error}", file=sys.stderr)
         return 2
@@ -48,3 +51,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # the reader, such as `head`, has all that it wants
         return 141
     return 0
+
+
+def _show_warning(message: Warning | str, *_: object, **__: object) -> None:
+    """One line, without the place in our source that Python would add."""
+    from tqdm import tqdm
+
+    tqdm.write(f"circuits: warning: {message}", file=sys.stderr)

@@ -6,9 +6,11 @@ they have an axis in front, for the position at which the writer's output is rea
 """
 
 import copy
+from bisect import bisect_right
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import accumulate
 
 import torch
 from jaxtyping import Bool
@@ -97,6 +99,12 @@ class Wiring:
         position, cell = divmod(index, len(self.readers) * len(self.writers))
         edge = self.edge(*divmod(cell, len(self.writers)))
         return Part(edge, None if self.positions is None else self.positions[position])
+
+    def edges_at(self, indices: Sequence[int]) -> list[Edge]:
+        """By their place in `edges.nonzero()`, without making that matrix."""
+        starts = [0, *accumulate(self._sees)]
+        readers = [bisect_right(starts, index) - 1 for index in indices]
+        return [self.edge(r, index - starts[r]) for r, index in zip(readers, indices, strict=True)]
 
     def sources(self, reader: Node, kind: str) -> list[Node]:
         """The writers that one input can read."""
