@@ -19,7 +19,8 @@ from circuits.core.parts import is_head
 from circuits.discovery.attribution import EAP, EAP_IG, attribute
 from circuits.discovery.evaluator import Evaluator
 from circuits.discovery.results import Discovery
-from circuits.discovery.search import best_of, curve_row, plain_rankings
+from circuits.discovery.search import best_of, plain_rankings
+from circuits.discovery.sizes import curve_row
 from circuits.graph.build import Graph
 from circuits.models.model import Model
 

@@ -6,6 +6,7 @@ from typing import Any
 import networkx as nx
 
 from circuits.charts import style
+from circuits.charts.mechanism import mechanism_chart
 from circuits.charts.network import Drawing, network_chart
 from circuits.charts.scores import overview_chart
 from circuits.core.errors import InputError
@@ -32,11 +33,18 @@ def chart(
         pinned: Heads and edges that are marked, and drawn however weak they are.
     """
     names = [str(part.what) for part in parse_parts(pinned)]
+    plain = experiment is None and not fold_weak and not names
+    if (
+        isinstance(result, nx.MultiDiGraph)
+        and plain
+        and {"groups", "example"} <= result.graph.keys()
+    ):
+        return mechanism_chart(result)
     if isinstance(result, nx.MultiDiGraph):
         shown = choose_experiment(result, experiment)
         tables = drawing(result, experiment=shown, fold_weak=fold_weak, pinned=names)
         return network_chart(Drawing(**tables))
-    if experiment is not None or fold_weak or names:
+    if not plain:
         raise InputError("experiment, fold_weak and pinned are for a graph. Leave them out.")
     if isinstance(result, Scores):
         return overview_chart(result)

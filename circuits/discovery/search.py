@@ -20,6 +20,9 @@ from circuits.discovery.ranking import Ranking, grow, rank
 from circuits.discovery.records import ranking_table
 from circuits.tasks.task import Task
 
+MOST_PRUNED = 50
+PRUNED_LOSS = 0.002  # of the KL recovered, over all the pairs that are pruned
+
 
 class Found(NamedTuple):
     source: str  # the ranking that it was grown from
@@ -41,6 +44,22 @@ class Search:
             return best_of(self.evaluator, self.rankings, size)[:2]
         ((name, ranking),) = self.rankings.items()
         return name, grow(self.evaluator.wiring, ranking, size)
+
+    def pruned(self, circuit: Circuit) -> Circuit:
+        """Without the pairs that do nothing on the search prompts, the lowest ranked first.
+
+        Each takes a run, so a large circuit is left as it is.
+        """
+        if circuit.sum() > MOST_PRUNED:
+            return circuit
+        judge, ranking = self.evaluator.judge, next(iter(self.rankings.values()))
+        least = judge(circuit).kl_recovered - PRUNED_LOSS
+        for index in ranking[circuit.flatten()[ranking]].flip(0):
+            smaller = circuit.clone()
+            smaller.view(-1)[index] = False
+            smaller = self.evaluator.wiring.connected(smaller)
+            circuit = smaller if smaller.any() and judge(smaller).kl_recovered >= least else circuit
+        return circuit
 
 
 def search(

@@ -42,8 +42,11 @@ def discover_sizes(
         judge = Evaluator(experiment.on(held_out), wiring, portion(progress, 0.02, 0.04))
     learnt = search(searched, options, on_shortlist, portion(progress, 0.04, 0.72))
     found = dict(_circuits(learnt, judge, options, portion(progress, 0.72, 0.88)))
-    rows = [curve_row("discovered", size, *each[1:]) for size, each in found.items()]
     chosen = _choose(found, options)
+    if options.positions:
+        circuit = learnt.pruned(found[chosen].circuit)
+        found[chosen] = found[chosen]._replace(circuit=circuit, figures=judge.judge(circuit))
+    rows = [curve_row("discovered", size, *each[1:]) for size, each in found.items()]
     if options.baselines:
         comparing = portion(progress, 0.88, 1)
         rows += _baselines(learnt, judge, composition, [*found], chosen, options.seed, comparing)

@@ -79,6 +79,7 @@ def find_mechanism(
     del choice
     judge = Evaluator(experiment.on(parts.test), wiring, portion(main, 0.73, 0.75))
     source, circuit = learnt.circuit(size)
+    circuit = learnt.pruned(circuit)
     graph = drawn(learnt, judge, circuit)
     notes += split_notes(task, parts.test, options)
     notes += caveats(experiment, judge.judge(circuit), options.target)

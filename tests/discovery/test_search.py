@@ -59,8 +59,8 @@ def test_the_default_is_the_first_circuit_to_reach_the_target(on_toy):
 
 
 def test_a_missed_target_returns_the_best_and_says_so(small, paired, monkeypatch):
-    monkeypatch.setattr("circuits.discovery.search.SIZES", (5, 20, 40))
-    monkeypatch.setattr("circuits.discovery.search.SIZES_IF_SHORT", (60,))
+    monkeypatch.setattr("circuits.discovery.sizes.SIZES", (5, 20, 40))
+    monkeypatch.setattr("circuits.discovery.sizes.SIZES_IF_SHORT", (60,))
     found = circuits.discover(small("gpt2"), paired, target=0.999, steps=0, baselines=False)
     assert list(found.graphs) == [5, 20, 40, 60]
     assert found.kl_recovered == found.frame()["kl_recovered"].max() < 0.999
@@ -92,6 +92,7 @@ def test_the_shortlist_is_offered_before_gates_are_learnt(toy):
         toy,
         steps=2,
         baselines=False,
+        cache=False,
         on_shortlist=events.append,
         progress=lambda label, done: events.append((label, done)),
     )
