@@ -232,10 +232,10 @@ def _node_layers(drawing: Drawing, x: alt.X, y: alt.Y) -> list[style.Chart]:
     tooltip = [alt.Tooltip(f"{name}:N") for name in nodes.columns if name not in hidden]
     table = style.rows(_legible(nodes).rename(columns={"column": "x"}))
     base = alt.Chart(table).encode(x=x, y=y, tooltip=tooltip)
-    height = f"min({BOX_HEIGHT}, 0.75 * {_ROW})"
+    width, height = f"min(60, {_BOX} * {_COLUMN})", f"min({BOX_HEIGHT}, 0.75 * {_ROW})"
     marked = alt.when(f"datum.pinned || datum.id == {_PICKED}")
     box = base.mark_rect(
-        width=alt.ExprRef(f"min(60, {_BOX} * {_COLUMN})"),
+        width=alt.ExprRef(width),
         height=alt.ExprRef(height),
         cornerRadius=4,
         cursor="pointer",
@@ -245,10 +245,10 @@ def _node_layers(drawing: Drawing, x: alt.X, y: alt.Y) -> list[style.Chart]:
         strokeWidth=marked.then(alt.value(3)).otherwise(alt.value(1)),
         description="id:N",
     )
-    roomy = f"{_COLUMN} >= 48"
+    text = f"({_COLUMN} >= 42 ? datum.id : datum.short)"
     name = base.mark_text(
-        text=alt.ExprRef(f"{roomy} ? datum.id : datum.short"),
-        fontSize=alt.ExprRef(f"min(12, {height}, {_COLUMN} * ({roomy} ? 0.2 : 0.34))"),
+        text=alt.ExprRef(text),
+        fontSize=alt.ExprRef(f"min(12, {height}, {width} / (0.6 * length({text})))"),
         color=_INK,
         cursor="pointer",
         aria=False,

@@ -2,6 +2,7 @@ import shutil
 
 import pytest
 
+from circuits.dashboard.study import catalogue
 from tests.support.dashboard import CHROMIUM_FLAGS, Tab, serve
 
 
@@ -25,9 +26,25 @@ def server(browser, private_cache, tmp_path_factory):
 
 
 @pytest.fixture
-def tab(browser, server):
-    """A fresh tab, whose console must stay free of errors."""
-    tab = Tab(browser, server)
-    yield tab
-    tab.page.context.close()
-    assert tab.console == []
+def new_tab(browser, server):
+    """Opens tabs on one new study. Their consoles must stay free of errors."""
+    study, tabs = catalogue.create("Test"), []
+    study.remember({"ablation": "automatic"})  # any change puts it where the server finds it
+
+    def new(**look):
+        tabs.append(Tab(browser, server, study=study, **look))
+        return tabs[-1]
+
+    yield new
+    for tab in tabs:
+        tab.close()
+
+
+@pytest.fixture
+def tab(new_tab):
+    return new_tab()
+
+
+@pytest.fixture
+def model(small_folder):
+    return str(small_folder("llama"))

@@ -19,24 +19,23 @@ THEIRS = {
 }
 
 
-def upload(tab, index, name, content):
-    file = {"name": name, "mimeType": "application/json", "buffer": content}
-    tab.page.locator("input[type=file]").nth(index).set_input_files(file)
-    return tab.settle()
-
-
-def test_two_files_are_drawn_together_without_a_model(tab):
+def test_two_files_are_drawn_together_and_outlive_a_change_of_model(tab, small_folder):
     ours = new_graph({}, [(SHARED, {"score": 0.1}), (OURS, {"score": 0.2})])
     tab.open("compare")
-    upload(tab, 0, "ours.json", graph_bytes(ours))
-    upload(tab, 1, "theirs.json", json.dumps(THEIRS).encode())
+    tab.upload("ours.json", graph_bytes(ours))
+    tab.upload("theirs.json", json.dumps(THEIRS).encode(), 1)
     names = "L0H0:L1H1:K", "L0H1:L1H1:Q", "L1H1:logits:in"
     assert len({tab.mark(name).get_attribute("stroke") for name in names}) == 3
     assert "only in theirs.json" in tab.text()
 
-    upload(tab, 1, "broken.json", b"{")
+    tab.upload("broken.json", b"{", 1)
     assert "not valid JSON" in tab.errors()[0]
-    assert tab.download("Download CSV").decode().count("\n") == 4
+    assert "In use: theirs.json" in tab.text()
+
+    tab.follow("Model and study").fill("Any other hub name", str(small_folder("gpt2")))
+    assert tab.follow("Compare").reload().download("Download CSV").decode().count("\n") == 4
+    tab.page.get_by_role("button", name="Remove").last.click()
+    assert "theirs.json" not in tab.settle().text() and "In use: ours.json" in tab.text()
 
 
 def test_the_html_export_works_offline_and_keeps_text_as_text(tab, tmp_path):

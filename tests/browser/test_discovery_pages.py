@@ -6,6 +6,7 @@ pytestmark = pytest.mark.browser
 
 
 def figures(tab):
+    tab.page.locator('[data-testid="stMetricValue"]').first.wait_for()
     values = tab.page.locator('[data-testid="stMetricValue"]').all_inner_texts()
     return [float(value) for value in values]
 
@@ -21,25 +22,16 @@ def test_a_circuit_is_found_edited_folded_and_downloaded(tab, small_folder):
     tab.fill("Remove edges", "embed:MLP0:in")
     edited = figures(tab)
     assert edited[0] == edges - 1 and edited[1] < recovered and edited[2] != faithfulness
-    tab.page.reload()
-    tab.page.locator('[data-testid="stMetricValue"]').first.wait_for()
-    assert figures(tab.settle()) == edited
+    size = tab.choices()["size"]
+    assert figures(tab.reload()) == edited
+    assert figures(tab.fill("Size", "3 edges"))[0] <= 3
+    assert figures(tab.fill("Size", f"{size} edges")) == edited
 
     tab.page.get_by_text("Heads by layer").click()
     tab.settle().mark("Layer 1").wait_for(state="attached")
     assert len(json.loads(tab.download("Download JSON"))["edges"]) == edges - 1
     tab.fill("Add edges", "MLP2:L0H0:K")
     assert "cannot read" in tab.errors()[0]
-
-
-def test_the_shortlist_shows_while_the_search_runs_and_outlives_a_stop(tab, small_folder):
-    tab.open("discover", model=small_folder("gpt2"), prompts_induction=2, search_steps=5000)
-    tab.page.get_by_role("button", name="Find the circuit").click()
-    tab.page.get_by_role("heading", name="Quick answer").wait_for()
-    tab.page.get_by_text("Learning gates").wait_for()
-    tab.page.locator('[data-testid="stMain"]').get_by_role("button", name="Stop").click()
-    tab.page.get_by_role("button", name="Start again").wait_for()
-    assert "Quick answer" in tab.settle().text()
 
 
 def test_patching_by_head_and_by_an_edges_positions(tab, small_folder):

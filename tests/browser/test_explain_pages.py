@@ -47,10 +47,7 @@ def test_the_viewer_shows_awkward_tokens_as_themselves_and_explains_mistakes(tab
     labels = drawn_text(tab)  # in the painted text, and on both axes
     assert [labels.count(token) for token in ("$", "*", r"\n", r"\xf0")] == [12, 6, 3, 3]
 
-    box = tab.page.get_by_label("Your text")
-    box.fill("a")
-    box.press("Control+Enter")
-    assert "only one token" in tab.settle().errors()[0]
+    assert "only one token" in tab.write("Your text", "a").errors()[0]
 
 
 def test_a_head_has_its_weight_circuits_or_the_reason_why_not(tab, small, small_folder):
@@ -81,3 +78,20 @@ def test_each_head_is_ablated_and_a_click_paints_its_tokens(tab, small, small_fo
 
     expected = circuits.ablate_heads(small("gemma2"), "L1H2")
     assert f"{expected.loss:.3f} → {expected.frame()['loss'][0]:.3f}" in metrics(tab)
+
+
+def test_bars_are_ranked_again_when_their_data_changes(tab, small, small_folder):
+    def listed():
+        chart = tab.page.locator('[data-testid="stVegaLiteChart"]').first
+        labels = chart.locator(".role-axis-label").last.locator("text")
+        return [
+            label.text_content()
+            for label in sorted(labels.all(), key=lambda x: x.bounding_box()["y"])
+        ]
+
+    tab.open("head", model=small_folder("gpt2"), head="L2H0")
+    for head in ("L2H1", "L2H3"):
+        lifts = circuits.decompose(small("gpt2"), head).part_lifts()["query_lift"]
+        ranked = lifts[lifts.abs().nlargest(8).index].sort_values(ascending=False)
+        tab.fill("Head", head)
+        assert listed() == list(ranked.index)

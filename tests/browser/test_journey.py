@@ -1,60 +1,47 @@
-"""The main job as a user does it: model, scores, graph, a click, a verdict, a download."""
+"""The main job as a user does it: model, graph, the sweep, a click, a verdict, a download."""
 
-import json
+import itertools
 import re
-from urllib.parse import parse_qs, urlparse
 
 import pytest
 
 import circuits
-from circuits.dashboard.frame import PAGES
-from tests.support.dashboard import ROOT, Tab, serve
+from circuits.graph.build import new_graph
+from circuits.graph.files import graph_bytes
+from tests.support.dashboard import ROOT
 
 pytestmark = pytest.mark.browser
 EDGE = "L4H11:L5H1:K"
 
 
-@pytest.fixture
-def model(small_folder):
-    return str(small_folder("llama"))
-
-
-def choices(tab):
-    return {name: values[0] for name, values in parse_qs(urlparse(tab.page.url).query).items()}
-
-
-def saved_edges(tab):
-    edges = json.loads(tab.download("Download JSON"))["edges"]
-    return {f"{edge['source']}:{edge['target']}:{edge['key']}": edge for edge in edges}
-
-
-def upload(tab, content):
-    file = {"name": "graph.json", "mimeType": "application/json", "buffer": content}
-    tab.page.locator('input[type="file"]').set_input_files(file)
-    tab.page.wait_for_timeout(700)
-    return tab.settle()
-
-
 @pytest.mark.real
-def test_from_gpt2_to_a_confirmed_edge_in_a_file(tab):
-    tab.open().page.get_by_role("button", name="gpt2", exact=True).click()
-    assert "12 layers of 12 heads" in tab.settle().text()
-    assert "baseline, 0.0361" in tab.follow("See its scores").text()
-    tab.follow("Draw the graph").click_mark(EDGE)
-    tab.page.get_by_text("Confirmed.").wait_for()
+def test_three_clicks_lead_to_gpt2s_verified_and_labelled_graph(tab):
+    tab.open(prompts_induction=4).page.get_by_role("button", name="gpt2", exact=True).click()
+    tab.settle().follow("Draw the graph")
+    tab.page.get_by_role("button", name=re.compile(r"Verify 60 edges.*\(about \d")).click()
+    tab.page.get_by_text("The largest confirmed effects").wait_for(timeout=300_000)
 
-    tab.settle().follow("Back to the graph")
-    tab.page.reload()
-    tab.mark(EDGE).wait_for(state="attached")
-    tab.settle().fill("Select by", "Threshold").fill("Select by", "Standing out")
+    drawn, graph = tab.settle().edges(), tab.saved()
+    widths = {name: float(tab.mark(name).get_attribute("stroke-width")) for name in drawn}
+    verdicts = {
+        ":".join(key): d["verifications"][-1] for *key, d in graph.edges(keys=True, data=True)
+    }
+    assert max(widths, key=widths.get) == EDGE
+    assert verdicts[EDGE]["effect"] == pytest.approx(-0.9, abs=0.15)
+    assert drawn == {name for name, record in verdicts.items() if record["verdict"] != "weak"}
+    assert f"Show {len(verdicts) - len(drawn)} weak edges" in tab.text()
+    assert [graph.nodes[head]["label"] for head in ("L4H11", "L5H1")] == [
+        "previous-token",
+        "induction",
+    ]
+    assert "gpt2: induction (4 prompts), resample ablation" in tab.text()
 
-    (verification,) = saved_edges(tab)[EDGE]["verifications"]
-    assert (verification["verdict"], verification["task"]) == ("confirmed", "induction")
-    assert verification["effect"] == pytest.approx(-0.9, abs=0.1)
-    assert choices(tab).items() >= {"model": "openai-community/gpt2", "edge": EDGE}.items()
+    assert "Confirmed." in tab.click_mark(EDGE).inspector()
+    lowered = tab.open("graph", model="gpt2", rule="threshold", threshold=0.066, ablation="zero")
+    assert EDGE in lowered.edges() and len(lowered.edges()) > 240
 
 
-def test_scores_open_from_layers_to_heads_to_an_edge(tab, model):
+def test_scores_open_from_layers_to_heads_to_an_edge_and_back_returns(tab, model):
     tab.open("scores", model=model).click_mark("0:2")
     assert tab.download("Download CSV").count(b"\n") == 145
     tab.press("Save figure")
@@ -64,95 +51,81 @@ def test_scores_open_from_layers_to_heads_to_an_edge(tab, model):
     tab.click_mark("L0H1:L2H3:V").page.get_by_text("for these prompts only").wait_for()
     tab.settle().press("Ablate each earlier head")
     assert "White is the score with nothing ablated" in tab.text()
+    assert (tab.back().path(), tab.choices().get("pair")) == ("/scores", "0:2")
+    assert "edge" not in tab.choices()
 
 
-def test_a_graph_is_focused_named_and_verified(tab, model, small):
-    graph = circuits.build_graph(circuits.score(small("llama")), standout=6)
-    head = next(iter(graph))
-    tab.open("graph", model=model, edges=6).click_mark(head)
-    assert f"What feeds {head}" in tab.text()
-    tab.press("Show the whole graph").press("Names and notes").fill("Head or edge", head)
-    tab.fill("Name", "![x](y) <b>mine</b>").page.keyboard.press("Escape")
+def test_an_edge_is_pointed_at_verified_and_noted_without_leaving_the_graph(tab, model, small):
+    edges = sorted(tab.open("graph", model=model, edges=6).edges())
+    assert [edge in tab.tooltip(edge) for edge in edges] == [True] * 6
+    expected = circuits.verify(small("llama"), edges[0])
 
-    tab.press("Verify all drawn edges")
+    assert "Untested" in tab.click_mark(edges[0]).inspector()
+    tab.page.get_by_role("button", name="Verify", exact=True).click()
+    assert expected.reason[:38] in tab.settle().inspector() and tab.path() == "/graph"
+    tab.mark("Before").wait_for(state="attached")
 
-    saved = json.loads(tab.download("Download JSON"))
-    assert {"id": head, "name": "![x](y) <b>mine</b>"}.items() <= saved["nodes"][0].items()
-    assert len(saved["edges"]) >= 6
-    assert all(edge["verifications"][-1]["exact"] for edge in saved["edges"])
+    tab.page.get_by_label("Note", exact=True).fill("typed, and no Enter")
+    assert tab.saved().edges[edges[0].split(":")]["note"] == "typed, and no Enter"
+    tab.press("Save figure")
+    figure = tab.download("SVG").decode()
+    assert "induction (8 prompts), resample ablation" in figure and 'opacity="0.55"' not in figure
+    assert tab.page.locator('.stVegaLiteChart path[opacity="0.55"]').count() == 1
 
 
-def test_a_graph_of_effects_and_the_python_that_reproduces_it(tab, model, tmp_path, monkeypatch):
-    tab.open("graph", model=model, source="effects", edges=30).press("Ablate every edge")
-    saved = saved_edges(tab)
-    tab.page.get_by_text("Reproduce in Python").click()
-    monkeypatch.chdir(tmp_path)
+def test_a_head_shows_its_attention_takes_a_name_and_narrows_the_graph(tab, model):
+    head = min(tab.open("graph", model=model, edges=20).edges()).split(":")[0]
+    assert "Its attention on the first prompt" in tab.click_mark(head).inspector()
 
-    exec(tab.page.locator("pre code").last.text_content(), {})
+    tab.fill("Name", "![x](y) <b>mine</b>").press("Show only its edges")
 
-    again = circuits.load_graph("graph.json")
-    assert {":".join(key): again.edges[key]["effect"] for key in again.edges} == {
-        name: edge["effect"] for name, edge in saved.items()
-    }
-    assert {edge["exact"] for edge in saved.values()} == {True, False}
+    assert all(head in edge.split(":") for edge in tab.edges())
+    graph = tab.saved()
+    assert (len(graph.edges), graph.nodes[head]["name"]) == (20, "![x](y) <b>mine</b>")
+
+
+def test_a_large_graph_is_drawn_whole_zoomed_and_searched(tab):
+    heads = [(layer, head) for layer in range(8) for head in range(5)]
+    pairs = (pair for pair in itertools.combinations(heads, 2) if pair[0][0] < pair[1][0])
+    keys = [("L{}H{}".format(*w), "L{}H{}".format(*r), kind) for w, r in pairs for kind in "QK"]
+    graph = new_graph({}, [(key, {"score": 1 / (1 + n)}) for n, key in enumerate(keys)])
+    tab.open("graph").upload("large.json", graph_bytes(graph))
+    assert len(tab.edges()) == 1400
+    tab.press("Save figure")
+    assert tab.download("CSV").count(b"\n") == 1401
+    tab.page.keyboard.press("Escape")
+
+    def spacing():
+        return tab.mark("L4H2").bounding_box()["x"] - tab.mark("L3H2").bounding_box()["x"]
+
+    tab.mark("L3H2").hover(force=True)
+    before = spacing()
+    tab.page.mouse.wheel(0, -600)
+    tab.page.wait_for_timeout(500)
+    assert "L3H2" in tab.click_mark("L3H2").inspector() and spacing() > 1.4 * before
+
+    assert "L6H4 → L7H4, K" in tab.fill("Find and pin", "6.4:7.4:k").inspector()
+    assert tab.choices()["pins"] == "L6H4:L7H4:K"
+    assert "has no L9H9" in tab.fill("Find and pin", "L9H9").errors()[0]
 
 
 def test_a_point_of_the_trust_scatter_opens_its_edge(tab, model):
     tab.open("trust", model=model).press("Ablate every edge and compare")
     assert "best tells those from the rest" in tab.text()
     tab.click_mark("L0H0:L1H0:V").page.get_by_text("for these prompts only").wait_for()
-    assert re.fullmatch(r"L\dH\d:L\dH\d:[QKV]", choices(tab)["edge"])
+    assert re.fullmatch(r"L\dH\d:L\dH\d:[QKV]", tab.choices()["edge"])
 
 
-def test_a_saved_graph_opens_without_its_model_and_a_bad_file_changes_nothing(tab, model):
+def test_a_saved_graph_opens_without_its_model_and_a_corrected_one_asks(tab, model):
     content = (ROOT / "tests/fixtures/graph-v1.json").read_bytes()
-    upload(tab.open("graph"), content).mark(EDGE).wait_for(state="attached")
+    assert EDGE in tab.open("graph").upload("v1.json", content).edges()
 
-    assert "not valid JSON" in upload(tab, content[:-40]).errors()[0]
-    assert "newer" in upload(tab, content.replace(b'"version": 1', b'"version": 2')).errors()[0]
-    assert tab.download("Download JSON") == content
-    assert (
-        "other weights" in tab.open("graph", model=model, graph=choices(tab)["graph"]).errors()[0]
-    )
+    assert "not valid JSON" in tab.upload("cut.json", content[:-40]).errors()[0]
+    assert "In use: v1.json" in tab.text() and tab.download("Download JSON") == content
 
+    tab.upload("v2.json", content.replace(b"copier", b"induction head"))
+    assert "disagrees" in tab.text()
+    assert tab.press("Take the file's").saved().nodes["L5H1"]["name"] == "induction head"
 
-def test_a_link_starts_no_download_and_a_mistake_is_a_message(tab, model):
-    assert "not on this machine yet" in tab.open("scores", model="lab/absent").text()
-    assert "no head L9H9" in tab.open("verify", model=model, edge="L0H0:L9H9:K").errors()[0]
-    nonsense = {
-        "measure": "x",
-        "rule": "threshold",
-        "threshold": "nan",
-        "last": "-3",
-        "focus": "![x](y)",
-    }
-    assert tab.open("graph", model=model, **nonsense).errors() == []
-
-
-def test_four_tabs_get_the_numbers_of_one_though_one_leaves(browser, server, model, small):
-    tabs = [
-        Tab(browser, server).open("verify", model=model, edge=f"L1H{i}:L2H0:V") for i in range(4)
-    ]
-    for tab in tabs:
-        tab.page.get_by_role("button", name="Verify", exact=True).click()
-    tabs[0].follow("Scores").follow("Verify an edge")
-
-    for i, tab in enumerate(tabs):
-        tab.page.get_by_text(
-            circuits.verify(small("llama"), f"L1H{i}:L2H0:V").reason[:38]
-        ).wait_for()
-        assert tab.settle().console == []
-        tab.page.context.close()
-
-
-def test_every_page_opens_by_link_on_a_fresh_server(browser, model, tmp_path):
-    names = [name for section in PAGES.values() for name in section if name != "app.py"]
-    assert sorted(names) == sorted(path.stem for path in (ROOT / "pages").glob("*.py"))
-    with serve(tmp_path / "log") as url:
-        tab = Tab(browser, url, theme="dark")
-        for name in reversed(names):
-            assert tab.open(name, model=model).errors() == []
-            assert urlparse(tab.page.url).path == f"/{name}"
-        assert tab.console == []
-        tab.page.context.close()
-    assert "Traceback" not in (tmp_path / "log").read_text()
+    tab.follow("Model and study").fill("Any other hub name", model).follow("Draw the graph")
+    assert "v2.json" not in tab.text() and tab.errors() == [] and len(tab.edges()) > 2

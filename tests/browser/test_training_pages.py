@@ -1,4 +1,8 @@
+import pytest
+
 from circuits.training.recipe import Recipe
+
+pytestmark = pytest.mark.browser
 
 
 def train_until(tab, button, checkpoint):
@@ -35,7 +39,7 @@ def test_the_toys_timeline_is_stepped_through_and_a_checkpoint_opened(tab, toy_c
 
     tab.click_mark(edge)
     assert "timeline_edge=L0" in tab.page.url and "Induction forms between" in tab.text()
-    tab.page.get_by_role("slider").press("ArrowLeft")
+    tab.page.get_by_role("slider").first.press("ArrowLeft")
     tab.settle().press("Use as the current model")
 
     assert tab.mark(reader).get_attribute("d") == place

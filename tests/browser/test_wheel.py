@@ -29,7 +29,7 @@ def test_the_installed_commands_work_from_any_folder(browser, tmp_path, monkeypa
     run(*command, "graph", "gpt2", "-o", "gpt2.json")
     assert circuits.load_graph(tmp_path / "gpt2.json").has_edge("L4H11", "L5H1", "K")
 
-    with serve(tmp_path / "log", (*command, "dashboard"), tmp_path) as url:
+    with serve(tmp_path / "log", (*command, "dashboard"), tmp_path, tmp_path / "cache") as url:
         tab = Tab(browser, url)
         requested = []
         tab.page.on("request", lambda request: requested.append(request.url))
@@ -39,6 +39,5 @@ def test_the_installed_commands_work_from_any_folder(browser, tmp_path, monkeypa
             "127.0.0.1"
         }
         assert all(address.startswith((url, "data:", "blob:")) for address in requested)
-        assert tab.console == []
-        tab.page.context.close()
+        tab.close()
     assert "Traceback" not in (tmp_path / "log").read_text()

@@ -1,5 +1,6 @@
 """A real dashboard server on loopback, and a Chromium tab that uses it as a person would."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -13,6 +14,7 @@ from streamlit.testing.v1 import AppTest
 from circuits.dashboard.frame import script
 from circuits.dashboard.job_queue import JOBS
 from circuits.dashboard.study import catalogue
+from circuits.graph.verbs import graph_from_bytes
 
 ROOT = Path(__file__).parents[2]
 PATIENCE_MS = 60_000
@@ -21,14 +23,19 @@ DEEP_LINK_404S = ("_stcore/health", "_stcore/host-config")
 
 
 @contextmanager
-def serve(log, command=(sys.executable, "-m", "streamlit", "run", "app.py"), folder=ROOT):
+def serve(
+    log, command=(sys.executable, "-m", "streamlit", "run", "app.py"), folder=ROOT, cache=None
+):
     """Yields the server's address. What it prints goes to the file `log`."""
+    settings = os.environ | ({} if cache is None else {"CIRCUITS_CACHE": str(cache)})
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     flags = ["--server.port", str(port), "--server.headless", "true"]
     with Path(log).open("w") as output:
-        server = subprocess.Popen([*command, *flags], cwd=folder, stdout=output, stderr=output)
+        server = subprocess.Popen(
+            [*command, *flags], cwd=folder, env=settings, stdout=output, stderr=output
+        )
     try:
         for _ in range(600):
             with socket.socket() as client:
@@ -85,8 +92,9 @@ class Page:
 
 
 class Tab:
-    def __init__(self, browser, url, height=1000, theme="light", width=1280):
-        self.url, self.console = url, []
+    def __init__(self, browser, url, height=1000, theme="light", width=1280, study=None):
+        """Its links name `study`, so that tests on one server do not see each other's work."""
+        self.url, self.console, self.study = url, [], study
         self.page = browser.new_page(
             viewport={"width": width, "height": height}, color_scheme=theme
         )
@@ -100,6 +108,7 @@ class Tab:
 
     def open(self, name="", **choices):
         """`tab.open("verify", model=folder, edge="L0H0:L1H0:K")`"""
+        choices = ({"study": self.study.id} if self.study else {}) | choices
         self.page.goto(f"{self.url}/{name}?{urlencode(choices)}")
         self.page.locator("h1").wait_for()
         return self.settle()
@@ -147,6 +156,13 @@ class Tab:
         self.page.locator(".stVegaLiteChart svg").first.wait_for()
         return set(self.page.evaluate(EDGE_NAMES))
 
+    def saved(self, label="Download JSON"):
+        """The downloaded graph."""
+        return graph_from_bytes("download", self.download(label))
+
+    def inspector(self):
+        return self.page.locator('[class*="st-key-inspector"]').inner_text()
+
     def sidebar(self):
         return self.page.get_by_test_id("stSidebar").inner_text()
 
@@ -156,7 +172,7 @@ class Tab:
 
     def fill(self, label, text):
         """Types into a text box, a number box or a select box, and presses Enter."""
-        box = self.page.locator(f'input[aria-label*="{label}"]:visible').first
+        box = self.page.locator(f'input[aria-label*="{label}"]:visible').last
         box.click()
         box.fill(text)
         self.page.wait_for_timeout(200)
@@ -178,6 +194,10 @@ class Tab:
         """What pointing at the mark itself shows."""
         self.page.mouse.move(*self.mark(name).evaluate(_CLICKABLE_POINT), steps=2)
         return self.page.locator("#vg-tooltip-element.visible").inner_text()
+
+    def close(self):
+        self.page.context.close()
+        assert self.console == []
 
     def download(self, label):
         with self.page.expect_download() as started:

@@ -1,0 +1,136 @@
+"""The study holds together through changes of mind, reloads, Back, two tabs and a restart."""
+
+import shutil
+from urllib.parse import urlparse
+
+import pytest
+
+import circuits
+from circuits.dashboard.frame import PAGES
+from tests.support.dashboard import ROOT, Tab, serve
+
+pytestmark = pytest.mark.browser
+
+
+def effects(tab):
+    """Those in the tooltips of the edges drawn."""
+    read = "mark => +mark.__data__.datum.effect"
+    return {name: tab.mark(name).evaluate(read) for name in tab.edges()}
+
+
+def test_experiments_a_then_b_then_a_each_show_their_own_verdicts(tab, model, small):
+    graph, expected = circuits.build_graph(circuits.score(small("llama")), standout=8), {}
+    for ablation in ("resample", "zero"):
+        verified = circuits.verify_graph(small("llama"), graph, ablation=ablation, exact=0)
+        records = verified.edges(keys=True, data="verifications")
+        expected[ablation] = {":".join(key): found[-1]["effect"] for *key, found in records}
+
+    def check(ablation):
+        assert effects(tab) == pytest.approx(expected[ablation], rel=2e-3, abs=1e-5)
+        assert (
+            f"induction (8 prompts), {ablation} ablation"
+            in tab.page.locator(".role-title-text").text_content()
+        )
+
+    tab.open("graph", model=model, edges=8, weak=True, missed=False).press("Verify 8 edges")
+    check("resample")
+    assert "untested" in tab.fill("Ablation", "zero").text()
+    tab.press("Verify 8 edges")
+    check("zero")
+    tab.page.get_by_test_id("stButtonGroup").get_by_text("resample ablation").click()
+    tab.settle()
+    check("resample")
+    assert tab.choices()["ablation"] == "resample"
+    tab.back()
+    check("zero")
+
+
+def test_a_long_text_outlives_a_reload_and_then_a_move(tab, small_folder):
+    text = "A long text. " * 45
+    tab.open("head", model=small_folder("gpt2"), text_source="typed").write("Your text", text)
+
+    tab.reload().follow("Effect on the output")
+
+    assert tab.page.get_by_label("Your text").input_value() == text
+
+
+def test_back_undoes_one_choice_or_one_move_at_a_time(tab, model):
+    tab.open("scores", model=model)
+    steps = [
+        lambda: tab.fill("Measure", "tight"),
+        lambda: tab.follow("Verify an edge"),
+        lambda: tab.fill("Edge (writer", "L0H1:L2H3:V"),
+        lambda: tab.fill("Ablation", "zero"),
+        lambda: tab.follow("This edge"),
+        lambda: tab.press("Explain the writer"),
+    ]
+    places = []
+    for step in steps:
+        places.append((tab.page.url, tab.page.locator("h1").inner_text(), tab.sidebar()))
+        step()
+    last = tab.page.url
+
+    for place in reversed(places):
+        assert (tab.back().page.url, tab.page.locator("h1").inner_text(), tab.sidebar()) == place
+    tab.page.evaluate(f"history.go({len(steps)})")
+    assert tab.settle().page.url == last and "head L0H1" in tab.sidebar()
+
+
+def test_a_head_that_the_model_lacks_has_a_way_on_and_does_not_follow(tab, model):
+    assert "no head L11H3" in tab.open("head", model=model, head="L11H3").errors()[0]
+    assert tab.page.get_by_label("Head", exact=True).is_visible()
+    assert tab.follow("Graph").errors() == [] and "head" not in tab.choices()
+
+
+def test_two_tabs_keep_their_own_choices_and_share_their_findings(new_tab, model, small):
+    edge = "L0H1:L2H3:V"
+    tabs = {
+        how: new_tab().open("verify", model=model, edge=edge, ablation=how)
+        for how in ("zero", "mean")
+    }
+    for tab in tabs.values():
+        tab.page.get_by_role("button", name="Verify", exact=True).click()
+
+    for how, tab in tabs.items():
+        assert (
+            circuits.verify(small("llama"), edge, ablation=how).reason[:38] in tab.settle().text()
+        )
+    one = tabs["zero"].follow("Back to the graph")
+    assert one.choices()["ablation"] == "zero"
+    assert "on induction (8 prompts), mean ablation" in one.inspector()
+
+
+def test_a_study_outlives_a_restart_and_opens_on_another_machine(browser, tab, model, tmp_path):
+    """The first server's cache starts as release 0.1.0 left it, and the second's is the tests'."""
+    cache = shutil.copytree(ROOT / "tests/fixtures/dashboard-v1", tmp_path / "cache")
+    names = [name for section in PAGES.values() for name in section if name != "app.py"]
+    assert sorted(names) == sorted(path.stem for path in (ROOT / "pages").glob("*.py"))
+    tab.open("task", model=model, task="typed", search_steps=2, edge="L0H1:L2H3:V")
+    tab.write("Prompts, one a line", "first prompt\nsecond prompt\nthird one\nfourth one")
+    verdict = (
+        tab.follow("Verify an edge").press("Verify").page.get_by_role("status").first.inner_text()
+    )
+    tab.follow("Discover a circuit").press("Find the circuit").fill("Remove edges", "embed:MLP0:in")
+    circuit = tab.download("Download JSON")
+    file = tab.follow("Model and study").download("Download the study")
+
+    with serve(tmp_path / "log", cache=cache) as url:
+        there = Tab(browser, url).open()
+        assert "Earlier work" in there.sidebar()
+        there.page.get_by_text("Open a study from a file").click()
+        there.upload("mine.study", file)
+        assert "first prompt" in there.sidebar()
+        there.page.context.close()
+    with serve(tmp_path / "log", cache=cache) as url:
+        there = Tab(browser, url, theme="dark")
+        assert verdict in there.open("verify").text()
+        assert there.open("discover").download("Download JSON") == circuit
+        for name in reversed(names):
+            assert there.open(name, model=model).errors() == []
+            assert urlparse(there.page.url).path == f"/{name}"
+        there.open().press("Delete it").press("Delete for good")
+        assert (
+            "Earlier work" in there.sidebar() and len(list(cache.glob("studies/*/study.json"))) == 1
+        )
+        there.close()
+    assert "Traceback" not in (tmp_path / "log").read_text()
