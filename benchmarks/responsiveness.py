@@ -12,10 +12,13 @@ from typing import Any
 
 from playwright.sync_api import sync_playwright
 
+import circuits
 from benchmarks.measuring import seconds
-from tests.support.dashboard import CHROMIUM_FLAGS, Tab, serve
+from tests.support.dashboard import CHROMIUM_FLAGS, EDGE_NAMES, Tab, serve
 
-_EDGES = "document.querySelectorAll('path[aria-label*=\":L\"]').length"
+_DRAWN = f"{EDGE_NAMES}.length"
+_PAINTED = "new Promise(done => requestAnimationFrame(() => setTimeout(done)))"
+_STEP = 0.0001  # of the threshold's slider
 
 
 def start_up() -> None:
@@ -37,23 +40,25 @@ def start_up() -> None:
     print(f"circuits --help: {timed('-m', 'circuits', '--help'):.2f} s")
 
 
-def redraw(tab: Any, label: str) -> float:
-    """From a key press on a slider until the chart holds another number of edges."""
+def redraw(tab: Any) -> float:
+    """From a key press on the slider until another number of edges has been painted."""
     times = []
-    for key in ("PageUp", "PageDown") * 4:
-        tab.page.get_by_role("slider", name=label).focus()
-        before, start = tab.page.evaluate(_EDGES), time.perf_counter()
+    for key in ("ArrowRight", "ArrowLeft") * 5:
+        tab.page.get_by_role("slider").focus()
+        before, start = tab.page.evaluate(_DRAWN), time.perf_counter()
         tab.page.keyboard.press(key)
-        tab.page.wait_for_function(f"![0, {before}].includes({_EDGES})")
+        tab.page.wait_for_function(f"![0, {before}].includes({_DRAWN})")
+        tab.page.evaluate(_PAINTED)
         times.append(time.perf_counter() - start)
         tab.settle()
     return statistics.median(times)
 
 
 def dashboard(model: str) -> None:
+    excess = circuits.score(model).frame()["excess"].sort_values(ascending=False).to_numpy()
     with (
         tempfile.TemporaryDirectory() as folder,
-        serve(Path(folder) / "log") as url,
+        serve(Path(folder) / "log", cache=Path(folder) / "cache") as url,
         sync_playwright() as playwright,
     ):
         browser = playwright.chromium.launch(
@@ -63,11 +68,13 @@ def dashboard(model: str) -> None:
         tab.page.goto(url)
         tab.page.get_by_role("button", name="toy").wait_for()
         print(f"first page of a fresh server: {time.perf_counter() - start:.2f} s")
-        for rule, label in (("standout", "Edges"), ("threshold", "Least excess")):
-            tab.open("graph", model=model, rule=rule)
+        for count in (60, 2000, 4900):
+            # One step up from this threshold drops at least the last of these edges.
+            threshold = round(excess[count - 1] // _STEP * _STEP, 4)
+            tab.open("graph", model=model, rule="threshold", threshold=threshold)
             if "Compute the scores" in tab.text():
                 tab.press("Compute the scores")
-            print(f"redraw after moving the slider {label!r}: {redraw(tab, label):.2f} s")
+            print(f"redraw of {len(tab.edges()):,} edges at a new threshold: {redraw(tab):.2f} s")
 
 
 if __name__ == "__main__":

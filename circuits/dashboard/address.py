@@ -26,14 +26,15 @@ _KEPT_ON_SWITCH = {
 _KEPT_PREFIXES = ("min_", "train_", "timeline_")
 
 
-def read_address() -> None:
-    """Called once, at the top of every page."""
+def read_address(page: str) -> None:
+    """Called once, at the top of every page. An address stays as it came until a change."""
     context, state = get_script_run_ctx(), st.session_state
+    moved, state["_page"] = page != state.get("_page"), page
     if "_choices" not in state or (context and context.is_history_navigation):
         _arrive({name: value[:_MAX_LENGTH] for name, value in st.query_params.items()})
     elif catalogue.find(get("study")) is None:  # deleted in another tab
         open_study(catalogue.latest())
-    elif choices() != state.get("_arrived_at"):
+    elif moved or choices() != state.get("_arrived_at"):
         _write_address()
 
 

@@ -14,7 +14,8 @@ def browser():
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=CHROMIUM_FLAGS)
+        # One context for all tabs, so that the page's scripts are fetched and compiled once.
+        yield playwright.chromium.launch(executable_path=path, args=CHROMIUM_FLAGS).new_context()
 
 
 @pytest.fixture(scope="session")

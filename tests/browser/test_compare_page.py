@@ -43,7 +43,6 @@ def test_the_html_export_works_offline_and_keeps_text_as_text(tab, tmp_path):
     graph.nodes["L0H0"]["note"] = note = "</script><b id=bold>x</b>"
     circuits.export_graph(graph, tmp_path / "graph.html")
     requests = []
-    tab.page.context.set_offline(True)
     tab.page.on("request", lambda request: requests.append(request.url))
 
     tab.page.goto((tmp_path / "graph.html").as_uri())
@@ -53,7 +52,7 @@ def test_the_html_export_works_offline_and_keeps_text_as_text(tab, tmp_path):
     assert note in tab.page.locator("#vg-tooltip-element").inner_text()
     assert (tab.page.locator("#bold").count(), len(requests)) == (0, 1)
     before = box.bounding_box()
-    tab.page.mouse.move(440, 20)
+    tab.page.mouse.move(440, before["y"])
     tab.page.mouse.wheel(0, -200)
     tab.page.wait_for_timeout(300)
     assert box.bounding_box() != before

@@ -42,4 +42,4 @@ def test_patching_by_head_and_by_an_edges_positions(tab, small_folder):
     tab.settle().fill("Edge", "L0H1:L1H2:K").press("Run the patches")
     assert "when the edge is ablated at one position" in tab.text()
     tab.fill("Edge", "L0H1:L9H2:K").press("Run the patches")
-    assert "has no L9H2" in tab.errors()[0]
+    assert "has no head L9H2" in tab.errors()[0]

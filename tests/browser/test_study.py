@@ -1,7 +1,6 @@
 """The study holds together through changes of mind, reloads, Back, two tabs and a restart."""
 
 import shutil
-from urllib.parse import urlparse
 
 import pytest
 
@@ -66,12 +65,12 @@ def test_back_undoes_one_choice_or_one_move_at_a_time(tab, model):
     ]
     places = []
     for step in steps:
-        places.append((tab.page.url, tab.page.locator("h1").inner_text(), tab.sidebar()))
+        places.append((tab.page.url, tab.page.locator("h1").inner_text(), tab.study_box()))
         step()
     last = tab.page.url
 
     for place in reversed(places):
-        assert (tab.back().page.url, tab.page.locator("h1").inner_text(), tab.sidebar()) == place
+        assert (tab.back().page.url, tab.page.locator("h1").inner_text(), tab.study_box()) == place
     tab.page.evaluate(f"history.go({len(steps)})")
     assert tab.settle().page.url == last and "head L0H1" in tab.sidebar()
 
@@ -103,8 +102,9 @@ def test_two_tabs_keep_their_own_choices_and_share_their_findings(new_tab, model
 def test_a_study_outlives_a_restart_and_opens_on_another_machine(browser, tab, model, tmp_path):
     """The first server's cache starts as release 0.1.0 left it, and the second's is the tests'."""
     cache = shutil.copytree(ROOT / "tests/fixtures/dashboard-v1", tmp_path / "cache")
-    names = [name for section in PAGES.values() for name in section if name != "app.py"]
-    assert sorted(names) == sorted(path.stem for path in (ROOT / "pages").glob("*.py"))
+    pages = {name: label for part in PAGES.values() for name, label in part.items()}
+    del pages["app.py"]
+    assert sorted(pages) == sorted(path.stem for path in (ROOT / "pages").glob("*.py"))
     tab.open("task", model=model, task="typed", search_steps=2, edge="L0H1:L2H3:V")
     tab.write("Prompts, one a line", "first prompt\nsecond prompt\nthird one\nfourth one")
     verdict = (
@@ -120,15 +120,14 @@ def test_a_study_outlives_a_restart_and_opens_on_another_machine(browser, tab, m
         there.page.get_by_text("Open a study from a file").click()
         there.upload("mine.study", file)
         assert "first prompt" in there.sidebar()
-        there.page.context.close()
+        there.close()
     with serve(tmp_path / "log", cache=cache) as url:
         there = Tab(browser, url, theme="dark")
         assert verdict in there.open("verify").text()
         assert there.open("discover").download("Download JSON") == circuit
-        for name in reversed(names):
-            assert there.open(name, model=model).errors() == []
-            assert urlparse(there.page.url).path == f"/{name}"
-        there.open().press("Delete it").press("Delete for good")
+        for name, label in pages.items():
+            assert (there.follow(label).errors(), there.path()) == ([], f"/{name}")
+        there.follow("Model and study").press("Delete it").press("Delete for good")
         assert (
             "Earlier work" in there.sidebar() and len(list(cache.glob("studies/*/study.json"))) == 1
         )

@@ -38,7 +38,8 @@ def test_an_uploaded_file_is_mapped_and_outlives_a_reload_and_a_change_of_model(
 
 
 def test_edits_to_the_table_are_kept_across_pages_and_undone_by_back(tab, small_folder):
-    tab.open("task", model=small_folder("gpt2"), task="table")
+    rows = tab.study.keep_input(b'[{"clean": "Paris is in"}, {"clean": "Rome is in"}]')
+    tab.open("task", model=small_folder("gpt2"), task="table", task_table=rows)
     assert shows(type_in_cell(tab, 0, "Lisbon is in"), "[L][i][s][b]")
     assert shows(tab.follow("Scores").reload().follow("Task"), "[L][i][s][b]")
     assert shows(type_in_cell(tab, 0, "Porto is in"), "[P][o][r][t]")

@@ -1,6 +1,7 @@
 """A real dashboard server on loopback, and a Chromium tab that uses it as a person would."""
 
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -95,9 +96,9 @@ class Tab:
     def __init__(self, browser, url, height=1000, theme="light", width=1280, study=None):
         """Its links name `study`, so that tests on one server do not see each other's work."""
         self.url, self.console, self.study = url, [], study
-        self.page = browser.new_page(
-            viewport={"width": width, "height": height}, color_scheme=theme
-        )
+        self.page = browser.new_page()
+        self.page.set_viewport_size({"width": width, "height": height})
+        self.page.emulate_media(color_scheme=theme)
         self.page.set_default_timeout(PATIENCE_MS)
         self.page.on("console", self._heard)
         self.page.on("pageerror", lambda error: self.console.append(str(error)))
@@ -163,11 +164,14 @@ class Tab:
     def inspector(self):
         return self.page.locator('[class*="st-key-inspector"]').inner_text()
 
+    def study_box(self):
+        return self.page.locator(".st-key-study_box").inner_text()
+
     def sidebar(self):
         return self.page.get_by_test_id("stSidebar").inner_text()
 
     def follow(self, label):
-        self.page.get_by_role("link", name=label).first.click()
+        self.page.get_by_role("link", name=re.compile(f"(^| ){label}$")).first.click()
         return self.settle()
 
     def fill(self, label, text):
@@ -196,7 +200,7 @@ class Tab:
         return self.page.locator("#vg-tooltip-element.visible").inner_text()
 
     def close(self):
-        self.page.context.close()
+        self.page.close()
         assert self.console == []
 
     def download(self, label):
