@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-import altair as alt
-
 from circuits.charts import style
 from circuits.charts.network import Drawing, network_chart
 
@@ -17,9 +15,10 @@ def comparison_chart(
     """`groups` gives each edge's `id` one of `legend`: in both, the first only, the second only."""
     edges = drawing.edges.drop(columns="score", errors="ignore")  # a share here, not a score
     edges = edges.assign(found=edges["id"].map(groups))
-    colour = alt.Color(
-        "found:N",
-        scale=alt.Scale(domain=list(legend), range=list(_COLOURS)),
-        legend=alt.Legend(title="Edge is", symbolStrokeWidth=4, labelLimit=240),
-    )
+    colour = {
+        "field": "found",
+        "type": "nominal",
+        "scale": {"domain": list(legend), "range": list(_COLOURS)},
+        "legend": {"title": "Edge is", "symbolStrokeWidth": 4, "labelLimit": 240},
+    }
     return network_chart(replace(drawing, edges=edges, weight="Strength", title=()), colour=colour)

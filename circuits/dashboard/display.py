@@ -58,6 +58,7 @@ def show_network(
 
     spec, key = chart_spec(chart), f"network_{name}_{held['turn']}"
     spec["usermeta"] = {"embedOptions": {"renderer": "svg"}}  # so screen readers get its marks
+    spec["config"]["aria"] = True
     if key not in st.session_state:  # back from another page
         held["first"] = selected
     for parameter in spec["params"]:

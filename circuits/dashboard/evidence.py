@@ -188,4 +188,6 @@ def _untested(graph: Graph, experiment: ExperimentKey | None) -> Graph:
     if graph.number_of_edges() <= RUN_IN_FULL:
         return queries.subgraph(graph, missing)
     done = not missing and len(records) >= min(graph.number_of_edges(), MAX_DRAWN)
-    return queries.strongest(graph, 0 if done else MAX_DRAWN)
+    if done or graph.number_of_edges() > MAX_DRAWN:
+        return queries.strongest(graph, 0 if done else MAX_DRAWN)
+    return graph
