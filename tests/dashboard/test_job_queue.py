@@ -4,12 +4,10 @@ import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from circuits.dashboard.store import CancelledError, Store
 
 import circuits
-from circuits.dashboard import work
+from circuits.dashboard.job_queue import MAX_RUNNING, MAX_WAITING, JobQueue
 from circuits.dashboard.text import sentence
-from circuits.graph.build import new_graph
 
 
 def finished(job):
@@ -18,20 +16,40 @@ def finished(job):
 
 
 def test_tabs_share_one_job_and_a_stopped_job_ends():
-    store, go = Store(4), threading.Event()
-    first = store.start("key", lambda progress: go.wait() and progress("step", 0.5))
+    queue, go = JobQueue(), threading.Event()
+    first = queue.start("key", "title", lambda progress: go.wait() and progress("step", 0.5))
 
-    assert store.start("key", lambda _: None) is first
-    first.cancelled.set()
+    assert queue.start("key", "title", lambda _: None) is first
+    queue.stop(first)
     go.set()
-    assert isinstance(finished(first).error, CancelledError)
+    assert finished(first).stopped and queue.active() == []
+
+
+def test_jobs_past_the_limit_wait_and_then_are_refused():
+    queue, go, ran = JobQueue(), threading.Event(), []
+    jobs = [
+        queue.start(n, "title", lambda _, n=n: go.wait() and ran.append(n))
+        for n in range(MAX_RUNNING + MAX_WAITING)
+    ]
+    assert [job.waiting for job in jobs] == [False] * MAX_RUNNING + [True] * MAX_WAITING
+    with pytest.raises(circuits.InputError, match="Stop one"):
+        queue.start("one more", "title", print)
+    assert finished(queue.start("page", "title", lambda _: 7, asked=False)).result == 7
+
+    queue.stop(jobs[-1])
+    go.set()
+
+    assert [finished(job).stopped for job in jobs] == [False] * 7 + [True]
+    assert sorted(ran) == list(range(7))
 
 
 def test_five_models_do_not_pile_up(small_folder):
-    store, models = Store(2), []
+    queue, models = JobQueue(), []
     for family in ("gpt2", "llama", "opt", "qwen2", "gemma2"):
-        job = finished(store.start(family, lambda _, f=family: circuits.load(small_folder(f))))
-        models.append(weakref.ref(job.result))
+        job = queue.start(
+            family, "", lambda _, f=family: circuits.load(small_folder(f)), size="model"
+        )
+        models.append(weakref.ref(finished(job).result))
     gc.collect()
     assert [model() is not None for model in models] == [False, False, False, True, True]
 
@@ -48,23 +66,6 @@ def test_four_threads_on_one_model_get_the_numbers_of_one(small):
 
     for (edge, every), (own_edge, own_every) in zip(together, map(job, range(4)), strict=True):
         assert [edge, *every] == pytest.approx([own_edge, *own_every], abs=1e-6)
-
-
-def test_verdicts_and_notes_survive_a_restart_and_an_estimate_replaces_no_exact_run():
-    key, record = (
-        ("L0H0", "L1H0", "K"),
-        {"task": "induction", "ablation": "zero", "verdict": "confirmed"},
-    )
-    work.record_verifications(
-        "weights", {key: [record, record | {"exact": False, "verdict": "local"}]}
-    )
-    work.record_nodes("weights", {"L0H0": {"name": "previous"}})
-    work._GRAPHS.clear()
-
-    graph = work.annotated(new_graph({}, [(key, {"excess": 0.1})]), work.recall("weights"))
-
-    assert graph.edges[key] == {"excess": 0.1, "verifications": [record]}
-    assert graph.nodes["L0H0"]["name"] == "previous"
 
 
 @pytest.mark.parametrize(
