@@ -26,6 +26,7 @@ with frame.page(
     setup = replace(experiments.chosen_setup(), source=task_source(size))
     experiment = experiments.Experiment(setup, model, task)
     show_task(task, setup.source, experiment.ablation)
+    display.name_results(model.name, experiment.about())
     show_task_check(model, task, whole=False)
     with st.expander("Search settings, and earlier searches"), st.container(horizontal=True):
         number = partial(address.choose_number, st.number_input)

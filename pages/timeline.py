@@ -3,12 +3,13 @@
 import streamlit as st
 
 from circuits.dashboard import address, display, frame, jobs, timelines
-from circuits.dashboard.text import literal
+from circuits.dashboard.text import literal, sentence
+from circuits.graph.experiments import describe_experiment
 from circuits.graph.queries import edge_table
 from circuits.training.timeline import Timeline
 
 
-def one_step(timeline: Timeline, code: str) -> None:
+def one_step(timeline: Timeline, code: list[str]) -> None:
     steps = list(timeline.checkpoints)
     step = address.option("timeline_step", steps, steps[-1])
     if len(steps) > 1:
@@ -28,7 +29,7 @@ def one_step(timeline: Timeline, code: str) -> None:
         display.show_network(chart, "step-graph", str(timeline.edge), timelines.follow)
         display.offer_figure(chart, "step-graph", edges)
     display.show_code(
-        code,
+        *code,
         *([f"graph = timeline.graph({step})"] if timeline.edge else []),
         f"model = circuits.load(timeline.checkpoints[{step}])",
         table="timeline.frame().merge(timeline.edge_frame(), 'left', 'step')",
@@ -52,13 +53,15 @@ with frame.page(
     st.markdown(timeline.summary())
     table = timeline.frame().merge(timeline.edge_frame(), "left", "step")
     display.show_chart(timeline.chart(), "timeline", table)
+    record = timeline.points[-1].ablation
+    ablated = f" The edge is ablated on {sentence(describe_experiment(record))}." if record else ""
     st.caption(
-        f"Loss is on {timeline.points[-1].text}. Distrust a high score while the effective rank "
-        "is near 1 and ablating the edge does nothing."
+        f"Loss is on {timeline.points[-1].text}.{ablated} Distrust a high score while the "
+        "effective rank is near 1 and ablating the edge does nothing."
     )
     with st.expander("The numbers"):
         display.show_table(table, "timeline")
         display.show_table(timeline.head_frame(), "timeline-heads")
 
     st.subheader("One step at a time", anchor=False)
-    one_step(timeline, "timeline = " + display.call("timeline", repr(run), **options))
+    one_step(timeline, timelines.timeline_code(run, options, timeline))

@@ -27,6 +27,7 @@ with frame.page(
     experiment = experiments.require_experiment()
     model, setup = experiment.model, experiment.setup
     show_task(experiment.task, setup.source, experiment.ablation)
+    display.name_results(model.name, experiment.about())
     with st.container(horizontal=True):
         with st.popover("Cut-offs"):
             experiments.pick_cutoffs()

@@ -24,6 +24,7 @@ with frame.page(
         with st.popover("Cut-offs"):
             experiments.pick_cutoffs()
     show_task(task, setup.source, experiment.ablation)
+    display.name_results(model.name, experiment.about(scope=scope))
     if record := experiment.found(edge, scope):
         verdict_view.show_verdict(record, setup.cutoffs)
     one_pass, asked = experiments.pass_seconds(model, setup, task), address.was_asked_for("verify")
@@ -53,7 +54,7 @@ with frame.page(
     st.subheader(f"Control: {edge.reader}'s other writers", anchor=False)
     st.caption(f"The same ablation of each earlier writer, in this input of {edge.reader} alone.")
     quick = edge.between_heads and one_pass < experiments.QUICK_SECONDS
-    with frame.section():
+    with frame.section(), display.results_of(model.name, experiment.about()):
         button = None if quick else "Ablate each other writer"
         if (table := experiments.controls(experiment, edge, "edge", button)) is not None:
             verdict_view.show_controls(table, edge)
@@ -63,6 +64,7 @@ with frame.page(
         st.caption("Each head in turn is ablated for everything downstream, so all paths count.")
         table = experiments.controls(experiment, edge, "head", "Ablate each earlier head")
         if table is not None:
+            display.name_results(model.name, experiment.about(scope="head"))
             verdict_view.show_each_head(table, result, edge)
 
     display.show_code(

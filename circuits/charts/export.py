@@ -53,13 +53,23 @@ def chart_spec(chart: Chart) -> dict[str, Any]:
     return spec | {"datasets": {f"table_{i}": table for i, table in enumerate(tables.values())}}
 
 
-def chart_bytes(chart: Chart, form: str, width: int | None = None) -> bytes:
-    """`width` is the plot's, in pixels; for a row of panels it is shared among them."""
+def chart_bytes(
+    chart: Chart, form: str, width: int | None = None, caption: str | None = None
+) -> bytes:
+    """`width` is the plot's, in pixels; for a row of panels it is shared among them.
+
+    `caption` goes above the figure, and under any title that it has.
+    """
     check_choice("figure format", form, MIME_TYPES)
     if width is not None:
         chart = _with_width(chart, width)
     spec = chart_spec(chart)
     spec["datasets"] = {name: records(table) for name, table in spec["datasets"].items()}
+    if caption is not None:
+        title = spec.get("title", {"text": "", "anchor": "start"})
+        spec["title"] = (title if isinstance(title, dict) else {"text": title}) | {
+            "subtitle": caption
+        }
     spec = _drawable(spec)
     if form == "html":
         return spec_to_html(

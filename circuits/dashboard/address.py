@@ -28,14 +28,24 @@ _KEPT_PREFIXES = ("min_", "train_", "timeline_")
 
 def read_address(page: str) -> None:
     """Called once, at the top of every page. An address stays as it came until a change."""
-    context, state = get_script_run_ctx(), st.session_state
+    state = st.session_state
     moved, state["_page"] = page != state.get("_page"), page
-    if "_choices" not in state or (context and context.is_history_navigation):
-        _arrive({name: value[:_MAX_LENGTH] for name, value in st.query_params.items()})
+    if "_choices" not in state or came_back():
+        given = {name: value[:_MAX_LENGTH] for name, value in st.query_params.items()}
+        if page == "timeline":  # in release 0.1.0 this page had a task of its own
+            older = {name: given.pop(f"timeline_{name}", None) for name in ("task", "ablation")}
+            given |= {name: value for name, value in older.items() if value}
+        _arrive(given)
     elif catalogue.find(get("study")) is None:  # deleted in another tab
         open_study(catalogue.latest())
     elif moved or choices() != state.get("_arrived_at"):
         _write_address()
+
+
+def came_back() -> bool:
+    """Whether this run is for the browser's Back or Forward."""
+    context = get_script_run_ctx()
+    return context is not None and context.is_history_navigation
 
 
 def _arrive(given: Choices) -> None:

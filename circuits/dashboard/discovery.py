@@ -71,11 +71,16 @@ def _show_quick_answer(shortlist: pd.DataFrame) -> None:
     display.show_table(shortlist, "shortlist")
 
 
+def _is_addressed(search: str) -> bool:
+    """Whether the size and edits in the address are for this search, and not for another."""
+    named = address.get("search")
+    return named == search or named not in address.study().index["circuits"]
+
+
 def pick_size(search: str, found: Search) -> int:
-    """A size in the address counts only for the search that the address names."""
     sizes = list(found.graphs)
     size = address.option("size", sizes, found.size)
-    size = size if address.get("search", search) == search else found.size
+    size = size if _is_addressed(search) else found.size
 
     def chosen(new: int) -> None:
         address.put(search=search, size=new, edited=None, add=None, remove=None)
@@ -89,9 +94,16 @@ def pick_edits(search: str, found: Search, size: int) -> Edits:
     """Each size has its own edits. The address holds them, so Back undoes one."""
     study, graph = address.study(), found.graphs[size]
     edits = searches.edits(study, search, size)
-    if address.get("edited") == str(size) and address.get("search", search) == search:
+    shown, here = (
+        st.session_state.setdefault("_edits_shown", {}),
+        str(sorted(address.choices().items())),
+    )
+    if address.get("edited") == str(size) and _is_addressed(search):
         edits = {name: (address.get(name) or "").split() for name in ("remove", "add")}
-        searches.keep_edits(study, search, size, edits)
+    elif address.came_back():  # to before the first edit, when the address held none
+        edits = shown.get(here, edits)
+    shown[here] = edits
+    searches.keep_edits(study, search, size, edits)
     present = _names(queries.edge_table(graph))
     edits = {
         "remove": [n for n in edits.get("remove", []) if n in present],

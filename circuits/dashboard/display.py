@@ -1,6 +1,7 @@
 """Charts and tables with their downloads, and the Python that reproduces them."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -12,6 +13,7 @@ from circuits.charts import style
 from circuits.charts.export import MIME_TYPES, chart_bytes, chart_spec
 from circuits.charts.tables import csv_bytes
 from circuits.dashboard import address, downloads
+from circuits.graph.experiments import describe_experiment
 
 MAX_ROWS = 2000
 
@@ -20,6 +22,22 @@ OnPick = Callable[[str], None]
 
 # Altair would validate every piece of a chart as it is built.
 schemapi.disable_debug_mode()
+
+
+def name_results(model: str, record: Mapping[str, Any]) -> None:
+    """The figures and tables saved from the rest of this page name this model and experiment."""
+    st.session_state["_results_of"] = {**record, "model": model}
+
+
+@contextmanager
+def results_of(model: str, record: Mapping[str, Any]) -> Iterator[None]:
+    """The same, for one part of a page."""
+    before = st.session_state.get("_results_of")
+    name_results(model, record)
+    try:
+        yield
+    finally:
+        st.session_state["_results_of"] = before
 
 
 def show_chart(chart: style.Chart, name: str, data: Table, on_pick: OnPick | None = None) -> None:
@@ -78,13 +96,17 @@ def _listening(key: str, picked: OnPick) -> dict[str, Any]:
 
 
 def offer_figure(chart: style.Chart, name: str, data: Table) -> None:
+    about = st.session_state.get("_results_of")
+    caption = (
+        f"{about['model']}: {describe_experiment(about)}" if about and "task" in about else None
+    )
     with st.popover("Save figure", icon=":material/download:", type="tertiary"):
         width = st.number_input(
             "Width in pixels", 100, 4000, None, 50, placeholder="as drawn", key=f"width_{name}"
         )
         with st.container(horizontal=True):
             for form in ("svg", "png", "pdf"):
-                content = partial(chart_bytes, chart, form, width)
+                content = partial(chart_bytes, chart, form, width, caption)
                 downloads.offer(form.upper(), content, f"{name}.{form}", MIME_TYPES[form])
             offer_csv("CSV", data, f"{name}.csv")
 
@@ -98,9 +120,14 @@ def show_table(table: pd.DataFrame, name: str, whole: Table | None = None) -> No
 
 
 def offer_csv(label: str, data: Table, filename: str) -> None:
-    downloads.offer(
-        label, lambda: csv_bytes(data() if callable(data) else data), filename, "text/csv"
-    )
+    about = st.session_state.get("_results_of") or {}
+
+    def content() -> bytes:
+        table = data() if callable(data) else data
+        missing = (name for name in ("model", "task", "ablation") if name not in table)
+        return csv_bytes(table.assign(**{name: about[name] for name in missing if name in about}))
+
+    downloads.offer(label, content, filename, "text/csv")
 
 
 def show_code(*lines: str, table: str, chart: str | None = None, model: bool = True) -> None:

@@ -90,6 +90,12 @@ class Experiment:
         named = {key: record | name for key, record in records.items()}
         findings.record_verifications(self.setup.study, self.model.fingerprint, named)
 
+    def about(self, **more: object) -> Record:
+        """For `display.name_results`."""
+        known = self.setup.study.index["tasks"].get(self.task.digest)
+        name = known["name"] if known else self.setup.source.describe()
+        return self.task.record() | {"task": name, "ablation": self.ablation} | more
+
     def task_code(self) -> str:
         return self.setup.source.code(self.model)
 

@@ -87,6 +87,7 @@ def page(name: str, title: str, purpose: str) -> Iterator[None]:
         page_title=f"{title} · Head Circuits", layout="wide", initial_sidebar_state=240
     )
     drawing = st.session_state.setdefault("_drawing", threading.Lock())
+    st.session_state.pop("_results_of", None)
     address.read_address(name)
     if (destination := st.session_state.pop("_go_to", name)) != name:
         st.switch_page(script(destination), query_params=address.choices())

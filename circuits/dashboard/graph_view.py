@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
+import pandas as pd
 import streamlit as st
 
 from circuits.charts.network import Drawing, network_chart
@@ -143,10 +144,11 @@ def _draw(view: GraphView, evidence: Evidence) -> None:
         def whole() -> Graph:
             return evidence.annotate(view.whole())
 
-        def table() -> object:
+        def table() -> pd.DataFrame:
             return queries.edge_table(graph if focused else whole(), evidence.shown)
 
-        display.offer_figure(chart, view.name, table)  # type: ignore[arg-type]
+        with display.results_of(str(graph.graph.get("model") or ""), {}):  # its title says the rest
+            display.offer_figure(chart, view.name, table)
         _offer_downloads(whole, view, evidence)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 import streamlit as st
@@ -9,7 +10,7 @@ import streamlit as st
 import circuits
 from circuits.charts import style, token_views
 from circuits.core.parts import Edge, Node, Part
-from circuits.dashboard import address, experiments, frame, jobs, pickers, verdict_view
+from circuits.dashboard import address, display, experiments, frame, jobs, pickers, verdict_view
 from circuits.dashboard.evidence import Evidence, show_experiment
 from circuits.dashboard.explaining import show_grid
 from circuits.dashboard.study import findings
@@ -81,7 +82,8 @@ def _show_edge(edge: Edge, attributes: Record, evidence: Evidence) -> None:
             if result is not None and result.pattern_clean is not None:
                 st.caption(f"Where {edge.reader} attends on the first prompt")
                 patterns = {"Before": result.pattern_clean, "After": result.pattern_ablated}
-                _show_patterns({n: p.numpy() for n, p in patterns.items()}, result.tokens)
+                with display.results_of(result.model, record or result.settings):
+                    _show_patterns({n: p.numpy() for n, p in patterns.items()}, result.tokens)
     _show_other_experiments(data, evidence)
     _edit_text("Note", edge.key, "note", data, evidence)
     if evidence.weights is not None:
@@ -131,7 +133,7 @@ def _show_attention(head: Node, evidence: Evidence) -> None:
     setup = evidence.setup
     assert setup is not None
 
-    def read(progress: jobs.Job) -> object:
+    def read(progress: jobs.Job) -> Any:
         experiment = setup.load(progress)
         return circuits.attention(
             experiment.model, list(experiment.task.clean[0]), progress=progress
@@ -142,7 +144,8 @@ def _show_attention(head: Node, evidence: Evidence) -> None:
     viewer = jobs.compute(key, read, button, title="Reading attention", size="large result")
     if viewer is not None:
         st.caption(f"Its attention on the first prompt of {literal(setup.source.describe())}")
-        _show_patterns({str(head): viewer.pattern(head)}, viewer.text.pieces)  # type: ignore[attr-defined]
+        with display.results_of(viewer.model, {"task": setup.source.describe()}):
+            _show_patterns({str(head): viewer.pattern(head)}, viewer.text.pieces)
 
 
 def _show_patterns(patterns: dict[str, np.ndarray], pieces: list[str]) -> None:

@@ -13,7 +13,8 @@ from typing import Any
 from circuits.core.errors import InputError
 
 MAX_RUNNING, MAX_WAITING = 2, 6
-"""For the jobs that users ask for. What a page needs in order to draw has as many places again."""
+"""For the jobs that users ask for. What pages need in order to draw has as many places again, and so
+has the loading of models, which both of those may wait for."""
 
 KEPT = {"result": 96, "large result": 12, "model": 2}
 """How many results of each size are kept. With two models, two tabs do not evict each other."""
@@ -28,6 +29,7 @@ class Job:
 
     def __init__(self, title: str, work: Callable[["Job"], Any], asked: bool, size: str) -> None:
         self.title, self.asked, self.size = title, asked, size
+        self.lane = "model" if size == "model" else "asked" if asked else "page"
         self.label, self.done = "Waiting for another job to end", 0.0
         self.preview: Any = None  # set by the work, for a page to show before it ends
         self.result: Any = None
@@ -88,7 +90,8 @@ class JobQueue:
         with self._lock:
             if (job := self.find(key)) and not job.finished.is_set():
                 return job
-            waiting = [job for job in self._active if job.waiting and job.asked == asked]
+            job = Job(title, work, asked, size)
+            waiting = [other for other in self._active if other.waiting and other.lane == job.lane]
             if len(waiting) >= MAX_WAITING and asked:
                 raise InputError(
                     f"{MAX_RUNNING} jobs are running and {MAX_WAITING} are waiting, which is the "
@@ -99,7 +102,7 @@ class JobQueue:
                     kept for kept in self._jobs.items() if kept[1] != waiting[0]
                 )
                 self.stop(waiting[0])
-            self._jobs[key] = job = Job(title, work, asked, size)
+            self._jobs[key] = job
             self._active.append(job)
             self._evict(size)
             self._dispatch()
@@ -124,7 +127,7 @@ class JobQueue:
 
     def _dispatch(self) -> None:
         for job in self._active:
-            running = sum(not other.waiting and other.asked == job.asked for other in self._active)
+            running = sum(not other.waiting and other.lane == job.lane for other in self._active)
             if job.waiting and running < MAX_RUNNING:
                 work, job._work, job.label = job._work, None, "Starting"
                 threading.Thread(target=self._run, args=(job, work), daemon=True).start()

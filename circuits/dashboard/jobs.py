@@ -146,12 +146,25 @@ def stop(job: Job) -> None:
 
 
 def show_list(link: Callable[[str, dict[str, str], str], None]) -> None:
-    """Every job on the server. `link` draws a way back to a job's page and choices."""
+    """Every job on the server. `link` draws a way back to a job's page and choices.
+
+    The end of one that was asked for on another page is announced.
+    """
     listed = JOBS.active()
+    for job in st.session_state.pop("_ended_jobs", ()):
+        if (
+            job.asked
+            and not job.stopped
+            and job.place
+            and job.place[0] != st.session_state["_page"]
+        ):
+            outcome = "done." if job.error is None else f"failed. {sentence(job.error)}"
+            st.toast(f"{sentence(job.title)}: {outcome}", duration="long")
 
     @st.fragment(run_every=2 * _POLL)
     def show() -> None:
-        if any(job.finished.is_set() for job in listed):
+        if ended := [job for job in listed if job.finished.is_set()]:
+            st.session_state["_ended_jobs"] = ended
             st.rerun()
         st.caption("Running")
         for job in JOBS.active():

@@ -4,10 +4,14 @@ from typing import Any
 
 import streamlit as st
 
+import circuits
 from circuits.core.progress import Progress, silent
 from circuits.core.verdicts import ABLATIONS
 from circuits.dashboard import address, frame, jobs
+from circuits.dashboard.display import call
 from circuits.dashboard.job_queue import JOBS
+from circuits.dashboard.study.task_source import TaskSource
+from circuits.dashboard.task_choice import task_source
 from circuits.dashboard.text import sentence
 from circuits.models.hub import is_folder
 from circuits.models.presets import TOY
@@ -19,7 +23,7 @@ from circuits.training.verbs import timeline
 
 
 def pick_timeline() -> tuple[str, dict[str, Any]]:
-    """The run, and the options for `circuits.timeline`."""
+    """The run, and the options for `circuits.timeline` but for the task, which is the study's."""
 
     def text(label: str, name: str, default: str, **style: Any) -> str:
         shown = address.bind(name, address.get(name, default), lambda typed: typed.strip() or None)
@@ -30,10 +34,7 @@ def pick_timeline() -> tuple[str, dict[str, Any]]:
         run = text("Run", "run", TOY, help=hint)
         measure = address.choose(st.selectbox, "Measure", "measure", list(MEASURES), width=150)
         edge = text("Edge to follow", "timeline_edge", "", placeholder="induction edge", width=170)
-    with st.expander("Ablation, fewer checkpoints, a cluster"), st.container(horizontal=True):
-        task = address.choose(st.selectbox, "Task", "timeline_task", list(TASKS))
-        ways = ["the task's default", *ABLATIONS]
-        ablation = address.choose(st.selectbox, "Ablation", "timeline_ablation", ways)
+    with st.expander("Fewer checkpoints, or a cluster"), st.container(horizontal=True):
         at_most = address.choose_number(
             st.number_input, "Checkpoints (0 is all)", "timeline_most", 0, 0, MAX_CHECKPOINTS
         )
@@ -42,8 +43,7 @@ def pick_timeline() -> tuple[str, dict[str, Any]]:
     return run, {
         "measure": measure,
         "edge": edge or None,
-        "task": task,
-        "ablation": ablation if ablation in ABLATIONS else None,
+        "ablation": address.get("ablation") if address.get("ablation") in ABLATIONS else None,
         "at_most": at_most or None,
         "scheduler": scheduler.strip() or None,
     } | {name: address.get(name) for name in ("device", "dtype") if address.get(name)}
@@ -52,17 +52,42 @@ def pick_timeline() -> tuple[str, dict[str, Any]]:
 def cached_timeline(run: str, options: dict[str, Any]) -> Timeline | None:
     """None until it is asked for. Shows its warnings."""
 
+    source = task_source()
+
     def work(progress: Progress) -> Timeline:
-        return timeline(run, **options, progress=progress)
+        if _is_plain(source):
+            return timeline(run, task=source.kind, **source.options, **options, progress=progress)
+        last = find_series(run, progress).sources[-1].name
+        task = source.make(circuits.load(last, device="cpu", progress=progress))
+        return timeline(run, task=task, **options, progress=progress)
 
     files = find_series(run, silent).sources if run != TOY and is_folder(run) else None
-    key = "timeline", run, files, repr(options)
+    key = "timeline", run, files, source.key, repr(options)
     asked, title = address.was_asked_for("timeline"), f"Building the timeline of {run}"
     result = jobs.compute(key, work, "Build the timeline", asked=asked, title=title)
     if result is not None and result.warnings:
         st.warning("\n\n".join(map(sentence, result.warnings[:20])))
         st.button("Look again", on_click=_look_again, args=(key,))
     return result
+
+
+def _is_plain(source: TaskSource) -> bool:
+    """Whether `timeline` can make the task itself, from its name."""
+    return source.kind in TASKS and source.options.keys() <= {"seed", "bos"}
+
+
+def timeline_code(run: str, options: dict[str, Any], result: Timeline) -> list[str]:
+    source = task_source()
+    if _is_plain(source):
+        return [
+            f"timeline = {call('timeline', repr(run), task=source.kind, **source.options, **options)}"
+        ]
+    last = result.points[-1].name
+    task = jobs.compute(
+        ("code", last, source.key), lambda _: source.code(circuits.load(last, device="cpu"))
+    )
+    line = call("timeline", repr(run), "task=task", **options)
+    return [f"model = circuits.load({last!r})", task, f"timeline = {line}"]
 
 
 def _look_again(key: tuple[object, ...]) -> None:

@@ -23,6 +23,8 @@ def test_a_circuit_is_found_edited_folded_and_downloaded(tab, small_folder):
     edited = figures(tab)
     assert edited[0] == edges - 1 and edited[1] < recovered and edited[2] != faithfulness
     size = tab.choices()["size"]
+    assert figures(tab.back()) == [edges, recovered, faithfulness]
+    tab.page.go_forward()
     assert figures(tab.reload()) == edited
     assert figures(tab.fill("Size", "3 edges"))[0] <= 3
     assert figures(tab.fill("Size", f"{size} edges")) == edited

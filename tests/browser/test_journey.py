@@ -49,7 +49,11 @@ def test_scores_open_from_layers_to_heads_to_an_edge_and_back_returns(tab, model
     tab.page.keyboard.press("Escape")
 
     tab.click_mark("L0H1:L2H3:V").page.get_by_text("for these prompts only").wait_for()
-    tab.settle().press("Ablate each earlier head")
+    tab.settle().press("Save figure")
+    assert "induction (8 prompts), resample ablation" in tab.download("SVG").decode()
+    assert tab.download("CSV").endswith(f"{model},induction,resample\n".encode())
+    tab.page.keyboard.press("Escape")
+    tab.press("Ablate each earlier head")
     assert "White is the score with nothing ablated" in tab.text()
     assert (tab.back().path(), tab.choices().get("pair")) == ("/scores", "0:2")
     assert "edge" not in tab.choices()

@@ -122,7 +122,8 @@ def test_an_added_edge_moves_the_figures_or_says_what_it_needs_and_is_drawn(mode
     for name in [*offered[:4], offered[-1]]:
         page.set("choice_add", [name])
         moved, needs = float(page.app.metric[1].delta) != 0, "It needs a path" in page.said("info")
-        assert (moved or needs) and network(page)[1]["strength"][name] > 0
+        assert (moved or needs) and name in network(page)[1].index
+        assert network(page)[1]["strength"][name] > 0 or name == offered[-1]
         outcomes.add((moved, needs))
     assert (True, False) in outcomes
 

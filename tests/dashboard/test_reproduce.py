@@ -50,7 +50,8 @@ CASES = [  # a page, its choices, and the buttons to press
     ("output", {"output_view": "Ablate each head"}, []),
     ("output", {"output_view": "Ablate a set of heads", "together": "L1H0,L2H1"}, []),
     ("train", TINY, ["Train"]),
-    ("timeline", {"run": RUN}, ["Build the timeline"]),
+    ("timeline", {"run": RUN, "timeline_ablation": "zero"}, ["Build the timeline"]),
+    ("timeline", {"run": RUN, "task": "typed"}, ["Build the timeline"]),
 ]
 
 

@@ -174,7 +174,7 @@ def test_a_study_that_was_unpacked_and_zipped_again_still_opens():
         (lambda data: data[:-30], "cut short"),
         (lambda data: b"{}", "not a study"),
         (
-            lambda data: rezipped(data, lambda _, x: x.replace(b'"version": 1,', b'"version": 2,')),
+            lambda data: rezipped(data, lambda _, x: x.replace(b'"version": 1', b'"version": 2')),
             "Upgrade",
         ),
         (

@@ -71,7 +71,9 @@ def edits(study: Study, search: str, size: int) -> Edits:
 
 def keep_edits(study: Study, search: str, size: int, changed: Edits) -> None:
     with study.editing() as index:
-        index["circuits"][search]["edits"][str(size)] = {n: x for n, x in changed.items() if x}
+        by_size, made = index["circuits"][search]["edits"], {n: x for n, x in changed.items() if x}
+        if made or str(size) in by_size:
+            by_size[str(size)] = made
 
 
 def parse_search(name: str, data: bytes) -> Search:
