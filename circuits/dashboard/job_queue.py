@@ -13,8 +13,8 @@ from typing import Any
 from circuits.core.errors import InputError
 
 MAX_RUNNING, MAX_WAITING = 2, 6
-"""For the jobs that users ask for. What pages need in order to draw has as many places again, and so
-has the loading of models, which both of those may wait for."""
+"""In each lane: the jobs that users ask for, those that pages need in order to draw, and the
+loading of models, which both of the others may wait for."""
 
 KEPT = {"result": 96, "large result": 12, "model": 2}
 """How many results of each size are kept. With two models, two tabs do not evict each other."""

@@ -79,9 +79,8 @@ def _is_plain(source: TaskSource) -> bool:
 def timeline_code(run: str, options: dict[str, Any], result: Timeline) -> list[str]:
     source = task_source()
     if _is_plain(source):
-        return [
-            f"timeline = {call('timeline', repr(run), task=source.kind, **source.options, **options)}"
-        ]
+        options = {"task": source.kind, **source.options, **options}
+        return [f"timeline = {call('timeline', repr(run), **options)}"]
     last = result.points[-1].name
     task = jobs.compute(
         ("code", last, source.key), lambda _: source.code(circuits.load(last, device="cpu"))
