@@ -109,7 +109,7 @@ def _expr(code: str) -> Spec:
 def _placement(drawing: Drawing, table: pd.DataFrame, hidden: Collection[str]) -> Spec:
     """The channels that all marks share: where they are, and their tooltip."""
     count = len(drawing.columns)
-    axis = {"values": list(range(count)), "labelExpr": f"{drawing.columns}[datum.value]"}
+    axis: Spec = {"values": list(range(count)), "labelExpr": f"{drawing.columns}[datum.value]"}
     axis |= {"orient": "top", "title": None, "grid": False, "domain": False, "ticks": False}
     axis |= {"labelColor": _MUTED, "labelFontSize": 10, "labelOverlap": True, "labelFlush": False}
     across, down = (
@@ -236,7 +236,7 @@ def _node_layers(drawing: Drawing) -> list[style.Chart]:
 def _fill(nodes: pd.DataFrame) -> Spec:
     roles = [role for role in _ROLE_FILLS if (nodes["role"] == role).any()]
     scale = {"domain": roles, "range": [_ROLE_FILLS[role] for role in roles]}
-    legend = {"title": "Head's role", "symbolType": "square", "symbolStrokeColor": "#6B7280"}
+    legend: Spec = {"title": "Head's role", "symbolType": "square", "symbolStrokeColor": "#6B7280"}
     legend |= {"symbolStrokeWidth": 0.6, "symbolSize": 150}
     by_role = _field("role", scale=scale, legend=legend, test={"field": "role", "oneOf": roles})
     return {"value": _PLAIN_FILL} | ({"condition": by_role} if roles else {})

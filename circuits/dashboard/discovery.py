@@ -37,7 +37,7 @@ def pick_earlier_search() -> None:
     if found:
         labels = {search: f"{n}. {found[search]['name']}" for n, search in enumerate(found, 1)}
         bound = address.show_value("earlier_search", None, reopen)
-        st.selectbox("Circuits found before", list(labels), format_func=labels.get, **bound)
+        st.selectbox("Circuits found before", list(labels), format_func=labels.__getitem__, **bound)
 
 
 def require_search(experiment: Experiment, options: dict[str, Any]) -> tuple[str, Search]:

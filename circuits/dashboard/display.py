@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, TypeAlias
 
 import pandas as pd
 import streamlit as st
@@ -17,7 +17,7 @@ from circuits.graph.experiments import describe_experiment
 
 MAX_ROWS = 2000
 
-Table = pd.DataFrame | Callable[[], pd.DataFrame]
+Table: TypeAlias = pd.DataFrame | Callable[[], pd.DataFrame]
 OnPick = Callable[[str], None]
 
 # Altair would validate every piece of a chart as it is built.

@@ -127,11 +127,13 @@ def _offer_experiments(
         text if words.count(text) == 1 else f"{text} [{_id(key)}]": key
         for text, key in zip(words, held, strict=True)
     }
-    bound = address.show_value(
-        "experiment_shown",
-        next((label for label, key in labels.items() if key == shown), None),
-        lambda label: label in labels and show_experiment(study, held[labels[label]], with_task),
-    )
+
+    def chosen(label: str | None) -> None:
+        if label is not None:  # a second click on a pill clears it
+            show_experiment(study, held[labels[label]], with_task)
+
+    current = next((label for label, key in labels.items() if key == shown), None)
+    bound = address.show_value("experiment_shown", current, chosen)
     title = "Verdicts from" if shown in held else "Other experiments have verdicts"
     if len(labels) <= _MOST_PILLS:
         st.pills(title, sorted(labels), format_func=sentence, **bound)

@@ -83,7 +83,7 @@ def _show_edge(edge: Edge, attributes: Record, evidence: Evidence) -> None:
                 st.caption(f"Where {edge.reader} attends on the first prompt")
                 patterns = {"Before": result.pattern_clean, "After": result.pattern_ablated}
                 with display.results_of(result.model, record or result.settings):
-                    _show_patterns({n: p.numpy() for n, p in patterns.items()}, result.tokens)
+                    _show_patterns({n: np.asarray(p) for n, p in patterns.items()}, result.tokens)
     _show_other_experiments(data, evidence)
     _edit_text("Note", edge.key, "note", data, evidence)
     if evidence.weights is not None:

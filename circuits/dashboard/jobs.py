@@ -31,9 +31,18 @@ def halt() -> NoReturn:
 
 
 @overload
-def compute(key: Hashable, work: Work[T], **options: Any) -> T: ...
+def compute(key: Hashable, work: Work[T], *, title: str = ..., size: str = ...) -> T: ...
 @overload
-def compute(key: Hashable, work: Work[T], button: str | None, **options: Any) -> T | None: ...
+def compute(
+    key: Hashable,
+    work: Work[T],
+    button: str | None,
+    *,
+    asked: bool = ...,
+    title: str | None = ...,
+    size: str = ...,
+    preview: Callable[[Any], None] | None = ...,
+) -> T | None: ...
 
 
 def compute(

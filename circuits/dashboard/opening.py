@@ -32,7 +32,9 @@ def offer_opening() -> None:
                 file: f"{number}. {kept[file]['name']}" for number, file in enumerate(kept, 1)
             }
             bound = address.show_value("graphs_opened", None, _open)
-            st.selectbox("Opened before", list(labels), format_func=labels.get, width=400, **bound)
+            st.selectbox(
+                "Opened before", list(labels), format_func=labels.__getitem__, width=400, **bound
+            )
 
 
 def _open(choice: str | None) -> None:

@@ -48,7 +48,7 @@ def _pick_study(study: Study, studies: list[Study]) -> None:
         "study_list", study.id, lambda new: address.open_study(catalogue.find(new) or study)
     )
     order = sorted(labels, key=labels.__getitem__)
-    st.selectbox("Switch to another", order, format_func=labels.get, width=240, **bound)
+    st.selectbox("Switch to another", order, format_func=labels.__getitem__, width=240, **bound)
 
 
 def _rename(study: Study, name: str) -> None:

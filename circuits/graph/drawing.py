@@ -63,11 +63,10 @@ def drawing(
 
 
 def tested_edges(graph: Graph, experiment: ExperimentKey | None) -> dict[Key, Record]:
-    found = (
-        ((u, v, kind), verification_in(data, experiment))
-        for u, v, kind, data in graph.edges(keys=True, data=True)
-    )
-    return {key: record for key, record in found if record is not None}
+    """Each edge's record in this experiment, if it has one."""
+    edges = graph.edges(keys=True, data=True) if experiment else ()
+    found = {(u, v, kind): verification_in(data, experiment) for u, v, kind, data in edges}
+    return {key: record for key, record in found.items() if record is not None}
 
 
 def shows_effects(graph: Graph, records: dict[Key, Record]) -> bool:

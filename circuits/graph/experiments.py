@@ -42,7 +42,7 @@ def describe_experiment(record: Mapping[str, Any]) -> str:
     parts = [
         f"{task} ({', '.join(details)})" if details else task,
         key.ablation and f"{key.ablation} ablation",
-        key.scope == "head" and "of the whole writer",
+        "of the whole writer" * (key.scope == "head"),
         key.position and f"at {key.position}",
         key.reference and f"reference prompts {key.reference[:6]}",
     ]

@@ -124,8 +124,8 @@ def parse_index(name: str, data: bytes) -> dict[str, Any]:
             f"{name} has format version {index.get('version')!r}, and this release reads version "
             f"{VERSION}. Upgrade Head Circuits."
         )
-    if error := next(Draft202012Validator(_SCHEMA).iter_errors(index), None):
-        raise InputError(f"{name} is damaged: at {error.json_path[:80]}, {error.message[:200]}.")
+    if fault := next(Draft202012Validator(_SCHEMA).iter_errors(index), None):
+        raise InputError(f"{name} is damaged: at {fault.json_path[:80]}, {fault.message[:200]}.")
     return index
 
 
