@@ -3,8 +3,6 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-import altair as alt
-
 from circuits.charts import style
 from circuits.charts.network import Drawing, network_chart
 
@@ -19,9 +17,10 @@ def comparison_chart(
     """
     edges = drawing.edges.drop(columns="score", errors="ignore")  # a share here, not a score
     edges = edges.assign(found=edges["id"].map(groups))
-    colour = alt.Color(
-        "found:N",
-        scale=alt.Scale(domain=list(legend), range=list(_COLOURS[: len(legend)])),
-        legend=alt.Legend(title="Edge is", symbolStrokeWidth=4, labelLimit=240),
-    )
+    colour = {
+        "field": "found",
+        "type": "nominal",
+        "scale": {"domain": list(legend), "range": list(_COLOURS[: len(legend)])},
+        "legend": {"title": "Edge is", "symbolStrokeWidth": 4, "labelLimit": 240},
+    }
     return network_chart(replace(drawing, edges=edges, weight="Strength", title=()), colour=colour)

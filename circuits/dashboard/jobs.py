@@ -31,9 +31,18 @@ def halt() -> NoReturn:
 
 
 @overload
-def compute(key: Hashable, work: Work[T], **options: Any) -> T: ...
+def compute(key: Hashable, work: Work[T], *, title: str = ..., size: str = ...) -> T: ...
 @overload
-def compute(key: Hashable, work: Work[T], button: str | None, **options: Any) -> T | None: ...
+def compute(
+    key: Hashable,
+    work: Work[T],
+    button: str | None,
+    *,
+    asked: bool = ...,
+    title: str | None = ...,
+    size: str = ...,
+    preview: Callable[[Any], None] | None = ...,
+) -> T | None: ...
 
 
 def compute(
@@ -146,12 +155,25 @@ def stop(job: Job) -> None:
 
 
 def show_list(link: Callable[[str, dict[str, str], str], None]) -> None:
-    """Every job on the server. `link` draws a way back to a job's page and choices."""
+    """Every job on the server. `link` draws a way back to a job's page and choices.
+
+    The end of one that was asked for on another page is announced.
+    """
     listed = JOBS.active()
+    for job in st.session_state.pop("_ended_jobs", ()):
+        if (
+            job.asked
+            and not job.stopped
+            and job.place
+            and job.place[0] != st.session_state["_page"]
+        ):
+            outcome = "done." if job.error is None else f"failed. {sentence(job.error)}"
+            st.toast(f"{sentence(job.title)}: {outcome}", duration="long")
 
     @st.fragment(run_every=2 * _POLL)
     def show() -> None:
-        if any(job.finished.is_set() for job in listed):
+        if ended := [job for job in listed if job.finished.is_set()]:
+            st.session_state["_ended_jobs"] = ended
             st.rerun()
         st.caption("Running")
         for job in JOBS.active():
