@@ -1,13 +1,18 @@
 """The command line. Commands import torch when they run, so `--help` is instant."""
 
 import argparse
+import errno
+import io
 import sys
 import warnings
 from collections.abc import Sequence
+from contextlib import suppress
 
 from circuits.cli import ablation, discovery, exchange, explain, scores, tasks, tools, training
 from circuits.core.errors import InputError
 from circuits.core.version import __version__
+
+_DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
 
 def build_parser() -> argparse.ArgumentParser:
@@ -29,18 +34,37 @@ def main(arguments: Sequence[str] | None = None) -> int:
     if unknown and "passed_on" not in args:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     args.passed_on = unknown
+    if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a pipe takes few of a model's tokens
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
             warnings.showwarning = _show_warning
             args.run(args)
+        sys.stdout.flush()
     except InputError as error:
         print(f"circuits: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
     except BrokenPipeError:  # the reader, such as `head`, has all that it wants
+        _abandon_output()
         return 141
+    except OSError as error:
+        if error.errno not in _DISK_FULL:
+            raise
+        _abandon_output()
+        print(f"circuits: Cannot write the output: {error.strerror}. Make room.", file=sys.stderr)
+        return 2
     return 0
+
+
+def _abandon_output() -> None:
+    """Or else Python would try to write it once more at exit, and print that error too."""
+    try:
+        sys.stdout.flush()
+    except OSError:
+        with suppress(OSError):
+            sys.stdout.close()
 
 
 def _show_warning(message: Warning | str, *_: object, **__: object) -> None:

@@ -5,12 +5,11 @@ import json
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import circuits
-from circuits.core.errors import InputError
-from circuits.core.files import write_file
+from circuits.cli.outputs import protected
+from circuits.core.files import warn_if_misnamed, write_file
 from circuits.core.progress import Progress
 from circuits.core.verdicts import ABLATIONS, Cutoffs
 from circuits.tasks.registry import built_in_name
@@ -25,19 +24,21 @@ Run = Callable[[argparse.Namespace], None]
 
 
 def add_command(
-    commands: Commands, name: str, run: Run, output: str, model: bool = True
+    commands: Commands, name: str, run: Run, output: str, model: bool = True, folder: bool = False
 ) -> argparse.ArgumentParser:
-    """A command with the flags that all take. `run`'s docstring is its help."""
+    """A command with the flags that all take. `run`'s docstring is its help.
+
+    Its outputs come under the rule in `outputs`, unless `-o` is a `folder` that `run` looks after.
+    """
 
     def checked(args: argparse.Namespace) -> None:
-        if args.output is not None and not args.output.expanduser().parent.is_dir():
-            raise InputError(f"Cannot write {args.output}: its folder does not exist. Create it.")
-        run(args)
+        with protected(args, parser._actions):
+            run(args)
 
     parser = commands.add_parser(
         name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
     )
-    parser.set_defaults(run=checked)
+    parser.set_defaults(run=run if folder else checked)
     if model:
         parser.add_argument("model", metavar="MODEL", help="a hub name, a folder, or toy")
         parser.add_argument(
@@ -49,7 +50,7 @@ def add_command(
         parser.add_argument("--no-bos", dest="bos", action="store_false", help="add no start token")
     parser.add_argument("--device", help="cpu, cuda, cuda:N or mps (default: CUDA if present)")
     parser.add_argument("--seed", type=int, default=0, help="for random prompts (default: 0)")
-    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help=output)
+    parser.add_argument("-o", "--output", metavar="FOLDER" if folder else "FILE", help=output)
     return parser
 
 
@@ -132,6 +133,7 @@ def write_table(args: argparse.Namespace, table: "pd.DataFrame", summary: str) -
         print(summary)
     else:
         write_file(args.output, csv_bytes(table))
+        warn_if_misnamed(args.output, "CSV")
 
 
 def write_json(args: argparse.Namespace, record: dict[str, Any], summary: str) -> None:
@@ -139,6 +141,7 @@ def write_json(args: argparse.Namespace, record: dict[str, Any], summary: str) -
         print(summary)
     else:
         write_file(args.output, json.dumps(record, indent=1, allow_nan=False).encode() + b"\n")
+        warn_if_misnamed(args.output, "JSON")
 
 
 def preview(table: "pd.DataFrame", rows: int = 10) -> str:

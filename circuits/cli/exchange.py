@@ -30,9 +30,7 @@ def register(commands: Commands) -> None:
     parser.add_argument(
         "--heads-only", action="store_true", help="leave out the embedding, MLPs and logits"
     )
-    parser.add_argument(
-        "--figure", type=Path, metavar="FILE", help="draw both, as .svg, .png, .pdf or .html"
-    )
+    parser.add_argument("--figure", metavar="FILE", help="draw both, as .svg, .png, .pdf or .html")
 
 
 def export(args: argparse.Namespace) -> None:

@@ -2,10 +2,12 @@
 
 import argparse
 import os
+import runpy
 import sys
 from pathlib import Path
 
 from circuits.cli import common
+from circuits.core.files import clear_drafts
 
 
 def register(commands: common.Commands) -> None:
@@ -28,12 +30,14 @@ def dashboard(args: argparse.Namespace) -> None:
     """Open the dashboard."""
     package = Path(__file__).parents[1]
     folder = package / "_app" if (package / "_app").is_dir() else package.parent  # wheel, or clone
-    command = [sys.executable, "-m", "streamlit", "run", str(folder / "app.py"), *args.passed_on]
+    command = ["streamlit", "run", str(folder / "app.py"), *args.passed_on]
     for name in ("port", "address"):
         if getattr(args, name) is not None:
             command += [f"--server.{name}", str(getattr(args, name))]
-    device = {"CIRCUITS_DEVICE": args.device} if args.device else {}
-    os.execve(sys.executable, command, os.environ | device)
+    if args.device:
+        os.environ["CIRCUITS_DEVICE"] = args.device
+    sys.argv = command  # in this process, since Windows cannot replace one by another
+    runpy.run_module("streamlit", run_name="__main__")
 
 
 def cache(args: argparse.Namespace) -> None:
@@ -41,6 +45,7 @@ def cache(args: argparse.Namespace) -> None:
     from circuits.core import cache
 
     if args.clear:
+        clear_drafts(cache.results_folder(), ".")
         print(f"Removed {cache.clear()} results.")
     sizes = [entry.stat().st_size for entry in cache.entries()]
     used = f"{sum(sizes) / 1e6:,.1f} of {cache.size_limit() / 1e6:,.0f} MB"

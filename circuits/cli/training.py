@@ -30,7 +30,9 @@ _SUMMARY_ROWS = 12
 
 
 def register(commands: Commands) -> None:
-    parser = add_command(commands, "train", train, "the run's folder (required)", model=False)
+    parser = add_command(
+        commands, "train", train, "the run's folder (required)", model=False, folder=True
+    )
     for name, about in _SETTINGS.items():
         default = getattr(Recipe, name)
         parser.add_argument(

@@ -1,15 +1,14 @@
 """GraphML and DOT. Both hold only flat values, so lists and records are written as JSON text."""
 
-import io
 import json
 import math
 import re
 from collections.abc import Iterator, Mapping
 from itertools import groupby
 from typing import Any
+from xml.sax.saxutils import escape, quoteattr
 
 import numpy as np
-from networkx.readwrite.graphml import GraphMLWriter
 
 from circuits.core.parts import node_order
 from circuits.graph.build import Graph, Key, Record, positions_of
@@ -18,7 +17,13 @@ from circuits.graph.experiments import choose_experiment, verification_in
 from circuits.graph.queries import strength
 
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
-_NETWORKX_OWN = ("id", "node_default", "edge_default")  # graph attributes that its writer acts on
+_RESERVED = ("id", "node_default", "edge_default")  # graph attributes that networkx acts on
+_GRAPHML_TYPES = {"boolean": {bool}, "long": {int}, "double": {int, float}}
+_GRAPHML_START = (
+    '<?xml version="1.0" encoding="utf-8"?>\n'
+    '<graphml xmlns="http://graphml.graphdrawing.org/xmlns">'
+)
+_GRAPHML_END = "</graph>\n</graphml>\n"
 
 # Only these reach a DOT file: Graphviz acts on many names, and loads files for some.
 _DOT_NODE_FIELDS = ("layer", "head", "note", "roles")
@@ -38,19 +43,42 @@ _DOT_STYLES = {"local": "dashed", "weak": "dotted"}
 
 
 def graphml_bytes(graph: Graph) -> bytes:
-    flat = Graph()
-    flat.graph.update({k: v for k, v in _flat(graph.graph).items() if k not in _NETWORKX_OWN})
-    flat.add_nodes_from(_nodes(graph))
-    flat.add_edges_from((*key, data | {"key": key[2]}) for key, data in _edges(graph))
-    writer = GraphMLWriter(infer_numeric_types=True)
-    writer.add_graph_element(flat)
-    # networkx writes an edge's key as its id, but ids must be unique, and some readers drop
-    # repeats. Without one, it reads the key back from the attribute.
-    for edge in writer.xml.iter("edge"):
-        del edge.attrib["id"]
-    buffer = io.BytesIO()
-    writer.dump(buffer)
-    return buffer.getvalue()
+    """Written line by line: networkx's writer builds a tree, at several times the time and memory.
+
+    An edge has no id, since ids must be unique. networkx reads its key from the attribute.
+    """
+    record = {name: value for name, value in _flat(graph.graph).items() if name not in _RESERVED}
+    keys = _GraphMLKeys()
+    lines = ['<graph edgedefault="directed">', keys.data("graph", record)]
+    lines += (f'<node id="{name}">{keys.data("node", data)}</node>' for name, data in _nodes(graph))
+    lines += (
+        f'<edge source="{u}" target="{v}">{keys.data("edge", data | {"key": kind})}</edge>'
+        for (u, v, kind), data in _edges(graph)
+    )
+    return "\n".join([_GRAPHML_START, *keys.declarations(), *lines, _GRAPHML_END]).encode()
+
+
+class _GraphMLKeys:
+    """GraphML declares each attribute once, with one type. This gathers them as they are used."""
+
+    def __init__(self) -> None:
+        self._keys: dict[tuple[str, str], tuple[str, set[type]]] = {}
+
+    def data(self, owner: str, record: Record) -> str:
+        elements = []
+        for name, value in record.items():
+            if (owner, name) not in self._keys:
+                self._keys[owner, name] = f"d{len(self._keys)}", set()
+            key, types = self._keys[owner, name]
+            types.add(type(value))
+            text = escape(value, {"\r": "&#13;"}) if isinstance(value, str) else str(value).lower()
+            elements.append(f'<data key="{key}">{text}</data>')
+        return "".join(elements)
+
+    def declarations(self) -> Iterator[str]:
+        for (owner, name), (key, types) in self._keys.items():
+            kind = next((kind for kind, held in _GRAPHML_TYPES.items() if types <= held), "string")
+            yield f'<key id="{key}" for="{owner}" attr.name={quoteattr(name)} attr.type="{kind}"/>'
 
 
 def dot_bytes(graph: Graph, colours: Mapping[str, str]) -> bytes:
@@ -89,19 +117,24 @@ def _nodes(graph: Graph) -> Iterator[tuple[str, Record]]:
 def _edges(graph: Graph) -> Iterator[tuple[Key, Record]]:
     """In a fixed order. The verdict in the graph's main experiment gets its own attribute."""
     rank, experiment = {name: node_order(name) for name in graph}, choose_experiment(graph)
-    for key in sorted(graph.edges(keys=True), key=lambda k: (rank[k[0]], rank[k[1]], k[2])):
-        data = graph.edges[key]
+    edges = graph.edges(keys=True, data=True)
+    for u, v, kind, data in sorted(edges, key=lambda e: (rank[e[0]], rank[e[1]], e[2])):
         verdict = (verification_in(data, experiment) or {}).get("verdict")
-        yield key, _flat({"verdict": verdict} | data | {"kind": key[2]})
+        yield (u, v, kind), _flat({"verdict": verdict} | data | {"kind": kind})
 
 
 def _flat(data: Record) -> Record:
     """Text, numbers and booleans only. Missing values are left out."""
     flat = {}
-    for name, value in _plain(data).items():
-        value = _as_json(value) if isinstance(value, dict | list) else value
-        if value is not None:
-            flat[_legible(name)] = _legible(value) if isinstance(value, str) else value
+    for name in sorted(data, key=str):
+        value = data[name]
+        if type(value) not in (str, float, type(None)):  # most are, and `_plain` is slow
+            value = _plain(value)
+            value = json.dumps(value) if isinstance(value, dict | list) else value
+        if isinstance(value, str):
+            flat[_legible(str(name))] = _legible(value)
+        elif isinstance(value, int) or (value is not None and math.isfinite(value)):
+            flat[_legible(str(name))] = value
     return flat
 
 
@@ -123,7 +156,7 @@ def _as_json(value: Any) -> str:
 
 
 def _legible(text: str) -> str:
-    return _NOT_IN_XML.sub("\ufffd", text)
+    return text if text.isprintable() else _NOT_IN_XML.sub("\ufffd", text)
 
 
 def _only(data: Record, names: tuple[str, ...]) -> Record:

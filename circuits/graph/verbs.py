@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from circuits.core.errors import InputError
-from circuits.core.files import PathLike, check_size, read_file, write_file
+from circuits.core.files import PathLike, check_size, read_file, warn_if_misnamed, write_file
 from circuits.core.parts import parse_head
 from circuits.graph import eap_tensors, exchange, files
 from circuits.graph.build import EdgeValues, Graph, graph_of
@@ -58,6 +58,7 @@ def save_graph(graph: Graph, path: PathLike) -> None:
         path: The file to write.
     """
     write_file(path, files.graph_bytes(graph))
+    warn_if_misnamed(path, "JSON", "`circuits export` converts it to GraphML, DOT or HTML.")
 
 
 def load_graph(path: PathLike) -> Graph:

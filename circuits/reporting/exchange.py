@@ -15,7 +15,7 @@ from circuits.charts.comparison import comparison_chart
 from circuits.charts.export import chart_bytes
 from circuits.charts.network import Drawing, network_chart
 from circuits.core.errors import InputError, check_choice, check_count
-from circuits.core.files import PathLike, write_file
+from circuits.core.files import PathLike, is_same_file, name_as_text, write_file
 from circuits.core.parts import is_head
 from circuits.core.results import Result
 from circuits.graph import compare
@@ -75,7 +75,7 @@ def export_graph(
             f"{', '.join(SUFFIXES)}, or choose the format."
         )
     opened = _open(graph)
-    if not isinstance(graph, nx.MultiDiGraph) and _same_file(graph, path):
+    if not isinstance(graph, nx.MultiDiGraph) and is_same_file(graph, path):
         raise InputError(f"The export would replace {graph} itself. Choose another name.")
     write_file(path, export_bytes(opened if model is None else _shaped(opened, model), chosen))
     for caveat in export_caveats(opened, chosen):
@@ -197,6 +197,7 @@ def compare_graphs(
     if names[0] == names[1]:
         names = "the first", "the second"
     overlap = compare.edge_overlap(one, other)
+    names = name_as_text(str(names[0])), name_as_text(str(names[1]))
     return Comparison(one, other, names, compare.caveats(one, other), overlap)
 
 
@@ -213,10 +214,6 @@ def _open(graph: GraphLike) -> Graph:
 
 def _name(graph: GraphLike, otherwise: str) -> str:
     return otherwise if isinstance(graph, nx.MultiDiGraph) else Path(graph).name
-
-
-def _same_file(source: PathLike, target: PathLike) -> bool:
-    return Path(source).expanduser().resolve() == Path(target).expanduser().resolve()
 
 
 def _shaped(graph: Graph, model: ModelLike) -> Graph:

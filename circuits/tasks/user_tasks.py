@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from circuits.core.errors import InputError
-from circuits.core.files import read_file
+from circuits.core.files import name_as_text, read_file
 from circuits.models.model import Model
 from circuits.models.vocabulary import Vocabulary
 from circuits.tasks.bad_rows import BadRow, settle
@@ -60,7 +60,7 @@ def load_table(given: Any, reading: Reading) -> Table:
     if isinstance(given, os.PathLike) or (isinstance(given, str) and not _is_prompt(given)):
         if not _exists(given):
             raise _unknown(os.fspath(given))
-        given = TaskFile(Path(given).name, read_file(given, MAX_BYTES))
+        given = TaskFile(name_as_text(Path(given).name), read_file(given, MAX_BYTES))
     if isinstance(given, TaskFile):
         templates = reading.templates
         slots = {} if templates is None else slot_columns(read_templates(templates, False))
