@@ -18,10 +18,10 @@ def comparison_chart(
     and, for circuits by position, in both but not at the same positions.
     """
     edges = drawing.edges.drop(columns="score", errors="ignore")  # a share here, not a score
-    edges = edges.assign(found=edges["id"].map(groups))
+    edges = edges.assign(found=edges["id"].map(groups).map(style.drawable))
     colour = alt.Color(
         "found:N",
-        scale=alt.Scale(domain=list(legend), range=list(_COLOURS[: len(legend)])),
+        scale=alt.Scale(domain=[*map(style.drawable, legend)], range=list(_COLOURS[: len(legend)])),
         legend=alt.Legend(title="Edge is", symbolStrokeWidth=4, labelLimit=240),
     )
     return network_chart(replace(drawing, edges=edges, weight="Strength", title=()), colour=colour)

@@ -8,7 +8,7 @@ import pandas as pd
 import vl_convert
 from altair.utils.html import spec_to_html
 
-from circuits.charts.style import Chart, drawable, records
+from circuits.charts.style import INERT_BRACKET, Chart, drawable, records
 from circuits.core.errors import check_choice
 
 MIME_TYPES = {
@@ -86,7 +86,8 @@ def _drawable(value: Any) -> Any:
         return {name: _drawable(inner) for name, inner in value.items()}
     if isinstance(value, list):
         return [_drawable(inner) for inner in value]
-    return drawable(value) if isinstance(value, str) else value
+    # These files need no inert bracket, so text that is copied from them is exact.
+    return drawable(value).replace(INERT_BRACKET, "<") if isinstance(value, str) else value
 
 
 def _with_width(chart: Chart, width: int) -> Chart:

@@ -67,6 +67,7 @@ def ranked_bars(values: pd.Series, count: int = 12) -> style.Chart:
     """The values largest in size, from highest to lowest. The series and its index are named."""
     label, value = str(values.index.name), str(values.name)
     largest = values.loc[values.abs().nlargest(count).index].sort_values(ascending=False)
+    largest = largest.rename(lambda name: style.drawable(str(name)))
     order = largest.index.tolist()  # a chart that is given new data keeps any other order
     colour = alt.when(alt.datum[value] < 0).then(alt.value(style.BLUE))
     return (

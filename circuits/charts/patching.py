@@ -19,6 +19,7 @@ def patching_chart(
     scale = style.diverging(table[value].abs().max())
     share = "Share restored" if direction == "restore" else "Change, as a share"
     title, caption = "Effect" if value == "effect" else share, caption[0].upper() + caption[1:]
+    caption = style.drawable(caption)
     if "position" not in table:
         return head_heatmap(table, value, scale, title).properties(title=caption)
     if not pd.api.types.is_integer_dtype(table["position"]):

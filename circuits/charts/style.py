@@ -18,6 +18,8 @@ PALETTE = [BLUE, ORANGE, GREEN, VERMILION, SKY, PURPLE, GREY, YELLOW]
 KIND_COLOURS = {"Q": BLUE, "K": ORANGE, "V": GREEN, "in": GREY}
 
 _NOT_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
+_ENDS_A_SCRIPT = re.compile("<(?=/script|!--)", re.IGNORECASE)
+INERT_BRACKET = "<\u2060"  # the word joiner has no width, and an HTML parser sees no tag
 
 _ALTAIR_ROWS = 5000
 
@@ -29,7 +31,15 @@ Chart = Any
 
 
 def rows(table: pd.DataFrame) -> Any:
-    """A chart's data. Altair refuses to show a long table, but takes its rows as a list."""
+    """A chart's data, with its text made `drawable`.
+
+    Altair refuses to show a long table, but takes its rows as a list.
+    """
+    table = table.copy(deep=False)
+    for name in table.select_dtypes(["object", "str"]):
+        texts = {cell for cell in table[name].tolist() if isinstance(cell, str)}
+        if any(drawable(text) != text for text in texts):
+            table[name] = table[name].map(lambda x: drawable(x) if isinstance(x, str) else x)
     return table if len(table) <= _ALTAIR_ROWS else {"values": records(table)}
 
 
@@ -66,8 +76,13 @@ def kind_scale(kinds: Sequence[str] = ("Q", "K", "V")) -> alt.Scale:
 
 
 def drawable(text: str) -> str:
-    """Escapes what XML forbids. One such character makes the figure exporter abort the process."""
-    return _NOT_XML.sub(lambda match: ascii(match[0])[1:-1], text)
+    """Users' text as it may enter a chart, whichever way the chart is then saved or shown.
+
+    What XML forbids is escaped, since one such character makes the figure exporter abort the
+    process. Altair puts a chart into a page's script as it is, so nothing may end that script.
+    """
+    escaped = _NOT_XML.sub(lambda match: ascii(match[0])[1:-1], text)
+    return _ENDS_A_SCRIPT.sub(INERT_BRACKET, escaped)
 
 
 def token_label(piece: str) -> str:

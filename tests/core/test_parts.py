@@ -1,7 +1,12 @@
+import contextlib
+
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from circuits.core.errors import InputError
-from circuits.core.parts import Edge, parse_head
+from circuits.core.parts import Edge, Part, parse_head, parse_parts
+from tests.support.mutations import json_values
 
 
 @pytest.mark.parametrize("name", ["L1H10", "l1h10", "1.10", "a1.h10", " A1.H10 "])
@@ -26,3 +31,36 @@ def test_what_is_not_a_head(name):
 def test_what_is_not_an_edge(name, message):
     with pytest.raises(InputError, match=message):
         Edge.parse(name)
+
+
+NODES = st.sampled_from(["L0H1", "l1h10", "2.3", "a4.h0", "MLP1", "m3", "embed", "input", "logits"])
+JUNK = st.sampled_from([*":@ .+#-\n\0İſ²١", "Q", "k", "in", "END", "9" * 7]) | st.text(max_size=3)
+NAMES = st.builds(
+    "{}{}{}{}".format,
+    NODES | JUNK,
+    st.just("") | NODES.map(":{}".format),
+    st.sampled_from(["", "", ":Q", ":v", ":in"]) | JUNK,
+    st.just("") | JUNK.map("@{}".format),
+)
+SEEDED = settings(max_examples=300, derandomize=True, deadline=None, database=None)
+
+
+@SEEDED
+@given(NAMES)
+def test_any_name_is_refused_or_reads_back_from_its_own_spelling(name):
+    try:
+        part = Part.parse(name)
+    except InputError as error:
+        assert str(error).endswith(".")
+    else:
+        assert Part.parse(str(part)) == part
+        assert part.at == (name.partition("@")[2].strip() or None)
+        assert not isinstance(part.what, Edge) or part.what.writer < part.what.reader
+
+
+@SEEDED
+@given(json_values | st.lists(NAMES | json_values | st.tuples(NODES, NODES, JUNK), max_size=3))
+def test_any_value_gives_parts_or_an_input_error(value):
+    with contextlib.suppress(InputError):
+        parts = parse_parts(value)
+        assert parse_parts(map(str, parts)) == parts
