@@ -12,6 +12,10 @@ class UnsupportedModelError(InputError):
     """A model whose numbers could not be computed rightly, so none are given."""
 
 
+class NotEnoughMemoryError(InputError):
+    """A job that is sound, but would not fit in this machine's free memory."""
+
+
 def check_choice(what: str, value: object, choices: Collection[str]) -> None:
     if not isinstance(value, str) or value not in choices:
         raise InputError(f"Unknown {what} {value!r}. Choose one of: {', '.join(choices)}.")

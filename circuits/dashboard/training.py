@@ -7,10 +7,9 @@ from typing import Any
 import streamlit as st
 
 from circuits.charts.export import chart_spec
-from circuits.core.files import cache_folder
+from circuits.core.files import cache_folder, expand
 from circuits.dashboard import address, jobs
 from circuits.dashboard.job_queue import JOBS
-from circuits.models.hub import local_path
 from circuits.training import runs
 from circuits.training.recipe import DATA, LIMITS, MAX_SEED, POSITIONS, Recipe
 from circuits.training.runs import Run
@@ -56,7 +55,7 @@ def pick_folder(recipe: Recipe) -> Path:
     with st.expander("Where it is saved"):
         shown = address.bind("train_folder", address.get("train_folder", ""), lambda x: x or None)
         typed = st.text_input("Folder", placeholder=str(default), **shown).strip()
-    return local_path(typed) if typed else default
+    return expand(typed) if typed else default
 
 
 def saved_run(folder: Path, recipe: Recipe) -> Run | None:

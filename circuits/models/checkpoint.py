@@ -55,6 +55,25 @@ def read_headers(files: list[Path]) -> dict[str, tuple[Path, list[int], str]]:
     return headers
 
 
+def file_stamps(files: list[Path]) -> list[tuple[str | int, ...]]:
+    """They change whenever the files may have."""
+    return [
+        (str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
+        for path in files
+        for stat in [path.stat()]
+    ]
+
+
+def bare_key(key: str) -> str:
+    """A tensor's name without the prefix that only some checkpoints of a family have."""
+    return _PREFIX.sub("", key)
+
+
+def is_weight(key: str) -> bool:
+    """False for the masks and frequencies that older checkpoints store."""
+    return not _BUFFER.search(key)
+
+
 class Checkpoint:
     def __init__(self, location: Location, device: torch.device) -> None:
         self.name, self.device, self.folder = location.name, device, location.folder
@@ -75,11 +94,7 @@ class Checkpoint:
     @cached_property
     def fingerprint(self) -> str:
         """Reads every weight once. After that the files' stamps stand for their contents."""
-        stamps = [
-            (str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-            for path in [*self._files, self.folder / "config.json"]
-            for stat in [path.stat()]
-        ]
+        stamps = file_stamps([*self._files, self.folder / "config.json"])
         entry = cached(stamps, lambda: {"fingerprint": fingerprint(self.name, self._parts)})
         return entry["fingerprint"]
 
@@ -110,7 +125,7 @@ class Checkpoint:
             for module, name, stored in modules
             for kind in (("weight", "bias") if name in biased else ("weight",))
         }
-        found = {_PREFIX.sub("", key): key for key in self._headers if not _BUFFER.search(key)}
+        found = {bare_key(key): key for key in self._headers if is_weight(key)}
         if config.get("tie_word_embeddings", layout.tied):
             if wanted["unembed", "weight"] not in found:
                 wanted["unembed", "weight"] = wanted["embed", "weight"]

@@ -1,6 +1,7 @@
 """What a model's folder holds: its config and its weight files."""
 
 import json
+import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -46,19 +47,31 @@ def read_config(location: Location) -> dict[str, Any]:
 def weight_files(location: Location) -> list[Path]:
     """The one file of weights, or all of its shards."""
     for name in WEIGHT_FILES:
-        whole, index = location.folder / name, location.folder / f"{name}.index.json"
-        if whole.is_file():
+        if (whole := location.folder / name).is_file():
             return [whole]
-        if index.is_file():
-            names = sorted(set(read_json(index).get("weight_map", {}).values()))
-            missing = [shard for shard in names if not (location.folder / shard).is_file()]
-            if missing or not names:
-                raise InputError(
-                    f"{location.name} is missing weights: {', '.join(missing) or 'all shards'}. "
-                    "Save or download the model again."
-                )
-            return [location.folder / shard for shard in names]
+        if shards := shard_files(location, name):
+            return shards
     raise InputError(
         f"{location.name} is missing its weights: there is no {' or '.join(WEIGHT_FILES)}. "
         "Save or download the model again."
     )
+
+
+def shard_files(location: Location, name: str) -> list[Path]:
+    """The shards that stand for the file `name`. There are none if it has no index."""
+    if not (index := location.folder / f"{name}.index.json").is_file():
+        return []
+    listed = read_json(index).get("weight_map")
+    if not isinstance(listed, dict) or not all(isinstance(file, str) for file in listed.values()):
+        raise InputError(
+            f"{index} is damaged: its weight_map does not give each tensor's file. "
+            "Save or download the model again."
+        )
+    shards = [location.folder / shard for shard in sorted(set(listed.values()))]
+    missing = [shard.name for shard in shards if not os.path.isfile(shard)]  # noqa: PTH113 (this one never raises)
+    if missing or not shards:
+        raise InputError(
+            f"{location.name} is missing weights: {', '.join(missing)[:300] or 'all shards'}. "
+            "Save or download the model again."
+        )
+    return shards

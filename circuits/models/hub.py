@@ -6,7 +6,9 @@ downloaded is used without asking the hub.
 
 import os
 import re
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import contextmanager
 from fnmatch import fnmatch
 from functools import partial
@@ -16,9 +18,10 @@ from typing import Any
 import huggingface_hub as hf
 
 from circuits.core.errors import InputError, first_line
+from circuits.core.files import expand
 from circuits.core.progress import Progress, portion, silent
 from circuits.models.architecture import check_supported
-from circuits.models.folders import Location, read_config, weight_files
+from circuits.models.folders import WEIGHT_FILES, Location, read_config, weight_files
 from circuits.models.presets import full_name
 from circuits.models.vocabulary import TOKENIZER_FILES
 
@@ -27,6 +30,13 @@ _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
 _CONFIGS = ("config.json", "adapter_config.json")
 _TEXT_FILES = ("*token*.json", "tokenizer.model", "vocab.json", "merges.txt", "*.jinja")
 _WEIGHTS = (("model*.safetensors", "model.safetensors.index.json"), ("pytorch_model*",))
+_REFUSALS = {
+    401: "the hub does not accept your token. Run `hf auth login` again, and check HF_TOKEN.",
+    403: "your token may not read it. In the token's settings on huggingface.co, allow it to read "
+    "gated repositories, or run `hf auth login` with another.",
+    429: "the hub has had too many requests from you. Wait a few minutes; after `hf auth login` "
+    "it allows more.",
+}
 
 
 def locate(name: str, progress: Progress = silent) -> Location:
@@ -45,7 +55,7 @@ def locate(name: str, progress: Progress = silent) -> Location:
 def find_local(name: str) -> Location | None:
     """The model, if using it needs no download."""
     if is_folder(name):
-        path = local_path(name)
+        path = expand(name)
         return Location(str(path.resolve()), path)
     if not _REPOSITORY.fullmatch(name):
         return None
@@ -71,11 +81,7 @@ def check_name(name: str) -> None:
 
 
 def is_folder(name: str) -> bool:
-    return os.path.isdir(local_path(name))  # noqa: PTH112 (this one never raises)
-
-
-def local_path(name: str | os.PathLike[str]) -> Path:
-    return Path(os.path.expanduser(name))  # noqa: PTH111 (pathlib's raises on an unknown user)
+    return os.path.isdir(expand(name))  # noqa: PTH112 (this one never raises)
 
 
 def has_tokenizer(folder: Path) -> bool:
@@ -99,7 +105,7 @@ def locate_tokenizer(name: str) -> Path:
 def list_revisions(name: str) -> dict[str, str]:
     """Each branch's and tag's commit, by its name."""
     with hub_errors(name):
-        refs = hf.list_repo_refs(full_name(name))
+        refs = _within_timeout(partial(hf.list_repo_refs, full_name(name)))
     return {ref.name: ref.target_commit for ref in [*refs.tags, *refs.branches]}
 
 
@@ -124,25 +130,48 @@ def hub_errors(name: str) -> Iterator[None]:
         yield
     except InputError:
         raise
-    except hf.errors.GatedRepoError:
-        raise InputError(
-            f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
-        ) from None
-    except hf.errors.RevisionNotFoundError:
-        raise InputError(f"{name}: the hub has no such revision. Check what follows @.") from None
-    except (hf.errors.HfHubHTTPError, hf.errors.HFValidationError) as error:
-        status = getattr(getattr(error, "response", None), "status_code", 404)
-        if status not in (401, 403, 404):
-            raise InputError(f"The hub failed with status {status}. Try again later.") from None
-        raise InputError(
+    except Exception as error:  # the hub's HTTP client has its own errors, outside OSError
+        # A download that is refused is reported as a file missing from the cache.
+        hidden = isinstance(error, hf.errors.LocalEntryNotFoundError) and error.__cause__
+        raise InputError(_explain(name, hidden or error)) from error
+
+
+def _explain(name: str, error: BaseException) -> str:
+    status = getattr(getattr(error, "response", None), "status_code", None)
+    unknown = isinstance(error, hf.errors.RepositoryNotFoundError | hf.errors.HFValidationError)
+    if isinstance(error, hf.errors.GatedRepoError):
+        return f"{name} is gated. Accept its terms on huggingface.co, then run `hf auth login`."
+    if isinstance(error, hf.errors.RevisionNotFoundError):
+        return f"{name}: the hub has no such revision. Check what follows @."
+    if unknown or status == 404:
+        return (
             f"{name} was not found: it is neither a folder nor a model that the hub lets you "
             "read. Check the spelling; for a private model, run `hf auth login`."
-        ) from None
-    except Exception as error:  # the hub's HTTP client has its own errors, outside OSError
-        raise InputError(
-            f"{name} could not be downloaded ({first_line(error)}). Check the network and the "
-            "disk, or use a local folder or the model toy, which need no network."
-        ) from error
+        )
+    if status is not None:
+        return f"{name}: " + _REFUSALS.get(
+            status, f"the hub failed with status {status}. Try later."
+        )
+    if "Timeout" in type(error).__name__:  # whichever HTTP client the hub's library uses
+        return f"{name}: the hub timed out. Check the network, and try again later."
+    return (
+        f"{name} could not be downloaded ({first_line(error)}). Check the network and the "
+        "disk, or use a local folder or the model toy, which need no network."
+    )
+
+
+def _within_timeout(request: Callable[[], Any]) -> Any:
+    """For a request that takes no timeout. A stalled one is left behind, and never delays exit."""
+    answer: Future[Any] = Future()
+
+    def ask() -> None:
+        try:
+            answer.set_result(request())
+        except Exception as error:
+            answer.set_exception(error)
+
+    threading.Thread(target=ask, daemon=True).start()
+    return answer.result(TIMEOUT)
 
 
 def download_file(name: str, filename: str, progress: Progress = silent) -> Path:
@@ -180,7 +209,11 @@ def _matching(files: list[str], patterns: tuple[str, ...]) -> list[str]:
 
 
 def _download(name: str, progress: Progress) -> Location:
-    matching = partial(_matching, list_files(name))
+    files = list_files(name)
+    if split_revision(name)[1] and any(f"{whole}.index.json" in files for whole in WEIGHT_FILES):
+        # Beside a step's shards, the single file is often the final model's.
+        files = [file for file in files if file not in WEIGHT_FILES]
+    matching = partial(_matching, files)
     configs = [download_file(name, file) for file in matching(_CONFIGS)]
     if not configs:
         raise InputError(f"{name} has no config.json, so it is not a transformers model.")

@@ -12,6 +12,7 @@ import torch
 
 from circuits.core.devices import analysis_mode, choose_device
 from circuits.core.errors import InputError, check_choice
+from circuits.core.files import expand
 from circuits.core.progress import Progress, silent
 from circuits.models import hub, teaching
 from circuits.models.checkpoint import Checkpoint, open_checkpoint
@@ -19,6 +20,7 @@ from circuits.models.folders import Location
 from circuits.models.model import Model, Weights
 from circuits.models.presets import TOY
 from circuits.models.pretrained import choose_dtype, load_folder, load_object
+from circuits.models.weight_copies import check_one_model
 from circuits.training import runs, toy
 
 ModelLike = Any
@@ -64,7 +66,7 @@ def load(
     progress("Loading the model", 0.0)
     with _building():
         loaded = load_folder(location, chosen, precision)
-    if loaded.vocabulary.tokenizer is None and not os.path.exists(hub.local_path(model)):  # noqa: PTH110
+    if loaded.vocabulary.tokenizer is None and not os.path.exists(expand(model)):  # noqa: PTH110
         loaded.notes += (
             f"The tokenizer of {loaded.name} could not be had, so it reads only token ids, and no "
             "start token is added, which changes the numbers. If the hub has one, connect to the "
@@ -116,7 +118,7 @@ def find(name: str, progress: Progress = silent) -> Location:
     """Where the named model is, once it has been downloaded or trained."""
     if _is_toy(name):
         return _checkpoint_of(name, toy.ensure_toy(progress))
-    if hub.is_folder(name) and runs.is_run(folder := hub.local_path(name)):
+    if hub.is_folder(name) and runs.is_run(folder := expand(name)):
         return _checkpoint_of(name, folder)
     if found := teaching.find_local(name):
         return found
@@ -124,7 +126,9 @@ def find(name: str, progress: Progress = silent) -> Location:
         return teaching.download(name, progress)
     if name.endswith(teaching.SUFFIXES) and not hub.is_folder(name):
         raise InputError(f"There is no file {name!r}. Check the path.")
-    return hub.locate(name, progress)
+    location = hub.locate(name, progress)
+    check_one_model(location)
+    return location
 
 
 def is_at_hand(name: str) -> bool:

@@ -2,25 +2,33 @@
 
 import copy
 import math
-from collections.abc import Iterator
+import re
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
-from circuits.core.errors import InputError, UnsupportedModelError, check_choice, first_line
+from circuits.core.errors import (
+    InputError,
+    NotEnoughMemoryError,
+    UnsupportedModelError,
+    check_choice,
+    first_line,
+)
 from circuits.models import native
 from circuits.models.architecture import check_supported
-from circuits.models.checkpoint import read_headers
+from circuits.models.checkpoint import bare_key, read_headers
 from circuits.models.folders import MERGE_ADVICE, Location, read_config, weight_files
 from circuits.models.hub import find_local
-from circuits.models.memory import check_memory
+from circuits.models.memory import check_memory, is_out_of_memory
 from circuits.models.model import Model
 from circuits.models.state_dicts import load_state_dict
 from circuits.models.teaching import StateDictFile
 from circuits.models.vocabulary import Vocabulary
 
+_LAYER = re.compile(r"([^0-9]+)\.([0-9]+)\.")  # the stack of layers, and the number in it
 DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16}
 
 
@@ -133,6 +141,11 @@ def _read_module(location: Location, dtype: torch.dtype) -> Any:
             ignore_mismatched_sizes=True,  # so that they reach the report, and our message
         )
     except Exception as error:  # configs, pickles and safetensors each fail in their own way
+        if is_out_of_memory(error):
+            raise NotEnoughMemoryError(
+                f"{location.name} ran out of memory while it was loaded. Free some, or use the "
+                "dtype bfloat16, which needs half."
+            ) from error
         raise InputError(
             f"{location.name} cannot be loaded as a decoder-only language model: "
             f"{first_line(error)} Save or download it again, or use another model."
@@ -145,7 +158,23 @@ def _read_module(location: Location, dtype: torch.dtype) -> Any:
             f"says: {', '.join(missing[:3])}{', …' * (len(missing) > 3)}. "
             "Save or download it again."
         )
+    _check_no_layer_is_dropped(location.name, module, report["unexpected_keys"])
     return module
+
+
+def _check_no_layer_is_dropped(name: str, module: Any, unused: Iterable[str]) -> None:
+    """transformers builds as many layers as the config says, and ignores the weights of others."""
+    built = {
+        match.groups() for key in module.state_dict() if (match := _LAYER.match(bare_key(key)))
+    }
+    stacks = {stack for stack, _ in built}
+    for key in sorted(unused):
+        match = _LAYER.match(bare_key(key))
+        if match and match[1] in stacks and match.groups() not in built:
+            raise InputError(
+                f"{name} holds weights for more layers than its config.json says, such as {key}. "
+                "Correct the number of layers there, or save or download the model again."
+            )
 
 
 @contextmanager

@@ -12,6 +12,7 @@ from pathlib import Path
 import huggingface_hub as hf
 
 from circuits.core.errors import InputError
+from circuits.core.files import expand
 from circuits.core.progress import Progress, silent
 from circuits.models import hub
 from circuits.models.folders import WEIGHT_FILES, Location
@@ -51,7 +52,7 @@ def checkpoint_files(files: Iterable[str]) -> dict[int, str]:
 
 def find_local(name: str) -> StateDictFile | None:
     """A `.pth` file, a folder laid out like one of the repositories, or one already downloaded."""
-    path = hub.local_path(name)
+    path = expand(name)
     if hub.is_folder(name):
         if any(next(path.glob(f"{file}*"), None) for file in WEIGHT_FILES):
             return None

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from circuits.ablation.verification import verify
 from circuits.core.cache import Entry
 from circuits.core.devices import analysis_mode
-from circuits.core.errors import InputError, first_line
+from circuits.core.errors import InputError, NotEnoughMemoryError
 from circuits.core.parts import Edge
 from circuits.core.progress import Progress, silent
 from circuits.models.loading import load
@@ -71,10 +71,10 @@ class Job:
         with _ONE_AT_A_TIME, analysis_mode():
             try:
                 outcome, lingers = self._answer(source, questions, progress)
+            except NotEnoughMemoryError:
+                raise  # the machine's fault, and no reason to leave this checkpoint out
             except InputError as error:
                 outcome, lingers = str(error), True
-            except (RuntimeError, LookupError, TypeError, ValueError, OSError) as error:
-                outcome, lingers = f"{type(error).__name__}: {first_line(error)}", True
             if lingers:
                 gc.collect()  # TransformerLens's modules refer to each other, and so would linger
         return outcome

@@ -25,6 +25,7 @@ from circuits.core.errors import InputError
 from circuits.core.files import write_file
 from circuits.core.results import Result
 from circuits.core.version import __version__
+from circuits.models.checkpoint import read_headers
 from circuits.models.folders import read_json
 from circuits.models.native import check_format, native_files
 from circuits.training import language
@@ -120,6 +121,27 @@ def write_state(run: Run, state: dict[str, Tensor]) -> None:
     tensors = {name: tensor.detach().cpu() for name, tensor in state.items()}
     history = torch.tensor(run.history, dtype=torch.float64)
     write_file(run.folder / STATE, save(tensors | {"history": history}))
+
+
+def damaged_steps(run: Run) -> list[int]:
+    """The checkpoints with a file that is cut off or gone, and the latest if it is missing.
+
+    An earlier one that is missing as a whole may have been deleted to save room.
+    """
+    saved = {step: path for step, path in run.checkpoints.items() if step <= run.step}
+    due = set(run.recipe.checkpoint_steps)
+    damaged = [step for step, path in saved.items() if step in due and not _is_whole(path)]
+    return damaged + [run.step] * (run.step not in saved) if run.history else []
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    try:
+        read_headers([checkpoint / "model.safetensors"])
+        for name in ("config.json", *language.tokenizer_files()):
+            read_json(checkpoint / name)
+    except InputError:
+        return False
+    return True
 
 
 def write_checkpoint(run: Run, weights: dict[str, Tensor]) -> None:

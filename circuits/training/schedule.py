@@ -66,7 +66,9 @@ class Schedule:
                 share("Measuring the checkpoints", 0.0)
                 yield source, self.job(source, questions, share)
             return
-        waiting = {self.executor.submit(self.job, *item): item[0] for item in work.items()}
+        waiting = {
+            self.executor.submit(_attempt, self.job, *item): item[0] for item in work.items()
+        }
         try:
             while waiting:
                 progress("Waiting for the workers", 1 - len(waiting) / len(work))
@@ -85,12 +87,23 @@ def _not_saved() -> Entry:
     raise _NotSavedError
 
 
-def _outcome(future: futures.Future[Outcome]) -> Outcome:
+def _attempt(job: Callable[..., Outcome], *arguments: object) -> Outcome | Exception:
+    """Runs on a worker. The job's error is returned, so that it is not taken for a lost worker."""
     try:
-        # Tensors from another process each hold a file open, and their copies do not.
-        return copy.deepcopy(future.result())
+        return job(*arguments)
+    except Exception as error:
+        return error
+
+
+def _outcome(future: futures.Future[Outcome | Exception]) -> Outcome:
+    try:
+        outcome = future.result()
     except Exception as error:  # each executor has its own errors for a lost worker
         return f"Its worker failed ({type(error).__name__}: {first_line(error)}). Run it again."
+    if isinstance(outcome, Exception):
+        raise outcome
+    # Tensors from another process each hold a file open, and their copies do not.
+    return copy.deepcopy(outcome)
 
 
 @contextmanager

@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from circuits.core.errors import InputError
+from circuits.core.files import expand
 from circuits.core.progress import Progress
 from circuits.models import hub, teaching
 from circuits.models.presets import TOY, full_name
@@ -47,7 +48,7 @@ def find_series(name: str, progress: Progress) -> Series:
         named = (s._replace(name=f"{TOY}@{s.step}", path=s.name) for s in ours.sources)
         return replace(ours, name=TOY, sources=tuple(named))
     if hub.is_folder(name):
-        folder = hub.local_path(name).resolve()
+        folder = expand(name).resolve()
         series = _of_run(folder) if runs.is_run(folder) else _of_folder(folder)
     elif repository := teaching.repository(name):
         steps = teaching.checkpoint_files(hub.list_files(repository))

@@ -1,6 +1,8 @@
 """Trains a run to its end, from the start or from its latest checkpoint."""
 
 import dataclasses
+import math
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -36,6 +38,7 @@ def train_run(
         learner = Learner(recipe, device)
         if run.history:
             learner.restore(runs.read_state(folder), run.step)
+            _repair(run, learner, progress)
         saved = set(recipe.checkpoint_steps)
         read = saved | set(range(0, recipe.steps, max(1, recipe.steps // _READINGS)))
         for step in range(run.step + 1 if run.history else 0, recipe.steps + 1):
@@ -51,6 +54,26 @@ def train_run(
                 progress("Training", step / recipe.steps)
     progress("Training", 1.0)
     return run
+
+
+def _repair(run: Run, latest: Learner, progress: Progress) -> None:
+    """Writes damaged checkpoints again: the latest from the state, and others by retraining."""
+    replay, damaged = Learner(run.recipe, latest.device), runs.damaged_steps(run)
+    for step in damaged:
+        learner = latest if step == run.step else replay
+        while learner.step < step:
+            learner.advance()
+            progress(f"Training again to repair step {step}", learner.step / step)
+        history = tuple(reading for reading in run.history if reading[0] <= step)
+        if learner is replay and not math.isclose(
+            _reading(replay)[1], history[-1][1], rel_tol=1e-4
+        ):
+            raise InputError(
+                f"Step {step} of {run.folder} is damaged, and training again here does not give "
+                "the same model. Use the device that trained it, or delete that checkpoint."
+            )
+        runs.write_checkpoint(dataclasses.replace(run, history=history), learner.weights)
+        warnings.warn(f"Step {step} of {run.folder} was damaged, and is repaired.", stacklevel=2)
 
 
 @torch.no_grad()

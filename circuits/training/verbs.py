@@ -9,11 +9,10 @@ import torch
 
 from circuits.core.devices import analysis_mode, choose_device
 from circuits.core.errors import InputError, check_choice, check_count
-from circuits.core.files import PathLike
+from circuits.core.files import PathLike, expand
 from circuits.core.parts import Edge, EdgeLike
 from circuits.core.progress import Progress, portion, silent
 from circuits.core.verdicts import ABLATIONS
-from circuits.models.hub import local_path
 from circuits.models.loading import Device, load
 from circuits.models.pretrained import choose_dtype
 from circuits.scores.measures import DEFAULT_MEASURE, MEASURES
@@ -49,11 +48,25 @@ def train(
 ) -> Run:
     """Trains an attention-only model, saving checkpoints in `folder`. The defaults make `toy`.
 
-    The same call resumes a stopped run. A folder that holds anything else is refused. `watch` is
-    called with the run so far, each time its loss and induction are measured.
+    The same call resumes a stopped run, and repairs any checkpoint that is damaged.
+
+    Args:
+        folder: A new or empty folder, or that of a run with these settings.
+        layers: The number of attention layers.
+        heads: The number of heads in each layer.
+        width: The residual stream's width, which the heads share.
+        positions: `learned`, `rotary`, or `shortformer`, which adds them to queries and keys only.
+        data: `chains` of words, or `repeats` at random places with the loss on the repeats alone.
+        learning_rate: AdamW's.
+        init_scale: The weights' standard deviation at the start.
+        steps: The number of batches to learn from.
+        seed: Draws the first weights and the batches.
+        device: `cpu`, `cuda`, `cuda:N` or `mps`. The default is CUDA if there is one.
+        watch: Called with the run so far, each time its loss and induction are measured.
+        progress: Called with a label and the share that is done.
     """
     recipe = Recipe(layers, heads, width, positions, data, learning_rate, init_scale, steps, seed)
-    return train_run(local_path(folder), recipe, choose_device(device), progress, watch)
+    return train_run(expand(folder), recipe, choose_device(device), progress, watch)
 
 
 @analysis_mode()

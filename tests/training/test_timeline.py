@@ -10,8 +10,10 @@ import torch.nn.functional as F
 
 import circuits
 from circuits import InputError
+from circuits.core.errors import NotEnoughMemoryError
 from circuits.tasks.paragraphs import CALIBRATION, TASK
 from circuits.training import checkpoint_jobs
+from circuits.training.vitals import read_vitals
 from tests.support.mock_hub import mock_hub  # noqa: F401
 from tests.support.small_models import byte_tokenizer, save_small_model, small_model
 
@@ -231,3 +233,17 @@ def test_what_is_no_series_is_refused(saved, tmp_path):
     (tmp_path / "step05").mkdir()
     with pytest.raises(InputError, match="both step 5"):
         circuits.timeline(tmp_path)
+
+
+@pytest.mark.parametrize("error", [TypeError, MemoryError, NotEnoughMemoryError])
+@pytest.mark.parametrize("workers", [False, True])
+def test_an_error_that_is_not_the_checkpoints_is_raised(tmp_path, monkeypatch, error, workers):
+    def failing(model, *options):
+        if model.name.endswith("step-0"):
+            raise error("the cause")
+        return read_vitals(model, *options)
+
+    monkeypatch.setattr("circuits.training.checkpoint_jobs.read_vitals", failing)
+    run = circuits.train(tmp_path, width=16, heads=2, steps=1, device="cpu")
+    with ThreadPoolExecutor(1) as pool, pytest.raises(error, match="the cause"):
+        circuits.timeline(run, executor=pool if workers else None)

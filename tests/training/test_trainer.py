@@ -178,3 +178,24 @@ def test_a_newer_format_is_refused(tmp_path, file):
     path.write_text(json.dumps(json.loads(path.read_text()) | {"version": 2}))
     with pytest.raises(InputError, match="version 2.*Upgrade"):
         circuits.load(tmp_path / "run")
+
+
+@pytest.mark.parametrize(
+    "damaged",
+    ["step-6/model.safetensors", "step-3/model.safetensors", "step-0/config.json", "step-6"],
+)
+def test_training_again_repairs_a_damaged_checkpoint(tmp_path, damaged):
+    run = circuits.train(tmp_path, **SMALL)
+    whole, path = contents(tmp_path), tmp_path / damaged
+    shutil.rmtree(path) if path.is_dir() else path.write_bytes(path.read_bytes()[:-9])
+    with pytest.warns(UserWarning, match="is repaired"):
+        assert circuits.train(tmp_path, **SMALL) == run
+    assert contents(tmp_path) == whole
+
+
+def test_a_checkpoint_that_would_come_out_differently_is_not_replaced(tmp_path, monkeypatch):
+    circuits.train(tmp_path, **SMALL)
+    (tmp_path / "step-3/model.safetensors").write_bytes(b"cut")
+    monkeypatch.setattr("circuits.training.learner.BETAS", (0.0, 0.1))
+    with pytest.raises(InputError, match="does not give the same model"):
+        circuits.train(tmp_path, **SMALL)
