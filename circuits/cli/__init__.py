@@ -8,8 +8,19 @@ import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 
-from circuits.cli import ablation, discovery, exchange, explain, scores, tasks, tools, training
+from circuits.cli import (
+    ablation,
+    discovery,
+    exchange,
+    explain,
+    reports,
+    scores,
+    tasks,
+    tools,
+    training,
+)
 from circuits.core.errors import InputError
+from circuits.core.files import name_as_text
 from circuits.core.version import __version__
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
@@ -23,7 +34,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for group in (scores, ablation, explain, tasks, discovery, exchange, training, tools):
+    for group in (scores, ablation, explain, tasks, discovery, reports, exchange, training, tools):
         group.register(commands)
     return parser
 
@@ -33,7 +44,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
     args, unknown = parser.parse_known_args(arguments)
     if unknown and "passed_on" not in args:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
-    args.passed_on = unknown
+    typed = sys.argv[1:] if arguments is None else arguments
+    args.passed_on, args.typed = unknown, [*map(name_as_text, typed)]
     if isinstance(sys.stdout, io.TextIOWrapper):  # on Windows, a pipe takes few of a model's tokens
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
