@@ -11,6 +11,7 @@ from contextlib import suppress
 from circuits.cli import (
     ablation,
     discovery,
+    evaluation,
     exchange,
     explain,
     reports,
@@ -34,7 +35,8 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for group in (scores, ablation, explain, tasks, discovery, reports, exchange, training, tools):
+    analyses = scores, ablation, explain, tasks, discovery, evaluation, reports
+    for group in (*analyses, exchange, training, tools):
         group.register(commands)
     return parser
 

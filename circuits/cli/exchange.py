@@ -65,10 +65,10 @@ def compare(args: argparse.Namespace) -> None:
 
 def _open(path: Path) -> "Graph":
     """Says what was left out of another tool's file, or looks wrong in it."""
-    from circuits.graph.eap_scores import is_imported
+    from circuits.graph.eap_scores import import_notes
     from circuits.graph.verbs import load_graph
 
     graph = load_graph(path)
-    for note in graph.graph.get("notes", ()) if is_imported(graph) else ():
+    for note in import_notes(graph):
         print(f"{path.name}: {note}", file=sys.stderr)
     return graph

@@ -29,7 +29,7 @@ def mib_figures(experiment: Experiment, graph: Graph, progress: Progress = silen
     scores = _score_matrix(wiring, graph)
     sizes = [int(share * wiring.n_edges) for share in SHARES]
     rankings = {"signed": _ranking(wiring, scores), "absolute": _ranking(wiring, scores.abs())}
-    evaluator = Evaluator(experiment, portion(progress, 0, 0.1))
+    evaluator = Evaluator(experiment, wiring, portion(progress, 0, 0.1))
     curves: dict[str, list[float]] = {name: [] for name in rankings}
     runs = [(name, size) for size in sizes for name in rankings]
     for name, size in track(runs, portion(progress, 0.1, 1), "Running MIB's circuits"):

@@ -48,7 +48,7 @@ def discover_sizes(
         comparing = portion(progress, 0.88, 1)
         rows += _baselines(learnt, judge, composition, [*found], chosen, options.seed, comparing)
     profiles = wiring.positions and measure_profiles(searched.experiment, wiring.positions)
-    order = {} if options.positions else {"order": _order(learnt, found)}
+    order = {} if options.positions else {"order": _order(learnt, found), "n_edges": wiring.n_edges}
     graphs = {}
     for size, each in found.items():
         graph = graphs[size] = circuit_graph(judge, each.circuit, each.figures, learnt.scores)

@@ -13,6 +13,7 @@ from circuits.core.parts import Part, PartLike
 from circuits.core.progress import Progress, portion, silent
 from circuits.core.wiring import Wiring
 from circuits.discovery.evaluator import judge_once
+from circuits.discovery.mib import mib_figures
 from circuits.discovery.options import (
     MAX_PROMPTS,
     TARGET,
@@ -33,6 +34,7 @@ from circuits.graph.circuit_graphs import (
     edge_records,
     parse_edges,
 )
+from circuits.graph.eap_scores import import_notes, ranking_record
 from circuits.models.loading import ModelLike, load
 from circuits.scores.scoring import score
 from circuits.tasks.making import TaskLike, make_task
@@ -110,6 +112,7 @@ def evaluate_circuit(
     remove: Iterable[PartLike] = (),
     ablation: str | None = None,
     reference: TaskLike = None,
+    mib: bool = False,
     seed: int = 0,
     bos: bool = True,
     progress: Progress = silent,
@@ -126,6 +129,7 @@ def evaluate_circuit(
         remove: Edges to leave out, at one position or at all.
         ablation: `resample` (the default where the task has pairs), `mean` or `zero`.
         reference: The prompts whose mean an ablated edge carries, in place of the task's own.
+        mib: Whether to add the MIB benchmark's `cpr` and `cmd` to the result's `graph.graph`.
         seed: Which prompts a built-in task draws.
         bos: Whether prompts begin with the start token.
         progress: Called with a label and the share that is done.
@@ -141,10 +145,14 @@ def evaluate_circuit(
     check_same_model(given, model.name, model.fingerprint)
     experiment = Experiment.of(model, task, ablation, reference, seed, bos)
     wiring, kept = _edited(experiment, circuit_parts(given), added, removed)
-    figures = judge_once(experiment, wiring, wiring.circuit(kept), progress)
+    share = 0.05 if mib else 1
+    figures = judge_once(experiment, wiring, wiring.circuit(kept), portion(progress, 0, share))
     names = ("measure", "baseline")
     record = {name: given.graph[name] for name in names if name in given.graph}
-    record |= circuit_record(experiment, wiring, figures) | {"notes": caveats(experiment, figures)}
+    record |= circuit_record(experiment, wiring, figures) | ranking_record(
+        given, bool(added or removed)
+    )
+    record["notes"] = import_notes(given) + caveats(experiment, figures)
     edges = edge_records(kept).items()
     graph = new_graph(record, ((key, _data(given, key) | data) for key, data in edges))
     graph.add_nodes_from(
@@ -152,6 +160,9 @@ def evaluate_circuit(
     )
     if wiring.positions is not None:
         add_roles(graph, measure_profiles(experiment, wiring.positions))
+    if mib:
+        areas = mib_figures(experiment, graph, portion(progress, share, 1))
+        graph.graph.update(areas, notes=record["notes"] + areas["notes"])
     return Evaluation(graph, prompt_table(experiment, figures))
 
 

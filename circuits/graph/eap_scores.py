@@ -5,6 +5,7 @@ its figures and by the score's size for the other. Only positive scores rank ali
 circuit stays on top only if its edges have the largest scores and none is negative.
 """
 
+import copy
 from numbers import Real
 from typing import Any
 
@@ -15,6 +16,7 @@ from circuits.core.wiring import Wiring
 from circuits.graph.build import Graph, Key, Record
 
 SOURCE = "eap-ig"
+ABOUT_THE_FILE = "The file"  # how each note of an import begins
 FILE_SCORES = "eap_scores"
 """In an imported graph: by edge name, the file's scores that the graph's edges do not carry."""
 
@@ -27,7 +29,7 @@ def mib_scores(graph: Graph) -> dict[Key, float]:
     """
     own = {(u, v, kind): own_score(data) for u, v, kind, data in graph.edges(keys=True, data=True)}
     scores = {key: score or 0.0 for key, score in own.items()}
-    if is_imported(graph):
+    if graph.graph.get("source") == SOURCE:
         return scores | _file_scores(graph)
     order = _order(graph)
     if not order and all(score >= np.finfo(np.float32).tiny for score in scores.values()):
@@ -37,8 +39,18 @@ def mib_scores(graph: Graph) -> dict[Key, float]:
     return {key: float(len(ranking) - rank) for rank, key in enumerate(ranking)}
 
 
-def is_imported(graph: Graph) -> bool:
-    return graph.graph.get("source") == SOURCE
+def ranking_record(graph: Graph, edited: bool) -> Record:
+    """What a copy of the graph needs in order to be ranked alike.
+
+    A file's scores would undo an edit, so an edited import ranks by its own edges alone.
+    """
+    names = ("order", "n_edges") if edited else ("order", "n_edges", "source", FILE_SCORES)
+    return {name: copy.copy(graph.graph[name]) for name in names if name in graph.graph}
+
+
+def import_notes(graph: Graph) -> list[str]:
+    """What was left out of the file that a graph came from, or looked wrong in it."""
+    return [note for note in graph.graph.get("notes", ()) if note.startswith(ABOUT_THE_FILE)]
 
 
 def own_score(edge: Record) -> float | None:

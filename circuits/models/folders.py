@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from circuits.core.errors import InputError, first_line
+from circuits.core.files import name_as_text
 
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")  # in order of preference
 MERGE_ADVICE = (
@@ -46,6 +47,8 @@ def read_config(location: Location) -> dict[str, Any]:
 
 def weight_files(location: Location) -> list[Path]:
     """The one file of weights, or all of its shards."""
+    if (shown := name_as_text(location.folder)) != str(location.folder):
+        raise InputError(f"Weights cannot be read from {shown}: its name is not UTF-8. Rename it.")
     for name in WEIGHT_FILES:
         if (whole := location.folder / name).is_file():
             return [whole]

@@ -25,7 +25,6 @@ from circuits.core.errors import InputError
 from circuits.core.files import write_file
 from circuits.core.results import Result
 from circuits.core.version import __version__
-from circuits.models.checkpoint import read_headers
 from circuits.models.folders import read_json
 from circuits.models.native import check_format, native_files
 from circuits.training import language
@@ -136,10 +135,10 @@ def damaged_steps(run: Run) -> list[int]:
 
 def _is_whole(checkpoint: Path) -> bool:
     try:
-        read_headers([checkpoint / "model.safetensors"])
+        load((checkpoint / "model.safetensors").read_bytes())
         for name in ("config.json", *language.tokenizer_files()):
             read_json(checkpoint / name)
-    except InputError:
+    except (InputError, OSError, SafetensorError):
         return False
     return True
 

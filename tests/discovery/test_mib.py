@@ -6,13 +6,15 @@ import random
 import numpy as np
 import pytest
 
+import circuits
 from circuits.ablation.experiment import Experiment
+from circuits.cli import main
 from circuits.discovery.mib import mib_figures
 from circuits.graph.build import new_graph
 from circuits.graph.verbs import graph_from_bytes
 from circuits.reporting.exchange import export_bytes
 from tests.support import circuit_oracle, mib_oracle
-from tests.support.small_models import small_model
+from tests.support.small_models import small_model, small_native
 
 SHAPE = {"n_layers": 3, "n_heads": 4, "parallel_attn_mlp": False, "d_model": 32}
 
@@ -52,3 +54,41 @@ def test_a_graph_that_scores_few_edges_is_told_that_the_figures_mean_little(smal
     graph = new_graph(SHAPE, [(("embed", "logits", "in"), {"score": 1.0, "at": ["END"]})])
     notes = mib_figures(Experiment(small("gpt2"), paired), graph)["notes"]
     assert "no positions" in notes[0] and "Only 1 of the model's 262 edges" in notes[1]
+
+
+@pytest.mark.parametrize("mlps", [True, False])
+def test_mibs_ranking_of_a_discovered_circuit_gives_it_back(small, paired, mlps):
+    model = small("gpt2") if mlps else circuits.load(small_native(), device="cpu")
+    found = circuits.discover(model, paired, edges=20, steps=0, baselines=False)
+    edited = circuits.evaluate_circuit(model, found, remove=[next(iter(found.graph.edges))])
+    for graph in (*found.graphs.values(), edited.graph):
+        content = json.loads(export_bytes(graph, "eap"))
+        assert sum(edge["score"] > 0 for edge in content["edges"].values()) == model.wiring.n_edges
+        for absolute in (False, True):
+            assert set(mib_oracle.ranking(content, absolute)[: len(graph.edges)]) == set(
+                graph.edges
+            )
+
+
+def test_the_command_gives_the_librarys_figures_and_the_files_notes(
+    small, small_folder, tmp_path, capsys
+):
+    content = scored_file() | {"neurons": {"m0": [True]}}
+    content["edges"]["input->logits"]["in_graph"] = True
+    (path := tmp_path / "g.json").write_text(json.dumps(content))
+    command = ["evaluate", str(small_folder("gpt2")), str(path)]
+    assert main(command) == 2 and "needs the task" in capsys.readouterr().err
+    command += ["--task", "induction", "--prompts", "2"]
+
+    assert main([*command, "--mib", "-o", str(tmp_path / "out.json")]) == 0
+
+    written = json.loads((tmp_path / "out.json").read_text())
+    task = circuits.make_task(small("gpt2"), "induction", n_prompts=2)
+    expected = circuits.evaluate_circuit(small("gpt2"), path, task).graph.graph
+    expected |= mib_figures(Experiment(small("gpt2"), task), circuits.load_graph(path))
+    for name in ("kl_recovered", "kl", "agreement", "faithfulness", "cpr", "cmd", "intervals"):
+        assert written[name] == expected[name]
+    assert "masks over neurons" in capsys.readouterr().err and "eap_scores" not in written
+    assert main(command) == 0
+    summary = capsys.readouterr().out
+    assert f"KL recovered: {expected['kl_recovered']:.3f}" in summary and "CPR" not in summary

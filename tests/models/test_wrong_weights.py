@@ -1,10 +1,12 @@
 """Folders whose files disagree about which model they hold."""
 
 import json
+import os
 import shutil
 
 import pytest
 import torch
+from safetensors.torch import load_file, save_file
 
 import circuits
 from circuits import InputError
@@ -19,8 +21,6 @@ def folder(small_folder, tmp_path):
 
 def add_shards(folder, seed, name="model.safetensors"):
     """Beside the single file, which is seed 0's."""
-    from safetensors.torch import load_file, save_file
-
     small_model("gpt_neox", seed).save_pretrained(folder.with_name("other"))
     weights = load_file(folder.with_name("other") / "model.safetensors")
     files = {key: name.replace(".", f"-0000{n % 2 + 1}-of-00002.") for n, key in enumerate(weights)}
@@ -66,3 +66,8 @@ def test_a_damaged_index_gets_a_message(folder, weight_map):
     (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": weight_map}))
     with pytest.raises(InputError, match="Save or download the model again"):
         circuits.score(folder)
+
+
+def test_a_folder_whose_name_safetensors_cannot_take_is_not_called_damaged(folder):
+    with pytest.raises(InputError, match="not UTF-8. Rename"):
+        circuits.score(folder.rename(folder.with_name(os.fsdecode(b"caf\xe9"))))
