@@ -30,9 +30,7 @@ def register(commands: Commands) -> None:
     parser.add_argument(
         "--heads-only", action="store_true", help="leave out the embedding, MLPs and logits"
     )
-    parser.add_argument(
-        "--figure", type=Path, metavar="FILE", help="draw both, as .svg, .png, .pdf or .html"
-    )
+    parser.add_argument("--figure", metavar="FILE", help="draw both, as .svg, .png, .pdf or .html")
 
 
 def export(args: argparse.Namespace) -> None:
@@ -67,10 +65,10 @@ def compare(args: argparse.Namespace) -> None:
 
 def _open(path: Path) -> "Graph":
     """Says what was left out of another tool's file, or looks wrong in it."""
-    from circuits.graph.eap_scores import is_imported
+    from circuits.graph.eap_scores import import_notes
     from circuits.graph.verbs import load_graph
 
     graph = load_graph(path)
-    for note in graph.graph.get("notes", ()) if is_imported(graph) else ():
+    for note in import_notes(graph):
         print(f"{path.name}: {note}", file=sys.stderr)
     return graph
