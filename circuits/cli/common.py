@@ -84,12 +84,13 @@ def ablation_options(args: argparse.Namespace, model: "Model") -> dict[str, Any]
     """The reference prompts are put into the same form as the task's."""
     options: dict[str, Any] = {"ablation": args.ablation, "reference": None}
     if args.reference is not None:
-        own = (
-            {} if built_in_name(args.reference) else {"chat": args.chat, "verbatim": args.verbatim}
-        )
-        options["reference"] = circuits.make_task(
+        names = ("chat", "system", "reply", "verbatim", "encoding", "skip_bad_rows")
+        own = {} if built_in_name(args.reference) else {name: getattr(args, name) for name in names}
+        options["reference"] = reference = circuits.make_task(
             model, args.reference, seed=args.seed, bos=args.bos, metric="next-token", **own
         )
+        if reference.skipped_rows:
+            print(f"{reference.name}: {reference.notes[0]}", file=sys.stderr)
     if "min_effect" in args:
         options["cutoffs"] = Cutoffs(args.min_effect, args.min_stderrs, args.min_output_change)
     return options

@@ -3,7 +3,9 @@
 import argparse
 import sys
 import warnings
+from collections.abc import Callable
 from contextlib import nullcontext
+from functools import partial
 from typing import TYPE_CHECKING
 
 from circuits.cli.common import progress_bar
@@ -81,6 +83,15 @@ def task_from_args(
     if check or task.notes or built_in_name(args.task) is None:
         print(check_task(model, task), file=sys.stderr)
     return task
+
+
+def deferred_task(args: argparse.Namespace) -> "str | Callable[[Model], Task]":
+    """For a command that has no model yet: a plain built-in task's name, or what makes the task."""
+    given = [args.prompts is not None, args.column, args.answer != ANSWERS[0]]
+    given += [getattr(args, name) for name in _OPTIONS if name != "answer"]
+    return (
+        partial(task_from_args, args) if any(given) or not built_in_name(args.task) else args.task
+    )
 
 
 def read_task_flags(

@@ -7,10 +7,10 @@ import warnings
 from typing import TYPE_CHECKING
 
 from circuits.cli.common import Commands, add_command, preview, progress_bar, write_table
+from circuits.cli.task_flags import add_task_flags, deferred_task
 from circuits.core.errors import InputError
 from circuits.core.verdicts import ABLATIONS
 from circuits.scores.measures import DEFAULT_MEASURE, MEASURES
-from circuits.tasks.registry import DEFAULT_TASK, TASKS
 from circuits.training.recipe import DATA, POSITIONS, Recipe
 
 if TYPE_CHECKING:
@@ -46,12 +46,12 @@ def register(commands: Commands) -> None:
     add("source", metavar="RUN", help="toy, a run, a folder of checkpoints, or a hub name")
     add("--measure", choices=list(MEASURES), default=DEFAULT_MEASURE)
     add("--edge", help="also write this edge's score and ablation effect, as in L0H3:L1H0:K")
-    add("--task", default=DEFAULT_TASK, help=f"for the ablation: {', '.join(TASKS)}, or a file")
     add("--ablation", choices=ABLATIONS, help="default: resample if the task has pairs, else mean")
     add("--at-most", type=int, metavar="N", help="use N checkpoints, spread through the list")
     add("--scheduler", metavar="ADDRESS", help="run the checkpoints on this Dask cluster")
     add("--dtype", choices=("float32", "bfloat16"), default="float32", help="of the weights")
     add("--no-bos", dest="bos", action="store_false", help="add no start token")
+    add_task_flags(parser)
 
 
 def train(args: argparse.Namespace) -> None:
@@ -71,8 +71,9 @@ def timeline(args: argparse.Namespace) -> None:
     """Follow loss, head behaviour and scores over a model's checkpoints."""
     from circuits.training.verbs import timeline
 
-    names = "edge task ablation at_most scheduler seed bos device dtype"
+    names = "edge ablation at_most scheduler seed bos device dtype"
     options = {name: getattr(args, name) for name in names.split()}
+    options["task"] = deferred_task(args)
     with progress_bar() as progress, warnings.catch_warnings(record=True) as caught:
         result = timeline(args.source, args.measure, **options, progress=progress)
     for message in dict.fromkeys([*result.warnings, *(str(each.message) for each in caught)]):

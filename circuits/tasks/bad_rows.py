@@ -47,10 +47,9 @@ def settle(source: str, problems: Sequence[Problem], usable: int, skip: bool) ->
         return (f"Skipped {len(problems):,} of {total:,} rows: {counts}.",)
     lines = [f"{source}: {len(problems):,} of {total:,} row{'s' * (total > 1)} cannot be used."]
     for group in causes[:_EXPLAINED]:
-        counted = _count(group) + "," if len(group) > 1 else f"1 with {group[0].cause},"
-        lines.append(
-            f"- {counted} {'first ' * (len(group) > 1)}at {group[0].where}: {group[0].message}"
-        )
+        first = group[0]
+        counted = f"{_count(group)}, first" if len(group) > 1 else f"1 with {first.cause},"
+        lines.append(f"- {counted} at {first.where}: {first.message}")
     if others := causes[_EXPLAINED:]:
         lines.append(f"- {'; '.join(map(_count, others))}.")
     if not usable:

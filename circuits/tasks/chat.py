@@ -35,18 +35,15 @@ class Chat:
         messages = self._messages(prompt)
         if messages[-1]["role"] != "assistant":
             return self._apply(messages, add_generation_prompt=True)
-        opened, started = self._apply(messages[:-1], add_generation_prompt=True), messages[-1]
-        words = started["content"].rstrip()
+        history, reply = messages[:-1], messages[-1]["content"]
+        opened, words = self._apply(history, add_generation_prompt=True), reply.rstrip()
         if not words:
-            return opened + started["content"]
+            return opened + reply
         # Only the template knows what goes between its opening and the reply's first word. But
         # some write their empty thoughts in the opening alone.
-        whole = self._apply(
-            [*messages[:-1], started | {"content": words}], continue_final_message=True
-        )
-        return (whole if whole.startswith(opened) else opened + words) + started["content"][
-            len(words) :
-        ]
+        started = [*history, {"role": "assistant", "content": words}]
+        whole = self._apply(started, continue_final_message=True)
+        return whole + reply[len(words) :] if whole.startswith(opened) else opened + reply
 
     def moved(self, prompt: Messages, marks: Sequence[Mark], rendered: str) -> list[Mark]:
         """The marks on the prompt's own text, at their places in `rendered`."""
@@ -70,7 +67,7 @@ class Chat:
                     "a message that an option also gives",
                     f"it has its own {role} message, and an option gives another. Keep one.",
                 )
-        turns = [("system", self.system)] * bool(self.system) + turns  # type: ignore[operator]
+        turns = [("system", self.system), *turns] if self.system else turns
         turns += [("assistant", self.reply)] if self.reply else []
         # The spaces after a started reply are kept, to say whether one goes before the answer.
         kept = len(turns) - 1 if turns[-1][0] == "assistant" else None
@@ -85,8 +82,8 @@ class Chat:
                 messages, tokenize=False, enable_thinking=False, **ending
             )
         except Exception as error:  # a template can raise anything
-            message = f"the chat template fails ({first_line(error)}). Change the messages."
-            raise BadRow(_REFUSED, message) from error
+            fault = f"the chat template fails ({first_line(error)}). Change the messages."
+            raise BadRow(_REFUSED, fault) from error
         for message in messages:
             role, words = message["role"], message["content"].split()
             # Its longest word is looked for, since a template may cut switches out of the rest.

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from circuits.core.errors import InputError
 from circuits.core.progress import Progress, silent, track
+from circuits.core.results import Result
 from circuits.engine.loop import forward
 from circuits.models.model import Model
 from circuits.tasks.batching import Batch, make_batches
@@ -33,7 +34,7 @@ _HIDDEN = ["relative", "right", "log_probability"]  # what `able` rests on, besi
 
 
 @dataclass(frozen=True, repr=False)
-class TaskCheck:
+class TaskCheck(Result):
     """`able` is a rule of thumb; `findings` gives the figures that it rests on.
 
     It is false where `unread` names columns that may hold answers, since those were not tried.
@@ -177,7 +178,8 @@ def _answered(
 ) -> dict[str, list[Any]]:
     task, unembedding, final = batch.task, model.network.unembedding, resid[batch.read]
     right, wrong = Readout(batch, unembedding, final).answer_log_probabilities(final)
-    best, tops = [], []
+    best: list[float] = []
+    tops: list[int] = []
     for rows in final.split(_LOGIT_ROWS):
         values, tokens = unembedding(rows).log_softmax(-1).max(-1)
         best, tops = best + values.tolist(), tops + tokens.tolist()

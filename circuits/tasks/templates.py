@@ -9,6 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import count
 from typing import Any, NamedTuple
 
 from circuits.core.errors import InputError
@@ -87,7 +88,11 @@ def template_rows(
     roles = _roles(table, slots, named, metric)
     values, problems = _read_values(table, slots, roles, verbatim)
     _check_size(table.source, templates, values)
-    names = [] if "positions" in named else _position_names(table.source, templates)
+    names = (
+        [[] for _ in templates]
+        if "positions" in named
+        else _position_names(table.source, templates)
+    )
     groups: dict[Hashable, list[_Values]] = {}
     for row in values:
         groups.setdefault(row.answer and frozenset(map(identity, row.answer)), []).append(row)
@@ -96,15 +101,15 @@ def template_rows(
         for index, template in enumerate(templates):
             where = f"{row.where}, template {index + 1}" if len(templates) > 1 else row.where
             try:
-                made = _row(template, row, draw(row), names and names[index], len(groups) > 1)
+                made = _row(template, row, draw(row), names[index], len(groups) > 1)
                 rows.append(made._replace(where=where))
             except BadRow as error:
                 problems.append(error.at(where))
     notes, unread = account(table, roles, slots.values(), named, metric)
     if "wrong" in named or metric == "log-probability":
         rows = rows if "wrong" in roles else [row._replace(wrong=None) for row in rows]
-    count = f"{len(templates):,} template{'s' * (len(templates) > 1)}"
-    notes = (f"Made from {count} and {len(values):,} rows of values.", *notes)
+    number = f"{len(templates):,} template{'s' * (len(templates) > 1)}"
+    notes = (f"Made from {number} and {len(values):,} rows of values.", *notes)
     listed = are_lists(table, roles)
     return Rows(table.source, tuple(rows), tuple(problems), roles, listed, False, notes, unread)
 
@@ -145,7 +150,7 @@ def _read_values(
 def _check_size(source: str, templates: Sequence[Template], values: Sequence[_Values]) -> None:
     uses = Counter(slot for template in templates for slot in _slots(template))
     size = len(values) * sum(len(_text(template)) for template in templates)
-    size += sum(count * len(row.words[slot]) for row in values for slot, count in uses.items())
+    size += sum(n * len(row.words[slot]) for row in values for slot, n in uses.items())
     if len(templates) * len(values) > MAX_ROWS or size > MAX_BYTES:
         raise InputError(
             f"{source}: {len(templates):,} templates with {len(values):,} rows make over "
@@ -157,11 +162,13 @@ def _position_names(source: str, templates: Sequence[Template]) -> list[list[str
     """For each template, its slots' names. A slot that any repeats is numbered: `S1`, `S2`."""
     spellings: dict[str, str] = {}
     used = [[spellings.setdefault(canonical(s), s) for s in _slots(each)] for each in templates]
-    repeated = {slot for slots in used for slot, count in Counter(slots).items() if count > 1}
+    repeated = {slot for slots in used for slot, uses in Counter(slots).items() if uses > 1}
     names = []
     for slots in used:
-        seen: Counter[str] = Counter()
-        names.append([f"{s}{seen.update([s]) or seen[s]}" if s in repeated else s for s in slots])
+        numbers = {slot: count(1) for slot in repeated}
+        names.append(
+            [f"{slot}{next(numbers[slot])}" if slot in repeated else slot for slot in slots]
+        )
         for name in names[-1]:
             check_position_name(source, name)
         if len({name.casefold() for name in names[-1]}) < len(slots):
@@ -177,7 +184,8 @@ def _partners(
 ) -> Callable[[_Values], Iterator[_Values]]:
     """For a row, random rows from the groups with other answers, if there are any such groups."""
     ordered = [row for group in groups for row in group]
-    blocks, first = {}, 0
+    blocks: dict[int, tuple[int, int]] = {}  # where each row's own group starts, and its size
+    first = 0
     for group in groups if len(groups) > 1 else [[row] for row in ordered]:
         blocks |= {id(row): (first, len(group)) for row in group}
         first += len(group)

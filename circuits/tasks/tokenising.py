@@ -47,7 +47,7 @@ class Tokeniser:
         if isinstance(text, str) and (space := self._shared_space(groups, row)):
             clean, corrupt = clean + space, corrupt and corrupt + space
             groups = [[ids[1:] for ids in group] for group in groups]
-        answer, wrong = settle_answers(self.model, *groups, first=self.first)
+        answer, wrong = settle_answers(self.model, groups[0], groups[1], self.first)
         more = 0 if self.first else max((len(ids) - 1 for g in groups for ids in g), default=0)
         self._check_length("prompt", clean, more)
         if corrupt is not None:
@@ -89,7 +89,8 @@ class Tokeniser:
             raise BadRow("text that the model cannot read", str(error)) from None
 
     def _positions(self, row: Row, text: str | Ids, ids: Ids) -> Spans:
-        spans, marks = {}, []
+        spans: dict[str, Ids] = {}
+        marks = []
         for name, place in row.positions:
             if isinstance(place, TokenNumber) and self.chat is None:
                 first = int(ids[:1] == (self.vocabulary.bos,))

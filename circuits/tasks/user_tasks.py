@@ -77,8 +77,8 @@ def user_task(model: Model, table: Table, reading: Reading) -> Task:
     """Tokenises every row. The metric follows from the columns that there are."""
     rows = _rows(model, table, reading)
     prompts = (prompt for row in rows.rows for prompt in (row.clean, row.corrupt))
-    chatting = reading.chat or reading.system or reading.reply
-    chatting = chatting or any(isinstance(prompt, Messages) for prompt in prompts)
+    asked = reading.chat or reading.system or reading.reply
+    chatting = asked or any(isinstance(prompt, Messages) for prompt in prompts)
     chat = Chat(model, reading.system, reading.reply, reading.verbatim) if chatting else None
     tokeniser = Tokeniser(model, reading.bos, chat, reading.verbatim, reading.first)
     digits = two_digit_tokens(model) if rows.years else ()
@@ -98,7 +98,9 @@ def user_task(model: Model, table: Table, reading: Reading) -> Task:
     task = Task(
         rows.source,
         clean,
-        *(None if column[0] is None else column for column in (corrupt, answers, wrong)),  # type: ignore[arg-type]
+        corrupt=corrupt if corrupt[0] else None,
+        answers=answers if answers[0] else None,
+        wrong=wrong if wrong[0] else None,
         metric=_default_metric(rows),
         first_scored=max(0, min(preambles) - 1),
         start_token=typed and bool(model.vocabulary.start(reading.bos)),

@@ -76,8 +76,9 @@ def timeline(
     """Loss, head behaviour and scores at each checkpoint of `toy`, a run, a folder or a hub model.
 
     `edge` is ablated on `task` at each step; by default it is the last checkpoint's induction
-    edge. `at_most` thins the checkpoints. They are measured one at a time, or by an `executor`, or
-    by the Dask cluster at the address `scheduler`. Results are saved, so a second call resumes.
+    edge. A function as `task` is given the last checkpoint, to make a task with options for it.
+    `at_most` thins the checkpoints. They are measured one at a time, or by an `executor`, or by
+    the Dask cluster at the address `scheduler`. Results are saved, so a second call resumes.
     """
     _check_options(measure, ablation, seed, executor, scheduler)
     followed = None if edge is None else Edge.parse(edge)
@@ -92,7 +93,9 @@ def timeline(
         inducing = induction_edge(vitals["behaviour"])
         if followed := followed or inducing:
             if not (built_in_name(task) or isinstance(task, Task)):
-                task = make_task(load(last.name, device="cpu", dtype=dtype), task, bos=bos)
+                model = load(last.name, device="cpu", dtype=dtype)
+                task = task(model) if callable(task) else make_task(model, task, seed=seed, bos=bos)
+                del model
             questions["scores"] = Composition(measure, bos)
             questions["ablation"] = Effect(followed, task, ablation, int(seed), bos)
         points, notes = assemble(schedule, series, last, questions, portion(progress, 0.05, 1))

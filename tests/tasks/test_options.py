@@ -5,6 +5,7 @@ import json
 import pickle
 from html.parser import HTMLParser
 
+import pandas as pd
 import pytest
 
 import circuits
@@ -176,3 +177,14 @@ def test_the_flags_reach_the_task(small_folder, tmp_path, capsys):
     assert "Skipped 1 of 3 rows: 1 with an empty cell (line 3)" in capsys.readouterr().err
     record = json.loads(output.read_text())
     assert (record["n_prompts"], record["skipped_rows"]) == (2, 1)
+
+
+def test_a_timeline_runs_long_answers_and_uneven_pairs_without_the_bad_rows(tmp_path, capsys):
+    run = circuits.train(tmp_path / "run", steps=1, width=8, data="repeats")
+    rows = [{"clean": [1, 2, 3, n], "corrupt": [1, 5, n], "answer": [[7, 8]]} for n in (4, 6, -1)]
+    (tmp_path / "t.json").write_text(json.dumps(rows))
+    command = ["timeline", str(run.folder), "--edge", "L0H0:L1H0:V", "--skip-bad-rows"]
+    assert main([*command, "--task", str(tmp_path / "t.json"), "-o", str(tmp_path / "t.csv")]) == 0
+    assert "Skipped 1 of 3 rows" in capsys.readouterr().err
+    expected = circuits.verify(run, "L0H0:L1H0:V", rows[:2]).effect
+    assert pd.read_csv(tmp_path / "t.csv")["edge_effect"].iloc[-1] == pytest.approx(expected)
