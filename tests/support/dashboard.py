@@ -6,7 +6,13 @@ import sys
 import time
 from contextlib import contextmanager
 from pathlib import Path
-from urllib.parse import urlencode
+from urllib.parse import parse_qsl, urlencode, urlparse
+
+from streamlit.testing.v1 import AppTest
+
+from circuits.dashboard.frame import script
+from circuits.dashboard.job_queue import JOBS
+from circuits.dashboard.study import catalogue
 
 ROOT = Path(__file__).parents[2]
 PATIENCE_MS = 60_000
@@ -36,10 +42,54 @@ def serve(log, command=(sys.executable, "-m", "streamlit", "run", "app.py"), fol
         server.wait()
 
 
+class Page:
+    """A page run without a browser, in this process. It gets a new study unless given one."""
+
+    def __init__(self, name, **choices):
+        self.study = catalogue.find(choices.get("study")) or catalogue.create("test")
+        choices["study"] = self.study.id
+        self.app = AppTest.from_file(ROOT / "app.py", default_timeout=120)
+        self.app.switch_page(script(name)).query_params.update(
+            {n: str(v) for n, v in choices.items()}
+        )
+        self.run()
+
+    def run(self):
+        """Until no job is left, as a browser's polling would."""
+        for _ in range(20):
+            awaited = JOBS.active()
+            self.app.run()
+            assert not self.app.exception, self.app.exception[0].stack_trace
+            if not awaited and not JOBS.active() and not self.app.get("progress"):
+                return self
+            assert all(job.finished.wait(120) for job in JOBS.active())
+        raise AssertionError("The page keeps starting jobs.")
+
+    def press(self, label):
+        """The button with this label, or else the first whose label starts with it."""
+        found = [button for button in self.app.button if button.label.startswith(label)]
+        assert found, self.buttons()
+        min(found, key=lambda button: button.label != label).click()
+        return self.run()
+
+    def set(self, key, value):
+        self.app.get_by_key(key).set_value(value)
+        return self.run()
+
+    def said(self, *kinds):
+        """The text of these elements: `page.said("error", "info")`."""
+        return " ".join(str(each.value) for kind in kinds for each in getattr(self.app, kind))
+
+    def buttons(self):
+        return [button.label for button in self.app.main.button]
+
+
 class Tab:
-    def __init__(self, browser, url, height=1000, theme="light"):
+    def __init__(self, browser, url, height=1000, theme="light", width=1280):
         self.url, self.console = url, []
-        self.page = browser.new_page(viewport={"width": 1280, "height": height}, color_scheme=theme)
+        self.page = browser.new_page(
+            viewport={"width": width, "height": height}, color_scheme=theme
+        )
         self.page.set_default_timeout(PATIENCE_MS)
         self.page.on("console", self._heard)
         self.page.on("pageerror", lambda error: self.console.append(str(error)))
@@ -54,17 +104,51 @@ class Tab:
         self.page.locator("h1").wait_for()
         return self.settle()
 
-    def settle(self):
-        """Waits until the script has finished, and has not started again."""
-        for _ in range(2):
-            self.page.wait_for_timeout(250)
-            self.page.locator('[data-test-script-state="notRunning"]').wait_for()
+    def settle(self, jobs=True):
+        """Waits until the script has finished and not started again, nor waits for any job."""
+        self.page.evaluate(_SETTLED, [jobs, PATIENCE_MS])
         assert not self.page.locator('[data-testid="stException"]').all_inner_texts()
         return self
 
-    def press(self, label):
+    def press(self, label, jobs=True):
         self.page.get_by_role("button", name=label).first.click()
+        return self.settle(jobs)
+
+    def reload(self):
+        self.page.reload()
+        self.page.locator("h1").wait_for()
         return self.settle()
+
+    def back(self):
+        self.page.evaluate("history.back()")
+        return self.settle()
+
+    def upload(self, name, content, index=0):
+        file = {"name": name, "mimeType": "application/octet-stream", "buffer": content}
+        with self.page.expect_response(lambda response: "upload_file" in response.url):
+            self.page.locator("input[type=file]").nth(index).set_input_files(file)
+        return self.settle()
+
+    def write(self, label, text):
+        """Replaces the text of a text area."""
+        box = self.page.get_by_label(label)
+        box.fill(text)
+        box.press("Control+Enter")
+        return self.settle()
+
+    def choices(self):
+        return dict(parse_qsl(urlparse(self.page.url).query))
+
+    def path(self):
+        return urlparse(self.page.url).path
+
+    def edges(self):
+        """The names of those that are drawn."""
+        self.page.locator(".stVegaLiteChart svg").first.wait_for()
+        return set(self.page.evaluate(EDGE_NAMES))
+
+    def sidebar(self):
+        return self.page.get_by_test_id("stSidebar").inner_text()
 
     def follow(self, label):
         self.page.get_by_role("link", name=label).first.click()
@@ -80,7 +164,7 @@ class Tab:
         return self.settle()
 
     def mark(self, name):
-        return self.page.locator(f'path[aria-label="{name}"]').first
+        return self.page.locator(f':is(path, line)[aria-label="{name}"]').first
 
     def click_mark(self, name):
         """A real mouse click on the chart, where this mark is the topmost."""
@@ -89,6 +173,11 @@ class Tab:
         mark.evaluate("mark => mark.scrollIntoView({block: 'center'})")
         self.page.mouse.click(*mark.evaluate(_CLICKABLE_POINT))
         return self.settle()
+
+    def tooltip(self, name):
+        """What pointing at the mark itself shows."""
+        self.page.mouse.move(*self.mark(name).evaluate(_CLICKABLE_POINT), steps=2)
+        return self.page.locator("#vg-tooltip-element.visible").inner_text()
 
     def download(self, label):
         with self.page.expect_download() as started:
@@ -106,6 +195,22 @@ class Tab:
         self.page.screenshot(path=path)
 
 
+EDGE_NAMES = """[...document.querySelectorAll(".stVegaLiteChart :is(path, line)[aria-label]")]
+    .map(mark => mark.getAttribute("aria-label"))
+    .filter(name => /^[\\w ]+:[\\w ]+:(Q|K|V|in)$/.test(name))"""
+
+_SETTLED = """async ([jobs, patience]) => {
+    const busy = () =>
+        !document.querySelector('[data-test-script-state="notRunning"]')
+        || document.querySelector('[data-testid="stSkeleton"]')
+        || (jobs && document.querySelector('[class*="st-key-awaited_"]'));
+    const start = performance.now();
+    for (let quiet = 0; quiet < 12; quiet = busy() ? 0 : quiet + 1) {
+        if (performance.now() - start > patience) throw Error("The page did not settle.");
+        await new Promise(resolve => setTimeout(resolve, 25));
+    }
+}"""
+
 _CLICKABLE_POINT = """mark => {
     const box = mark.getBoundingClientRect();
     const points = [[box.x + box.width / 2, box.y + box.height / 2]];
@@ -115,5 +220,7 @@ _CLICKABLE_POINT = """mark => {
         points.push([Math.round(point.x), Math.round(point.y)]);
     }
     const filled = (mark.getAttribute("fill") ?? "none") !== "none";
-    return (!filled && points.find(p => document.elementFromPoint(...p) === mark)) || points[0];
+    const id = element => element?.__data__?.datum?.id;
+    const hits = point => id(document.elementFromPoint(...point)) === id(mark);
+    return (!filled && points.slice(1).find(hits)) || points[0];
 }"""
