@@ -64,6 +64,10 @@ class Vocabulary:
 
         With `bos=False` none is added, and the text is encoded as it stands.
         """
+        return self.locate(text, bos)[0]
+
+    def locate(self, text: str, bos: bool = True) -> tuple[list[int], list[tuple[int, int]]]:
+        """As `encode`, and where in the text each token lies, if the tokenizer says."""
         if self.tokenizer is None:
             raise InputError(
                 "This model has no tokenizer, so it cannot read text. Save one in its folder, "
@@ -75,20 +79,22 @@ class Vocabulary:
             text.encode()
         except UnicodeEncodeError:
             raise InputError("The text holds a broken character. Type or save it again.") from None
-        encoding = self.tokenizer(
-            text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-        )
-        ids = encoding["input_ids"]
-        for token, (begin, end) in zip(ids, encoding.get("offset_mapping", []), strict=False):
-            word, unknown = text[begin:end], token == self.tokenizer.unk_token_id
-            if token >= self.size or (unknown and word.strip() != self.tokenizer.unk_token):
+        wanted = {"return_offsets_mapping": True, "return_attention_mask": False}
+        encoding = self.tokenizer(text, add_special_tokens=False, verbose=False, **wanted)
+        ids, offsets = encoding["input_ids"], encoding.get("offset_mapping", [])
+        unknown = self.tokenizer.unk_token_id
+        for token, (begin, end) in zip(ids, offsets, strict=False):
+            word = text[begin:end]
+            if token >= self.size or (
+                token == unknown and word.strip() != self.tokenizer.unk_token
+            ):
                 examples = " ".join(self.piece(known).strip() for known in self.ordinary[:8])
                 raise InputError(
                     f"{word!r} is not in this model's vocabulary. Use its words, like: {examples}."
                 )
         start = self.start(bos)
         typed = next((i for i, token in enumerate(ids) if [token] != start), len(ids))
-        return start + ids[typed:]
+        return start + ids[typed:], offsets
 
     def decode(self, ids: list[int]) -> str:
         if self.tokenizer is None:

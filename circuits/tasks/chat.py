@@ -47,6 +47,9 @@ class Chat:
 
     def moved(self, prompt: Messages, marks: Sequence[Mark], rendered: str) -> list[Mark]:
         """The marks on the prompt's own text, at their places in `rendered`."""
+        if rendered.count(prompt.text) == 1 and prompt.text == prompt.text.strip():
+            shift = rendered.index(prompt.text)
+            return [Mark(name, start + shift, stop + shift) for name, start, stop in marks]
         cuts = sorted({cut for mark in marks for cut in (mark.start, mark.stop)})
         pieces = [prompt.text[a:b] for a, b in pairwise([0, *cuts, len(prompt.text)])]
         found = self.render(Messages(prompt.roles, _CUT.join(pieces))).split(_CUT)

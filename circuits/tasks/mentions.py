@@ -1,9 +1,8 @@
 """From the text that names a position to its characters, and from those to tokens."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
-from circuits.models.vocabulary import Vocabulary
 from circuits.tasks.bad_rows import BadRow
 from circuits.tasks.slots import Mark
 from circuits.tasks.task import Spans
@@ -49,23 +48,14 @@ def numbered_token(name: str, number: int, length: int, first: int) -> int:
     return number + (length if number < 0 else first)
 
 
-def token_offsets(vocabulary: Vocabulary, text: str) -> list[tuple[int, int]]:
-    """Where each token of `text` starts and stops."""
-    encoding = vocabulary.tokenizer(
-        text, add_special_tokens=False, return_offsets_mapping=True, verbose=False
-    )
-    if "offset_mapping" not in encoding:
+def covered(offsets: Sequence[tuple[int, int]], length: int, marks: Iterable[Mark]) -> Spans:
+    """The tokens that overlap each mark. `length` counts any start token, and `offsets` may not."""
+    if not offsets:
         raise BadRow(
             "positions that the tokenizer cannot place",
             "this tokenizer does not say where its tokens lie in the text. Save a tokenizer.json "
             "in the model's folder.",
         )
-    return encoding["offset_mapping"]
-
-
-def covered(vocabulary: Vocabulary, text: str, length: int, marks: Iterable[Mark]) -> Spans:
-    """The tokens that overlap each mark. `text` became `length` tokens, with any start token."""
-    offsets = token_offsets(vocabulary, text)
     placed = list(enumerate(offsets, length - len(offsets)))
     spans = []
     for name, start, stop in marks:

@@ -8,12 +8,14 @@ from circuits.models.model import Model
 from circuits.tasks.bad_rows import BadRow
 from circuits.tasks.cells import BREAK, Messages, Prompt, TokenNumber
 from circuits.tasks.chat import Chat
-from circuits.tasks.mentions import covered, find_mention, numbered_token, token_offsets
+from circuits.tasks.mentions import covered, find_mention, numbered_token
 from circuits.tasks.rows import Place, Row
 from circuits.tasks.slots import Mark
 from circuits.tasks.spacing import OPEN_SPAN, SPACES, spaced
 from circuits.tasks.task import Answers, Ids, Spans
 from circuits.tasks.token_views import show
+
+Offsets = list[tuple[int, int]]
 
 _CONTEXT_CHARACTERS = 200
 _CACHED = 65_536
@@ -36,13 +38,14 @@ class Tokeniser:
         self.model, self.vocabulary = model, model.vocabulary
         self.bos, self.chat, self.verbatim, self.first = bos, chat, verbatim, first
         self._following = lru_cache(_CACHED)(self._follow)
+        self._leading = lru_cache(_CACHED)(self._locate)
         self._preamble = lru_cache(_CACHED)(self._shared_opening)
 
     def tokenise(self, row: Row) -> Tokenised:
         text = self._as_read(row.clean)
-        clean = self._ids(text)
+        clean, offsets = self._located(text)
         corrupt = None if row.corrupt is None else self._ids(self._as_read(row.corrupt))
-        positions = self._positions(row, text, clean)
+        positions = self._positions(row, text, clean, offsets)
         groups = [self._answers(text, answers or ()) for answers in (row.answer, row.wrong)]
         if isinstance(text, str) and (space := self._shared_space(groups, row)):
             clean, corrupt = clean + space, corrupt and corrupt + space
@@ -75,20 +78,24 @@ class Tokeniser:
         return self.chat.render(_as_messages(prompt))
 
     def _ids(self, prompt: str | Ids) -> Ids:
+        return self._located(prompt)[0]
+
+    def _located(self, prompt: str | Ids) -> tuple[Ids, Offsets]:
         if isinstance(prompt, tuple):
-            return self._known(prompt)
-        return self._encode(self._trimmed(prompt), self.bos)
+            return self._known(prompt), []
+        return self._locate(self._trimmed(prompt), self.bos)
 
     def _trimmed(self, text: str) -> str:
         return text if self.verbatim else text.rstrip(SPACES)
 
-    def _encode(self, text: str, bos: bool = False) -> Ids:
+    def _locate(self, text: str, bos: bool = False) -> tuple[Ids, Offsets]:
         try:
-            return tuple(self.vocabulary.encode(text, bos))
+            ids, offsets = self.vocabulary.locate(text, bos)
         except InputError as error:
             raise BadRow("text that the model cannot read", str(error)) from None
+        return tuple(ids), offsets
 
-    def _positions(self, row: Row, text: str | Ids, ids: Ids) -> Spans:
+    def _positions(self, row: Row, text: str | Ids, ids: Ids, offsets: Offsets) -> Spans:
         spans: dict[str, Ids] = {}
         marks = []
         for name, place in row.positions:
@@ -99,7 +106,7 @@ class Tokeniser:
                 marks.append(self._mark(name, place, _as_messages(row.clean).text))
         if marks and isinstance(text, str):
             marks = self.chat.moved(_as_messages(row.clean), marks, text) if self.chat else marks
-            spans |= dict(covered(self.vocabulary, self._trimmed(text), len(ids), marks))
+            spans |= dict(covered(offsets, len(ids), marks))
         return tuple((name, spans[name]) for name, _ in row.positions)
 
     def _mark(self, name: str, place: Place, text: str) -> Mark:
@@ -107,7 +114,7 @@ class Tokeniser:
             return find_mention(name, place, text)
         if isinstance(place, range):
             return Mark(name, place.start, place.stop)
-        offsets = token_offsets(self.vocabulary, text)  # a number counts the prompt's own tokens
+        offsets = self._locate(text)[1]  # a number counts the prompt's own tokens
         start, stop = offsets[numbered_token(name, int(place), len(offsets), 0)]
         return Mark(name, stop - len(text[start:stop].lstrip()), stop)
 
@@ -160,10 +167,10 @@ class Tokeniser:
         Where the two merge, as " 17" and "00" do into " 1700", it is encoded after a line break.
         """
         for lead in (before, ".\n", "."):
-            head, whole = self._encode(lead), self._encode(lead + text)
+            head, whole = self._leading(lead)[0], self._locate(lead + text)[0]
             if whole[: len(head)] == head:
                 return whole[len(head) :]
-        return self._encode(text)
+        return self._locate(text)[0]
 
     def _shared_space(self, groups: list[list[Ids]], row: Row) -> Ids:
         """The space token that goes at the end of the prompt, if every answer comes after one."""

@@ -85,11 +85,11 @@ def task_of_cases(
     vocabulary, rows = model.vocabulary, []
     for case in cases:
         text, marks = fill(case.template, case.words)
-        clean = tuple(vocabulary.encode(text, bos))
+        clean, offsets = vocabulary.locate(text, bos)
         corrupt = tuple(vocabulary.encode(fill(case.template, case.words | case.changed)[0], bos))
         marks = [mark for slot in named for mark in marks if mark.name == slot]
         answers = (_answer(vocabulary, word) for word in (case.answer, case.wrong))
-        rows.append((clean, corrupt, *answers, covered(vocabulary, text, len(clean), marks)))
+        rows.append((tuple(clean), corrupt, *answers, covered(offsets, len(clean), marks)))
     cleans, corrupts, right, wrong, positions = zip(*rows, strict=True)
     return Task(
         name,
