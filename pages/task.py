@@ -2,7 +2,7 @@
 
 import streamlit as st
 
-from circuits.dashboard import address, display, frame, task_choice, task_editor
+from circuits.dashboard import address, display, frame, task_choice, task_editor, task_options
 from circuits.dashboard.models import require_model
 from circuits.dashboard.study.task_source import TaskSource, kind_of
 from circuits.dashboard.text import sentence
@@ -21,12 +21,12 @@ with frame.page(
     with frame.section():  # a link's prompts may be missing, and the editor is the way on
         source = task_choice.task_source()
     shown = source or TaskSource(kind_of(address.choices()))
-    with st.container(horizontal=True, vertical_alignment="bottom"):
-        task_editor.pick_options(model, shown)
+    task_options.pick_options(model, shown)
     task_editor.edit_prompts(model, shown)
     if source is not None:
         task = task_choice.require_task(model)
         st.caption(sentence(task_choice.describe_task(task, source)))
+        task_choice.show_prompts(task)
         task_choice.show_task_check(model, task)
         with st.container(horizontal=True):
             frame.link("discover", "Find its circuit")

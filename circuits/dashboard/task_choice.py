@@ -1,23 +1,32 @@
 """The study's task, as every page gets it. It is chosen in the sidebar and on the Task page."""
 
-import re
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import streamlit as st
 
 import circuits
 from circuits.core.errors import InputError
+from circuits.core.progress import Progress
 from circuits.dashboard import address, display, frame, jobs
 from circuits.dashboard.models import forward_seconds, model_key
-from circuits.dashboard.study.task_source import MAX_SEED, OWN_KINDS, TaskSource
+from circuits.dashboard.study.task_source import MAX_SEED, OWN_KINDS, UNUSED, TaskSource
 from circuits.dashboard.text import sentence
 from circuits.models.model import Model
-from circuits.tasks.check import describe
+from circuits.tasks.bad_rows import OptionError
+from circuits.tasks.check import unread_problem
 from circuits.tasks.registry import TASKS
 from circuits.tasks.task import Task
+from circuits.tasks.token_views import describe
 
-_COLUMN_FLAG = re.compile(r" \(--column [^)]*\)")
+SHOWN_PROMPTS = 200
+
+_REMEDIES = {
+    "columns": "Choose the columns under Columns, on the Task page.",
+    "encoding": "Choose it under Encoding, on the Task page.",
+    "only_correct": "Untick that option on the Task page, to see the check.",
+}
 
 
 def task_source(n_prompts: int | None = None) -> TaskSource:
@@ -47,19 +56,48 @@ def require_task(model: Model, n_prompts: int | None = None) -> Task:
     try:
         source = task_source(n_prompts)
         key = "task", model_key(model), source.key
-        return jobs.compute(key, lambda _: _make(model, source), title="Reading the prompts")
+        made = jobs.compute(key, partial(_make, model, source), title="Reading the prompts")
     except InputError as error:
-        st.error(sentence(error))
+        made = OptionError(str(error))
+    if isinstance(made, OptionError):
+        _show_refusal(made)
+        jobs.halt()
+    if made.unread:
+        _offer_answers(made)
+    return made
+
+
+def _make(model: Model, source: TaskSource, progress: Progress) -> Task | OptionError:
+    """A fault in the table is a result like any other: it stays until the table changes."""
+    try:
+        return source.make(model, progress)
+    except OptionError as error:
+        return OptionError(error.problem, "", error.option)  # without the frames that hold rows
+
+
+def _show_refusal(error: OptionError) -> None:
+    """With this page's remedy, in place of the command line's."""
+    first, *causes = error.problem.splitlines()
+    lines = [sentence(first), *(f"- {sentence(cause.removeprefix('- '))}" for cause in causes)]
+    st.error("\n".join([*lines, "", _REMEDIES.get(error.option, "")]))
+    with st.container(horizontal=True, vertical_alignment="center"):
+        if error.option == "skip_bad_rows":
+            st.button("Go on without them", on_click=set_option, args=("skip_bad_rows", True))
         if st.session_state["_page"] != "task":
             frame.link("task", "Mend the task")
-        jobs.halt()
 
 
-def _make(model: Model, source: TaskSource) -> Task:
-    try:
-        return source.make(model)
-    except InputError as error:  # the remedy that the library names is the command line's
-        raise InputError(_COLUMN_FLAG.sub(" under Columns, on the Task page", str(error))) from None
+def _offer_answers(task: Task) -> None:
+    """On every page, since each would otherwise report on another task than the one meant."""
+    st.warning(sentence(unread_problem(task.unread)))
+    st.selectbox(
+        "Which column holds the answers?",
+        [*task.unread, UNUSED],
+        format_func=lambda name: "None: score the prompts themselves" if name == UNUSED else name,
+        placeholder="Choose",
+        width=320,
+        **address.show_value("unread_answers", None, lambda new: address.put(column_answer=new)),
+    )
 
 
 def describe_task(task: Task, source: TaskSource) -> str:
@@ -79,12 +117,30 @@ def show_task(task: Task, source: TaskSource, ablation: str | None = None) -> No
         frame.link("task", "Change the task")
 
 
+def show_prompts(task: Task) -> None:
+    """The first prompts as the task holds them, with their positions and how pairs line up."""
+    shown = task.take(range(min(len(task), SHOWN_PROMPTS))).frame()
+    for name in shown.columns.intersection(["answer", "wrong"]):
+        shown[name] = [cell if isinstance(cell, str) else " | ".join(cell) for cell in shown[name]]
+    config = {
+        "named_tokens": st.column_config.TextColumn("positions"),
+        "lines_up": st.column_config.TextColumn("lines up: clean ← corrupt"),
+    }
+    if task.corrupt is not None:  # or long prompts push those two out of sight
+        config |= {name: st.column_config.TextColumn(width=240) for name in ("clean", "corrupt")}
+    height = 38 + 35 * min(len(shown), 6)
+    with st.container(key="task_prompts"):
+        st.dataframe(shown, hide_index=True, height=height, column_config=config)
+    if len(task) > SHOWN_PROMPTS:
+        st.caption(f"The first {SHOWN_PROMPTS} of {len(task):,} prompts.")
+
+
 def show_task_check(model: Model, task: Task, whole: bool = True) -> None:
     """Whether the model can do the task; and with `whole`, how its prompts tokenise."""
     slow = forward_seconds(model, min(4096, len(task) * task.longest)) > 20
     with frame.section():
         check = jobs.compute(
-            ("task check", model_key(model), task.name, task.digest),
+            ("task check", model_key(model), task.name, task.digest, task.unread, task.origins),
             lambda progress: circuits.check_task(model, task, progress=progress),
             "Check that the model can do it" if slow else None,
             title="Checking the task",
@@ -92,11 +148,17 @@ def show_task_check(model: Model, task: Task, whole: bool = True) -> None:
         if check is None:
             return
         findings = sentence(" ".join(check.findings))
-        if check.warnings:
-            st.warning(f"{sentence(' '.join(check.warnings))}\n\n{findings}")
+        warnings = check.warnings[bool(check.unread) :]  # `require_task` has given that one
+        if warnings:
+            st.warning(f"{sentence(' '.join(warnings))}\n\n{findings}")
+        elif check.unread:
+            st.caption(findings)
         else:
             st.success(f"The model can do this task. {findings}")
         if whole:
-            st.code("\n".join(check.first_prompt()), None, wrap_lines=True)
+            uneven = ["", "Pairs of unequal length:", *check.uneven_pairs] * bool(
+                check.uneven_pairs
+            )
+            st.code("\n".join([*check.first_prompt(), *uneven]), None, wrap_lines=True)
             with st.expander("Every prompt's tokens and metric"):
                 display.show_table(check.frame(), "task")

@@ -1,60 +1,36 @@
-"""The Task page's widgets: the user's own prompts, and the options of any task."""
+"""The Task page's widgets for the user's own prompts: text, a table, templates or a file."""
 
 import json
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
-from typing import Any
 
 import pandas as pd
 import streamlit as st
 
 from circuits.core.errors import InputError
 from circuits.dashboard import address, downloads, jobs
-from circuits.dashboard.study.task_source import MAX_SEED, UNUSED, TaskSource
+from circuits.dashboard.study.task_source import UNUSED, TaskSource, value_columns
 from circuits.dashboard.task_choice import set_option
+from circuits.dashboard.task_options import AUTOMATIC, bind_option
 from circuits.dashboard.uploads import offer_upload
 from circuits.models.model import Model
-from circuits.tasks.files import parse_table
+from circuits.tasks.files import BINARY_SUFFIXES, parse_table
 from circuits.tasks.records import MAX_BYTES
-from circuits.tasks.registry import METRICS, TASKS
+from circuits.tasks.templates import read_templates, slot_columns
 
 TABLE_COLUMNS = {
     "clean": "The prompt.",
-    "corrupt": "Optional: the prompt with what decides the answer changed; equally many tokens.",
-    "answer": "Optional: the right next token.",
-    "wrong": "Optional: a next token to compare it with.",
+    "corrupt": "Optional: the prompt with what decides the answer changed.",
+    "answer": "Optional: the right continuation, of any number of tokens.",
+    "wrong": "Optional: a continuation to compare it with.",
 }
-_AUTOMATIC = "(automatic)"
+_POSITION_HINT = "The prompt's text at this position. Mary#2 is the second Mary."
+_ENCODINGS = ("UTF-8", "cp1252", "utf-16", "cp1250", "cp1251", "gb18030", "cp932", "mac_roman")
+_MOST_TEMPLATES = 100
 
-
-def bind_option(name: str, value: object, default: object) -> dict[str, Any]:
-    """Arguments for a widget that shows `value`, and sets the option `name` of `make_task`."""
-    return address.show_value(
-        f"option_{name}", value, lambda new: set_option(name, None if new == default else new)
-    )
-
-
-def pick_options(model: Model, source: TaskSource) -> None:
-    """Goes in a horizontal container."""
-
-    def switch(label: str, name: str, default: bool = False) -> None:
-        st.checkbox(label, **bind_option(name, source.options.get(name, default), default))
-
-    if known := TASKS.get(source.kind):
-        for label, name, default, least, most in (
-            ("Prompts", "n_prompts", known.n_prompts, 1, known.most),
-            ("Seed", "seed", 0, 0, MAX_SEED),
-        ):
-            bound = bind_option(name, source.options.get(name, default), 0)
-            st.number_input(label, least, most, width=130, **bound)
-    else:
-        hint = "\n\n".join(f"**{name}**: {meaning}" for name, meaning in METRICS.items())
-        bound = bind_option("metric", source.options.get("metric", _AUTOMATIC), _AUTOMATIC)
-        st.selectbox("Metric", [_AUTOMATIC, *METRICS], help=hint, width=220, **bound)
-        if getattr(model.vocabulary.tokenizer, "chat_template", None) or "chat" in source.options:
-            switch("Wrap prompts in the chat template", "chat")
-        switch("Keep spaces exactly as typed", "verbatim")
-    switch("Add the start token", "bos", True)
+Rows = list[dict[str, str]]
 
 
 def pick_earlier_task() -> None:
@@ -79,55 +55,136 @@ def edit_prompts(model: Model, source: TaskSource) -> None:
         st.text_area("Prompts, one a line", height=160, **bound)
     elif source.kind == "table":
         _edit_table(source.or_example(model).prompts)
+    elif source.kind == "template":
+        _edit_templates(source.or_example(model))
     elif source.kind == "file":
         _edit_file(source)
 
 
-def _edit_table(rows: list[dict[str, str]]) -> None:
+def _edit_table(rows: Rows) -> None:
+    """A position is a column. Every row keeps its cell, so that an empty column is remembered."""
+    positions = list(dict.fromkeys(name for row in rows for name in row if name.startswith("@")))
+
+    def keep(edited: Rows, positions: list[str] = positions) -> Rows:
+        rows = [
+            {name: row[name] for name in TABLE_COLUMNS if row.get(name)}
+            | {name: row.get(name) or "" for name in positions}
+            for row in edited
+        ]
+        address.put_input("task_table", json.dumps(rows).encode())
+        return rows
+
+    def rename(names: list[str]) -> None:
+        keep(rows or [{}], [f"@{name.strip().lstrip('@')}" for name in names])
+
+    _edit_rows(rows, TABLE_COLUMNS | dict.fromkeys(positions, _POSITION_HINT), keep)
+    names = [name[1:] for name in positions]
+    st.multiselect(
+        "Named positions",
+        names,
+        accept_new_options=True,
+        placeholder="Type a name, such as country",
+        help="Each gets a column. With none, the stretches where a pair differs are X1, X2, …",
+        width=420,
+        **address.show_value("task_positions", names, rename),
+    )
+
+
+def _edit_templates(source: TaskSource) -> None:
+    """The values of a slot that no template has are kept, since it may be being retyped."""
+    document = source.document
+
+    def keep(name: str, value: list) -> list:
+        current = TaskSource.of(address.study(), address.choices())
+        latest = document if current.content is None else current.document
+        address.put_input("task_template", json.dumps(latest | {name: value}).encode())
+        return value
+
+    hints = {
+        "answer": TABLE_COLUMNS["answer"],
+        "wrong": "Optional. By default, the answer of the row that fills the corrupt prompt.",
+    }
+    left, right = st.columns([5, 4])
+    with left:
+        st.caption("Sentences, with slots in braces. Each slot names a position.")
+        _type_templates("own", document["templates"], partial(keep, "templates"))
+    with right:
+        st.caption("Values. Each row is paired with another for its corrupt prompt.")
+        columns = {name: hints.get(name, "") for name in value_columns(document["templates"])}
+        _edit_rows(document["values"], columns, partial(keep, "values"))
+
+
+def _type_templates(name: str, templates: list[str], keep: Callable[[list[str]], object]) -> None:
+    """A box for each, and one more. They report each pause, and are never reset mid-typing."""
+    texts = [*templates, ""][:_MOST_TEMPLATES]
+    keys = [f"template_{name}_{index}" for index in range(len(texts))]
+
+    def typed() -> None:
+        found = [st.session_state.get(key, "") for key in keys] + templates[len(keys) :]
+        while found and not found[-1]:
+            found.pop()
+        keep(found)
+
+    with st.container(gap="xsmall"):
+        for number, (key, text) in enumerate(zip(keys, texts, strict=True), 1):
+            if st.session_state.get(key) != text:
+                st.session_state[key] = text
+            st.text_input(
+                f"Template {number}",
+                key=key,
+                on_change=typed,
+                live="500ms",
+                placeholder="Add one, such as: The capital of {country} is",
+                label_visibility="collapsed",
+            )
+
+
+def _edit_rows(rows: Rows, hints: Mapping[str, str], keep: Callable[[Rows], Rows]) -> None:
     """Edits are relative to the rows that the editor was given: so other rows, another editor."""
+    columns = list(hints)
     turn, base, edited = st.session_state.get("_task_editor", (0, [], None))
-    if rows != edited or f"task_editor_{turn}" not in st.session_state:
+    if (rows, columns) != edited or f"task_editor_{turn}" not in st.session_state:
         turn, base = turn + 1, rows
-        st.session_state["_task_editor"] = turn, base, rows
+        st.session_state["_task_editor"] = turn, base, (rows, columns)
+
+    def changed() -> None:
+        edits = st.session_state[f"task_editor_{turn}"]
+        now = [row | edits["edited_rows"].get(number, {}) for number, row in enumerate(base)]
+        now = [row for number, row in enumerate(now) if number not in edits["deleted_rows"]]
+        filled = [{n: text for n, text in row.items() if text} for row in now + edits["added_rows"]]
+        st.session_state["_task_editor"] = turn, base, (keep(filled), columns)
+
     config = {
-        name: st.column_config.TextColumn(help=hint, width=330 if index < 2 else 90)
-        for index, (name, hint) in enumerate(TABLE_COLUMNS.items())
+        name: st.column_config.TextColumn(
+            help=hint or None, width=330 if name in ("clean", "corrupt") else 100
+        )
+        for name, hint in hints.items()
     }
     st.data_editor(
-        pd.DataFrame(base, columns=list(TABLE_COLUMNS), dtype="string").fillna(""),
+        pd.DataFrame(base, columns=columns, dtype="string").fillna(""),
         num_rows="dynamic",
         column_config=config,
         placeholder="",
         key=f"task_editor_{turn}",
-        on_change=partial(_keep_table, turn, base),
+        on_change=changed,
     )
 
 
-def _keep_table(turn: int, base: list[dict[str, str]]) -> None:
-    edits = st.session_state[f"task_editor_{turn}"]
-    changed = [row | edits["edited_rows"].get(number, {}) for number, row in enumerate(base)]
-    kept = [row for number, row in enumerate(changed) if number not in edits["deleted_rows"]]
-    rows = [
-        {name: row[name] for name in TABLE_COLUMNS if row.get(name)}
-        for row in [*kept, *edits["added_rows"]]
-    ]
-    st.session_state["_task_editor"] = turn, base, rows
-    address.put_input("task_table", json.dumps(rows).encode())
-
-
 def _edit_file(source: TaskSource) -> None:
-    unmapped = dict.fromkeys(f"column_{role}" for role in TABLE_COLUMNS)
-
-    def take(name: str, data: bytes) -> None:
-        address.put_input("task_file", _utf8(name) + b"\0" + data, **unmapped)
+    def take(name: str | None, data: bytes = b"") -> None:
+        """The columns and the encoding were the last file's."""
+        options = {n: v for n, v in source.options.items() if n not in ("columns", "encoding")}
+        address.put_input("task_file", None if name is None else _utf8(name) + b"\0" + data)
+        choices = replace(source, content=None, options=options).choices(address.study())
+        address.put_task(choices)
 
     offer_upload(
-        "CSV or JSON Lines with the column clean, and optionally corrupt, answer and wrong; "
-        "or text with a prompt a line",
+        "CSV, JSON, .xlsx or .parquet with the column clean, and optionally corrupt, answer, wrong "
+        "and positions such as @country; or text with a prompt a line",
         "task",
         take,
         None if source.content is None else source.file[0],
-        lambda: address.put_input("task_file", None, **unmapped),
+        lambda: take(None),
         max_upload_size=MAX_BYTES // 10**6,
     )
     if source.content is None:
@@ -138,26 +195,49 @@ def _edit_file(source: TaskSource) -> None:
     with st.container(horizontal=True, vertical_alignment="bottom"):
         for role in TABLE_COLUMNS:
             _pick_column(role, offered)
+        if not name.lower().endswith(BINARY_SUFFIXES) or "encoding" in source.options:
+            current = str(source.options.get("encoding", _ENCODINGS[0]))
+            st.selectbox(
+                "Encoding",
+                list(dict.fromkeys([*_ENCODINGS, current])),
+                accept_new_options=True,
+                help="Excel's plain CSV is cp1252 in Western languages.",
+                width=130,
+                **bind_option("encoding", current, _ENCODINGS[0]),
+            )
+        if any(column.startswith("@") for column in offered) or address.get("column_positions"):
+            reads = address.get("column_positions") is None
+            bound = address.bind("column_positions", reads, lambda on: None if on else UNUSED)
+            st.checkbox("Read positions", **bound)
         downloads.offer("Download the file", lambda: data, name, "application/octet-stream")
+    given = source.options.get("templates")
+    templates = list(map(str, given)) if isinstance(given, list) else []
+    with st.expander("Use its rows as values for templates", expanded=bool(templates)):
+        _type_templates("file", templates, lambda new: set_option("templates", new or None))
 
 
 def _columns(source: TaskSource) -> tuple[str, ...]:
     """No columns for a file that cannot be read. Making the task then says why."""
+    options, slots = source.options, {}
+    with suppress(InputError):
+        slots = slot_columns(read_templates(options.get("templates", []), False))
     try:
-        return parse_table(*source.file, source.options.get("columns", {})).columns
+        named, encoding = options.get("columns", {}), options.get("encoding")
+        return parse_table(*source.file, named, encoding, set(slots.values())).columns
     except InputError:
         return ()
 
 
 def _pick_column(role: str, offered: tuple[str, ...]) -> None:
-    current = address.get(f"column_{role}") or _AUTOMATIC
-    choices = [_AUTOMATIC, *([] if role == "clean" else [UNUSED]), *offered, current]
+    current = address.get(f"column_{role}") or AUTOMATIC
+    columns = [column for column in offered if not column.startswith("@")]
+    choices = [AUTOMATIC, *([] if role == "clean" else [UNUSED]), *columns, current]
     st.selectbox(
         f"Column for {role}",
         list(dict.fromkeys(choices)),
         accept_new_options=True,
-        width=170,
-        **address.bind(f"column_{role}", current, lambda to: None if to == _AUTOMATIC else to),
+        width=150,
+        **address.bind(f"column_{role}", current, lambda to: None if to == AUTOMATIC else to),
     )
 
 

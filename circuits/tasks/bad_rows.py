@@ -10,7 +10,7 @@ _PLACES = 3  # rows that are named for each cause
 
 
 class OptionError(InputError):
-    """A fault that one of `make_task`'s options gets round.
+    """A fault in a table, and the one of `make_task`'s options that gets round it, if any.
 
     A page shows `problem` beside its own widget for `option`, in place of the flag's name.
     """
@@ -53,7 +53,7 @@ def settle(source: str, problems: Sequence[Problem], usable: int, skip: bool) ->
     if others := causes[_EXPLAINED:]:
         lines.append(f"- {'; '.join(map(_count, others))}.")
     if not usable:
-        raise InputError("\n".join(lines))
+        raise OptionError("\n".join(lines))
     remedy = f"\nTo go on with the other {usable:,}, use --skip-bad-rows (skip_bad_rows=True)."
     raise OptionError("\n".join(lines), remedy, "skip_bad_rows")
 

@@ -74,7 +74,7 @@ def check_task(model: Model, task: Task, progress: Progress = silent) -> TaskChe
     able, evidence = _judge(model, task, prompts)
     findings = [f"A sample of {len(prompts)} was run."] if len(prompts) < len(task) else []
     findings.append(evidence)
-    warnings = [_unread(task.unread)] if task.unread else []
+    warnings = [unread_problem(task.unread)] if task.unread else []
     if not able:
         spaces = " Check the answers' tokens, spaces included." if task.answers else ""
         warnings.append(f"The model does this task poorly, so a circuit may mean little.{spaces}")
@@ -104,7 +104,7 @@ def check_task(model: Model, task: Task, progress: Progress = silent) -> TaskChe
 def unread_warning(columns: tuple[str, ...]) -> str:
     """With the remedy for the command line and for Python."""
     return (
-        f"{_unread(columns)} If {columns[0]} holds them, give --column answer={columns[0]} "
+        f"{unread_problem(columns)} If {columns[0]} holds them, give --column answer={columns[0]} "
         f"(columns={{'answer': {columns[0]!r}}}). If there are none, choose the metric next-token."
     )
 
@@ -215,7 +215,7 @@ def _judge(model: Model, task: Task, prompts: pd.DataFrame) -> tuple[bool, str]:
     return bool(able), f"{evidence} beats the wrong one {count}"
 
 
-def _unread(columns: tuple[str, ...]) -> str:
+def unread_problem(columns: tuple[str, ...]) -> str:
     unused = "this column is" if len(columns) == 1 else "these columns are"
     return (
         f"No answers were read, so only the prompts themselves are scored, yet {unused} filled "

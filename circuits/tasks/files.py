@@ -28,6 +28,7 @@ from circuits.tasks.records import (
 
 MAX_LINES = 2_000_000  # blank ones included: a spreadsheet may save its million empty rows
 FORMATS = "CSV, JSON, JSON Lines or plain text, which may be gzipped; .xlsx; or .parquet"
+BINARY_SUFFIXES = (".xlsx", ".xlsm", ".parquet")
 
 _JSON_SUFFIXES = (".jsonl", ".ndjson", ".json")
 _TABLE_SUFFIXES = (".csv", ".tsv")
@@ -58,7 +59,7 @@ def parse_table(
         path, data = Path(path.stem), _unzipped(source, data)
     if path.suffix in _UNREAD_SUFFIXES:
         raise InputError(f"{source} is in a format that is not read. Save it as {FORMATS}.")
-    if path.suffix in (".xlsx", ".xlsm", ".parquet"):
+    if path.suffix in BINARY_SUFFIXES:
         from circuits.tasks.binary_tables import read_parquet, read_workbook
 
         if encoding is not None:

@@ -166,3 +166,7 @@ class Task:
 
 def tokens_of(answer: int | Ids) -> Ids:
     return answer if isinstance(answer, tuple) else (answer,)
+
+
+def as_answer(ids: Ids) -> int | Ids:
+    return ids if len(ids) > 1 else ids[0]

@@ -12,8 +12,9 @@ from circuits.tasks.mentions import covered, find_mention, numbered_token
 from circuits.tasks.rows import Place, Row
 from circuits.tasks.slots import Mark
 from circuits.tasks.spacing import OPEN_SPAN, SPACES, spaced
-from circuits.tasks.task import Answers, Ids, Spans
+from circuits.tasks.task import Answers, Ids, Spans, as_answer
 from circuits.tasks.token_views import show
+from circuits.tasks.words import opens_with_space
 
 Offsets = list[tuple[int, int]]
 
@@ -138,7 +139,7 @@ class Tokeniser:
             raise BadRow("an answer of no tokens", message)
         # Ids are used as given, so they cannot take the space that was put before the answer.
         added = isinstance(prompt, tuple) and not answer.startswith(" ")
-        return ids[1:] if added and self._opens_with_space(ids) else ids
+        return ids[1:] if added and opens_with_space(self.vocabulary, ids) else ids
 
     def _as_meant(self, ending: str, before: str, answer: str) -> str:
         if answer.startswith(self._markers):
@@ -176,14 +177,8 @@ class Tokeniser:
         """The space token that goes at the end of the prompt, if every answer comes after one."""
         answers = [ids for group in groups for ids in group]
         typed = all(isinstance(each, str) for each in (*(row.answer or ()), *(row.wrong or ())))
-        return (
-            answers[0][:1]
-            if answers and typed and all(map(self._opens_with_space, answers))
-            else ()
-        )
-
-    def _opens_with_space(self, ids: Ids) -> bool:
-        return len(ids) > 1 and self.vocabulary.piece(ids[0]) == " "
+        shared = typed and all(opens_with_space(self.vocabulary, ids) for ids in answers)
+        return answers[0][:1] if answers and shared else ()
 
     def _known(self, ids: Ids) -> Ids:
         if unknown := [token for token in ids if not 0 <= token < self.vocabulary.size]:
@@ -228,7 +223,7 @@ def settle_answers(
             f"a right and a wrong answer both begin with "
             f"{show(model.vocabulary, min(merged or right))}. Use whole answers, or change one.",
         )
-    answer, other = (tuple(ids if ids[1:] else ids[0] for ids in g) for g in (right, wrong))
+    answer, other = (tuple(map(as_answer, group)) for group in (right, wrong))
     return answer or None, other or None
 
 

@@ -10,7 +10,7 @@ from circuits.models.model import Model
 from circuits.models.vocabulary import Vocabulary
 from circuits.tasks.mentions import covered
 from circuits.tasks.slots import fill
-from circuits.tasks.task import Answers, Task
+from circuits.tasks.task import Ids, Task, as_answer
 
 _LEAD = "The year"  # words are encoded after this, since some tokenizers mark a text's start
 
@@ -22,6 +22,11 @@ def tokens_within_text(vocabulary: Vocabulary, text: str) -> list[int]:
     except InputError:
         return []
     return whole[len(lead) :] if whole[: len(lead)] == lead else []
+
+
+def opens_with_space(vocabulary: Vocabulary, ids: Ids) -> bool:
+    """Some tokenizers make the space before a word a token of its own."""
+    return len(ids) > 1 and vocabulary.piece(ids[0]) == " "
 
 
 def single_tokens(vocabulary: Vocabulary, texts: Iterable[str]) -> dict[str, int]:
@@ -86,10 +91,13 @@ def task_of_cases(
     for case in cases:
         text, marks = fill(case.template, case.words)
         clean, offsets = vocabulary.locate(text, bos)
-        corrupt = tuple(vocabulary.encode(fill(case.template, case.words | case.changed)[0], bos))
+        corrupt = vocabulary.encode(fill(case.template, case.words | case.changed)[0], bos)
         marks = [mark for slot in named for mark in marks if mark.name == slot]
-        answers = (_answer(vocabulary, word) for word in (case.answer, case.wrong))
-        rows.append((tuple(clean), corrupt, *answers, covered(offsets, len(clean), marks)))
+        spans = covered(offsets, len(clean), marks)
+        words = [_answer(vocabulary, word) for word in (case.answer, case.wrong)]
+        space = words[0][:1] if all(opens_with_space(vocabulary, ids) for ids in words) else ()
+        answers = ((as_answer(ids[len(space) :]),) for ids in words)
+        rows.append(((*clean, *space), (*corrupt, *space), *answers, spans))
     cleans, corrupts, right, wrong, positions = zip(*rows, strict=True)
     return Task(
         name,
@@ -104,8 +112,8 @@ def task_of_cases(
     )
 
 
-def _answer(vocabulary: Vocabulary, word: str) -> Answers:
+def _answer(vocabulary: Vocabulary, word: str) -> Ids:
     ids = tokens_within_text(vocabulary, f" {word}")
     if not ids:
         raise InputError(f"{word!r} is not in this model's vocabulary. Use another task.")
-    return (ids[0] if len(ids) == 1 else tuple(ids),)
+    return tuple(ids)

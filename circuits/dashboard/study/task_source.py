@@ -1,4 +1,4 @@
-"""A task as the user gave it: a built-in name, typed text, a table or a file, with its options.
+"""A task as the user gave it: a built-in name, text, a table, templates or a file; and options.
 
 It holds no tokens, so it outlives a change of model.
 """
@@ -6,27 +6,37 @@ It holds no tokens, so it outlives a change of model.
 import base64
 import hashlib
 import json
-import tempfile
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import circuits
 from circuits.core.errors import InputError
+from circuits.core.progress import Progress, silent
 from circuits.dashboard.study.study import Choices, Study
+from circuits.tasks.columns import canonical
+from circuits.tasks.files import TaskFile
+from circuits.tasks.records import MAX_ROWS
 from circuits.tasks.registry import DEFAULT_TASK, METRICS, TASKS
 
 if TYPE_CHECKING:
     from circuits.models.model import Model
     from circuits.tasks.task import Task
 
-OWN_KINDS = {"typed": "My own text", "table": "My own table", "file": "My own file"}
+OWN_KINDS = {
+    "typed": "My own text",
+    "table": "My own table",
+    "template": "My templates",
+    "file": "My own file",
+}
 UNUSED = "(none)"  # as a role's column
 MAX_SEED = 2**31
 
 _SWITCHES = ("chat", "verbatim")
 _NAMED_OPTIONS = ("n_prompts", "seed", "bos", "metric", "columns", *_SWITCHES)
+_DAMAGED = "This link's task is damaged. Choose the task again."
+_SLOT = re.compile(r"\{\{|\{([^{}]*\w[^{}]*)\}")
 _CAPITALS = [
     *(("Paris", "France"), ("Rome", "Italy"), ("Madrid", "Spain"), ("Berlin", "Germany")),
     *(("Tokyo", "Japan"), ("Moscow", "Russia")),
@@ -40,7 +50,7 @@ def is_task_choice(name: str) -> bool:
 
 @dataclass(frozen=True)
 class TaskSource:
-    """`content` is the text, the rows as JSON, or the file's name, a NUL and its bytes.
+    """`content` is the text, the rows or templates as JSON, or a file's name, a NUL and bytes.
 
     It is None for a built-in task, and where the user has given nothing yet. `options` are any of
     `make_task`'s, as JSON values.
@@ -55,12 +65,10 @@ class TaskSource:
         """What an address stands for. A value that makes no sense is left at its default."""
         kind = kind_of(choices)
         options: dict[str, Any] = {"bos": False} if choices.get("bos") == "False" else {}
-        if kind in TASKS:
-            count = _whole(choices.get(f"prompts_{kind}"), 1, TASKS[kind].most)
-            options |= {"n_prompts": count} if count else {}
-            seed = _whole(choices.get("task_seed"), 0, MAX_SEED)
-            options |= {"seed": seed} if seed else {}
-        else:
+        most = TASKS[kind].most if kind in TASKS else MAX_ROWS
+        if count := _whole(choices.get(f"prompts_{kind}"), 1, most):
+            options["n_prompts"] = count
+        if kind not in TASKS:
             options |= {"metric": choices["metric"]} if choices.get("metric") in METRICS else {}
             options |= {name: True for name in _SWITCHES if choices.get(name) == "True"}
         columns = {
@@ -70,8 +78,10 @@ class TaskSource:
         }
         options |= {"columns": columns} if columns else {}
         options |= _json(study.input(choices, "task_options") or b"{}", dict)
-        return cls(
-            kind, study.input(choices, f"task_{kind}") if kind not in TASKS else None, options
+        content = study.input(choices, f"task_{kind}") if kind not in TASKS else None
+        seed, source = _whole(choices.get("task_seed"), 0, MAX_SEED), cls(kind, content, options)
+        return (
+            replace(source, options=options | {"seed": seed}) if seed and source.draws else source
         )
 
     def choices(self, study: Study) -> Choices:
@@ -94,6 +104,11 @@ class TaskSource:
         return self.kind, content, json.dumps(self.options, sort_keys=True)
 
     @property
+    def draws(self) -> bool:
+        """Whether a seed can matter. A file may hold templates, whose pairs are drawn."""
+        return self.kind not in ("typed", "table")
+
+    @property
     def file(self) -> tuple[str, bytes]:
         """An uploaded file's name, without any folder, and its bytes."""
         name, _, data = (self.content or b"").partition(b"\0")
@@ -101,8 +116,23 @@ class TaskSource:
         return (plain if plain.strip(".") else "prompts"), data
 
     @property
-    def prompts(self) -> list[Any]:
-        """Typed lines, or a table's rows."""
+    def document(self) -> dict[str, Any]:
+        """Templates and values as they are being edited, with any columns that fill no slot."""
+        found = _json(self.content or b"{}", dict)
+        parts = {name: found.get(name, []) for name in ("templates", "values")}
+        for part, kind in zip(parts.values(), (str, dict), strict=True):
+            if not isinstance(part, list) or not all(isinstance(item, kind) for item in part):
+                raise InputError(_DAMAGED)
+        return parts
+
+    @property
+    def prompts(self) -> Any:
+        """Typed lines, a table's rows, or templates with their values."""
+        if self.kind == "template":
+            templates, rows = self.document.values()
+            columns = value_columns(templates)
+            values = [{name: row.get(name, "") for name in columns} for row in rows]
+            return {"templates": templates, "values": values}
         if self.kind == "typed":
             return (self.content or b"").decode(errors="replace").split("\n")
         return _json(self.content or b"[]", list)
@@ -115,7 +145,8 @@ class TaskSource:
             return "no file yet" if self.kind == "file" else "the example prompts"
         if self.kind == "file":
             return self.file[0]
-        texts = (row.get("clean", "") if isinstance(row, dict) else row for row in self.prompts)
+        rows = self.document["templates"] if self.kind == "template" else self.prompts
+        texts = (row.get("clean", "") if isinstance(row, dict) else row for row in rows)
         first = " ".join(next((str(text) for text in texts if text), "").split())
         return f"“{first[:28]}{'…' * (len(first) > 28)}”"
 
@@ -123,23 +154,23 @@ class TaskSource:
         """Prompts that this model can read, where the user has typed none."""
         from circuits.tasks.prose import task_texts
 
-        if self.content is not None or self.kind not in ("typed", "table"):
+        if self.content is not None or self.kind not in ("typed", "table", "template"):
             return self
+        if self.kind == "template":
+            return replace(self, content=json.dumps(_example_templates(model)).encode())
         texts = [] if model.vocabulary.tokenizer is None else task_texts(model)[:2]
         if self.kind == "typed":
             return replace(self, content="\n".join(texts).encode())
         rows = [{"clean": text} for text in texts] if model.own_text else _example_rows()
         return replace(self, content=json.dumps(rows).encode())
 
-    def make(self, model: "Model") -> "Task":
+    def make(self, model: "Model", progress: Progress = silent) -> "Task":
         if self.kind != "file":
             given = self.kind if self.kind in TASKS else self.or_example(model).prompts
-            return circuits.make_task(model, given, **self.options)
+            return circuits.make_task(model, given, **self.options, progress=progress)
         if self.content is None:
             raise InputError("The task is your own file, and there is none yet. Upload one.")
-        with tempfile.TemporaryDirectory() as folder:
-            (path := Path(folder) / self.file[0]).write_bytes(self.file[1])
-            return circuits.make_task(model, path, **self.options)
+        return circuits.make_task(model, TaskFile(*self.file), **self.options, progress=progress)
 
     def code(self, model: "Model") -> str:
         """The line of Python that makes it."""
@@ -151,6 +182,8 @@ class TaskSource:
 
     def record(self) -> dict[str, Any]:
         """The user's own task, as a graph file carries it."""
+        if self.kind in TASKS:
+            return {"built_in": self.kind, "options": dict(self.options)}
         if self.kind != "file":
             return {"prompts": self.prompts, "options": dict(self.options)}
         name, data = self.file
@@ -166,11 +199,24 @@ class TaskSource:
             if "file" in record:
                 data = base64.b64decode(record["base64"], validate=True)
                 return cls("file", record["file"].encode() + b"\0" + data, options)
+            if record.get("built_in") in TASKS:
+                return cls(record["built_in"], None, options)
+            if isinstance(record["prompts"], dict):
+                return cls("template", json.dumps(record["prompts"]).encode(), options)
             if all(isinstance(line, str) for line in record["prompts"]):
                 return cls("typed", "\n".join(record["prompts"]).encode(), options)
             return cls("table", json.dumps(list(map(dict, record["prompts"]))).encode(), options)
         except (KeyError, TypeError, ValueError, AttributeError):
             return None
+
+
+def value_columns(templates: list[str]) -> list[str]:
+    """The columns of a table of values, even while a template is half typed."""
+    slots = [slot.strip() for text in templates for slot in _SLOT.findall(text) if slot]
+    columns: dict[str, str] = {}
+    for name in (*slots, "answer", "wrong"):
+        columns.setdefault(canonical(name), name)
+    return list(columns.values())
 
 
 def kind_of(choices: Mapping[str, str]) -> str:
@@ -181,8 +227,9 @@ def register(study: Study, source: TaskSource, digest: str, name: str | None = N
     """Keeps the prompts behind a task's digest. Returns the name for its verdicts.
 
     Typed prompts get a number, so that a file shared without them gives away none of their words.
+    So does a built-in task that was narrowed, since its record alone could not make it again.
     """
-    if source.kind in TASKS:
+    if source.kind in TASKS and source.options.keys() <= {"n_prompts", "seed", "bos"}:
         return source.kind
     choices = source.choices(study)
     with study.editing() as index:
@@ -198,7 +245,7 @@ def choices_behind(study: Study, record: Mapping[str, Any]) -> Choices | None:
     """The task that a verification ran on. None if its prompts are not in the study."""
     if known := study.index["tasks"].get(record.get("task_digest")):
         return known["choices"]
-    if (name := record.get("task")) not in TASKS:
+    if (name := record.get("task")) not in TASKS or "incorrect_rows" in record:
         return None
     defaults = {"n_prompts": TASKS[name].n_prompts, "seed": 0, "bos": True}
     used = {"n_prompts": record.get("n_prompts"), "seed": record.get("seed")}
@@ -208,7 +255,12 @@ def choices_behind(study: Study, record: Mapping[str, Any]) -> Choices | None:
 
 
 def _unused_name(source: TaskSource, wanted: str | None, known: Mapping[str, Any]) -> str:
-    stem = {"typed": "own text", "table": "own table"}.get(source.kind) or source.file[0]
+    stems = {"typed": "own text", "table": "own table", "template": "own templates"}
+    stem = (
+        source.file[0]
+        if source.kind == "file"
+        else stems.get(source.kind, f"{source.kind}, narrowed")
+    )
     first = [wanted] if wanted else [stem] if source.kind == "file" else []
     numbered = (f"{stem} {n}" for n in range(1 + (source.kind == "file"), len(known) + 3))
     taken = {task["name"] for task in known.values()}
@@ -221,6 +273,16 @@ def _example_rows() -> list[dict[str, str]]:
         {"clean": prompt(city), "corrupt": prompt(other), "answer": country, "wrong": rival}
         for (city, country), (other, rival) in zip(_CAPITALS, _CAPITALS[::-1], strict=True)
     ]
+
+
+def _example_templates(model: "Model") -> dict[str, Any]:
+    if not model.own_text:
+        templates = ["The city of {city} is the capital of", "We flew to {city}, the capital of"]
+        values = [{"city": city, "answer": country} for city, country in _CAPITALS]
+        return {"templates": templates, "values": values}
+    first, second, *words = dict.fromkeys(" ".join(model.own_text).split())
+    values = [{"word": word, "answer": word} for word in words[:6]]
+    return {"templates": [f"{first} {{word}} {second} {first}"], "values": values}
 
 
 def _whole(text: str | None, least: int, most: int) -> int | None:
@@ -236,4 +298,4 @@ def _json(data: bytes, expected: type) -> Any:
             return value
     except (ValueError, RecursionError):
         pass
-    raise InputError("This link's task is damaged. Choose the task again.")
+    raise InputError(_DAMAGED)

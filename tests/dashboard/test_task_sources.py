@@ -1,0 +1,92 @@
+"""The Task page's options, and the tasks that a study keeps."""
+
+import io
+import json
+
+import pandas as pd
+import pytest
+
+import circuits
+from circuits.dashboard.study import catalogue, task_source
+from circuits.dashboard.study.task_source import TaskSource
+from tests.support.dashboard import Page
+from tests.support.small_models import byte_tokenizer, save_small_model
+
+pytestmark = pytest.mark.filterwarnings("ignore:No answers were read")
+
+
+def opened(model, source, name="task"):
+    study = catalogue.create("test")
+    study.remember({"ablation": "automatic"})
+    return Page(name, model=model, study=study.id, **source.choices(study))
+
+
+def prompts(page):
+    return page.app.get_by_key("task_prompts").dataframe[0].value
+
+
+def test_unread_answers_never_get_a_green_check_and_any_page_offers_the_mapping(toy):
+    lines = [f"{text},{text.split()[0]}" for text in toy.own_text[:4]]
+    source = TaskSource("file", b"mine.csv\0" + "\n".join(["Prompt,Expected", *lines]).encode())
+    page = opened("toy", source)
+    assert "not used: expected" in page.said("warning") and not page.app.success
+    assert "The model can do this task" in page.set("unread_answers", "(none)").said("success")
+    page = opened("toy", source, "patching")
+    assert "judged by log-probability" in page.set("unread_answers", "expected").said("caption")
+
+
+def test_a_workbook_of_values_fills_templates_and_its_answers_can_be_cut(small_folder):
+    values = pd.DataFrame({"Land": ["Peru", "Mali"], "answer": ["Lima", "Bamako"]})
+    values.to_excel(saved := io.BytesIO(), index=False)
+    page = opened(small_folder("gpt2"), TaskSource("file", b"v.xlsx\0" + saved.getvalue()))
+    assert "no column named clean" in page.said("error")
+    frame = prompts(page.set("template_file_0", "In {land}:"))
+    assert frame.iloc[0, :4].tolist() == ["In Peru: ", "In Mali: ", "Lima", "Bamako"]
+    assert prompts(page.set("option_answer", "first"))["answer"].tolist() == ["L", "B"]
+    assert len(prompts(page.set("option_n_prompts", 1))) == 1
+
+
+def test_a_table_names_positions_and_shows_how_an_uneven_pair_lines_up(small_folder):
+    rows = [{"clean": "to ab (", "corrupt": "to c (", "@place": "ab"}]
+    page = opened(small_folder("gpt2"), TaskSource("table", json.dumps(rows).encode()))
+    assert "row 1: [a][b] ← [c][c]" in page.said("code")
+    assert prompts(page)["named_tokens"][0].startswith("place [a][b]")
+    assert prompts(page.set("task_positions", []))["named_tokens"][0].startswith("X1 [a][b]")
+
+
+def test_chat_options_reach_the_prompts(tmp_path):
+    save_small_model(tmp_path, "llama")
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{% endfor %}"
+    tokenizer.save_pretrained(tmp_path)
+    page = opened(tmp_path, TaskSource("typed", b"Hi")).set("option_chat", True)
+    page.set("option_system", "Be brief").set("option_reply", "Well")
+    assert prompts(page)["clean"][0] == "<system>Be brief<user>Hi<assistant>Well"
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        TaskSource("capitals", None, {"n_prompts": 8, "only_correct": True, "answer": "first"}),
+        TaskSource("template", None, {"seed": 3}),
+    ],
+    ids=lambda source: source.kind,
+)
+def test_a_verdicts_task_can_be_made_again_from_the_study_a_graph_or_the_code(small, source):
+    model, study = small("gpt2"), catalogue.create("test")
+    source = source.or_example(model)
+    task = source.make(model)
+    task_source.register(study, source, task.digest)
+    names = {"circuits": circuits, "model": model}
+    exec(source.code(model), names)
+    again = [
+        TaskSource.of(study, task_source.choices_behind(study, task.record())).make(model),
+        TaskSource.from_record(json.loads(json.dumps(source.record()))).make(model),
+        names["task"],
+    ]
+    assert [each.digest for each in again] == [task.digest] * 3
+
+
+def test_the_example_templates_are_in_the_toys_own_words(toy):
+    page = opened("toy", TaskSource("template"))
+    assert (len(prompts(page)), page.said("error")) == (6, "")
