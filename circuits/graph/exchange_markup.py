@@ -12,7 +12,8 @@ import numpy as np
 from networkx.readwrite.graphml import GraphMLWriter
 
 from circuits.core.parts import node_order
-from circuits.graph.build import Graph, Key, Record
+from circuits.graph.build import Graph, Key, Record, positions_of
+from circuits.graph.eap_scores import FILE_SCORES
 from circuits.graph.experiments import choose_experiment, verification_in
 from circuits.graph.queries import strength
 
@@ -20,8 +21,19 @@ _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]"
 _NETWORKX_OWN = ("id", "node_default", "edge_default")  # graph attributes that its writer acts on
 
 # Only these reach a DOT file: Graphviz acts on many names, and loads files for some.
-_DOT_NODE_FIELDS = ("layer", "head", "note")
-_DOT_EDGE_FIELDS = ("score", "excess", "z", "effect", "verdict", "note", "verifications")
+_DOT_NODE_FIELDS = ("layer", "head", "note", "roles")
+_DOT_EDGE_FIELDS = (
+    "score",
+    "excess",
+    "z",
+    "effect",
+    "verdict",
+    "note",
+    "verifications",
+    "at",
+    "scores",
+)
+_NOT_IN_DOT = ("order", FILE_SCORES)  # megabytes about edges outside the graph
 _DOT_STYLES = {"local": "dashed", "weak": "dotted"}
 
 
@@ -43,9 +55,10 @@ def graphml_bytes(graph: Graph) -> bytes:
 
 def dot_bytes(graph: Graph, colours: Mapping[str, str]) -> bytes:
     """Layers run left to right. `colours` is by kind, and an edge's width shows its strength."""
+    record = {name: value for name, value in graph.graph.items() if name not in _NOT_IN_DOT}
     lines = [
         "digraph circuit {",
-        f"rankdir=LR; comment={_quoted(_as_json(graph.graph))};",
+        f"rankdir=LR; comment={_quoted(_as_json(record))};",
         "node [shape=box, style=rounded, fontname=Helvetica];",
     ]
     nodes = dict(_nodes(graph))
@@ -62,6 +75,7 @@ def dot_bytes(graph: Graph, colours: Mapping[str, str]) -> bytes:
             "color": colours[kind],
             "penwidth": round(0.8 + 3.2 * abs(strength(data)) / top, 2),
             "style": _DOT_STYLES.get(data.get("verdict", "")),
+            "label": _legible(", ".join(positions_of(graph.edges[writer, reader, kind]))) or None,
         }
         rest = _attributes(look | _only(data, _DOT_EDGE_FIELDS))
         lines.append(f"{writer} -> {reader} [key={kind}, kind={kind}, {rest}];")
