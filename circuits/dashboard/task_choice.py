@@ -124,7 +124,7 @@ def show_prompts(task: Task) -> None:
         shown[name] = [cell if isinstance(cell, str) else " | ".join(cell) for cell in shown[name]]
     config = {
         "named_tokens": st.column_config.TextColumn("positions"),
-        "lines_up": st.column_config.TextColumn("lines up: clean ← corrupt"),
+        "lines_up": st.column_config.TextColumn("lines up: clean <- corrupt"),
     }
     if task.corrupt is not None:  # or long prompts push those two out of sight
         config |= {name: st.column_config.TextColumn(width=240) for name in ("clean", "corrupt")}

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 from circuits.core.errors import InputError
 from circuits.tasks.bad_rows import BadRow, Problem, settle
-from circuits.tasks.cells import TokenNumber, is_blank, is_integer, is_messages, unwritten
+from circuits.tasks.cells import TokenNumber, is_blank, is_messages, unwritten, whole_number
 from circuits.tasks.columns import Named, canonical, is_reserved, listing, recognise
 
 MAX_BYTES = 100_000_000
@@ -171,11 +171,14 @@ def _by_column(source: str, columns: Mapping) -> Iterator[dict[Any, Any]]:
 
 def _token_numbers(source: str, word_idxs: Any) -> dict[str, TokenNumber]:
     """auto-circuit's positions, but for its `end`, whose name is ours for the last token."""
-    if not isinstance(word_idxs, Mapping) or not all(map(is_integer, word_idxs.values())):
+    if not isinstance(word_idxs, Mapping) or None in map(whole_number, word_idxs.values()):
         raise InputError(f'{source}: word_idxs must give a number for each name, as in {{"S": 4}}.')
     check_extent(source, columns=len(word_idxs))
-    names = [name for name in word_idxs if not is_reserved(str(name))]
-    return {_column(f"@{name}"): TokenNumber(word_idxs[name]) for name in names}
+    return {
+        _column(f"@{name}"): TokenNumber(whole_number(number) or 0)
+        for name, number in word_idxs.items()
+        if not is_reserved(str(name))
+    }
 
 
 def _holds_templates(value: Any, named: Named) -> bool:
@@ -223,8 +226,8 @@ def _fields(item: Mapping, prefix: str, depth: int) -> Iterator[tuple[str, Any]]
 
 def _position_field(entry: tuple[Any, Any]) -> tuple[str, Any]:
     name, value = entry
-    if is_integer(value):
-        return f"@{name}", TokenNumber(value)
+    if not isinstance(value, str) and (number := whole_number(value)) is not None:
+        return f"@{name}", TokenNumber(number)
     return f"{'@' if value is None or isinstance(value, str) else 'positions.'}{name}", value
 
 

@@ -34,7 +34,7 @@ def show_line_up(vocabulary: Vocabulary, clean: Ids, corrupt: Ids) -> str:
     lined = line_up(clean, corrupt)
     runs = groupby(range(len(clean)), key=lambda at: clean[at] != corrupt[lined[at]])
     parts = [
-        f"{show(vocabulary, tuple(clean[at] for at in run))} ← "
+        f"{show(vocabulary, tuple(clean[at] for at in run))} <- "
         f"{show(vocabulary, tuple(corrupt[lined[at]] for at in run))}"
         for run in [list(run) for differs, run in runs if differs]
     ]

@@ -49,7 +49,7 @@ def test_a_workbook_of_values_fills_templates_and_its_answers_can_be_cut(small_f
 def test_a_table_names_positions_and_shows_how_an_uneven_pair_lines_up(small_folder):
     rows = [{"clean": "to ab (", "corrupt": "to c (", "@place": "ab"}]
     page = opened(small_folder("gpt2"), TaskSource("table", json.dumps(rows).encode()))
-    assert "row 1: [a][b] ← [c][c]" in page.said("code")
+    assert "row 1: [a][b] <- [c][c]" in page.said("code")
     assert prompts(page)["named_tokens"][0].startswith("place [a][b]")
     assert prompts(page.set("task_positions", []))["named_tokens"][0].startswith("X1 [a][b]")
 

@@ -105,8 +105,8 @@ def test_first_tokens_alone_are_scored_on_request(model, difference):
 def test_the_check_shows_how_uneven_pairs_line_up(model):
     text = str(checked(model, "capitals.csv")[1])
     assert "In 2 of 16 pairs the lengths differ" in text
-    assert "line 5: [·the][·United][·Kingdom] ← [·Egypt][·Egypt][·Egypt]" in text
-    assert "line 7: [·South][·Korea] ← [·China][·China]" in text
+    assert "line 5: [·the][·United][·Kingdom] <- [·Egypt][·Egypt][·Egypt]" in text
+    assert "line 7: [·South][·Korea] <- [·China][·China]" in text
 
 
 def test_unread_answers_get_a_warning_and_the_mapping_and_never_a_pass(model, tmp_path, capsys):

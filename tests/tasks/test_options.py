@@ -141,7 +141,7 @@ def test_a_task_shows_its_prompts_and_the_users_text_stays_text(model, tmp_path)
     task = pickle.loads(pickle.dumps(circuits.make_task(model, path, verbatim=True)))
     assert task.frame().iloc[0].tolist() == [
         *("<b>x&", "<b>yz&", "</td>", "<u> [x]; END [&]"),
-        *("[x] ← [z]; only in the corrupt prompt: [y]", "line 1"),
+        *("[x] <- [z]; only in the corrupt prompt: [y]", "line 1"),
     ]
     parser, tags, text = HTMLParser(), set(), []
     parser.handle_starttag, parser.handle_data = lambda tag, _: tags.add(tag), text.append
