@@ -10,7 +10,7 @@ _PLACES = 3  # rows that are named for each cause
 
 
 class OptionError(InputError):
-    """A fault that one of `make_task`'s options gets round.
+    """A fault in a table, and the one of `make_task`'s options that gets round it, if any.
 
     A page shows `problem` beside its own widget for `option`, in place of the flag's name.
     """
@@ -47,14 +47,13 @@ def settle(source: str, problems: Sequence[Problem], usable: int, skip: bool) ->
         return (f"Skipped {len(problems):,} of {total:,} rows: {counts}.",)
     lines = [f"{source}: {len(problems):,} of {total:,} row{'s' * (total > 1)} cannot be used."]
     for group in causes[:_EXPLAINED]:
-        counted = _count(group) + "," if len(group) > 1 else f"1 with {group[0].cause},"
-        lines.append(
-            f"- {counted} {'first ' * (len(group) > 1)}at {group[0].where}: {group[0].message}"
-        )
+        first = group[0]
+        counted = f"{_count(group)}, first" if len(group) > 1 else f"1 with {first.cause},"
+        lines.append(f"- {counted} at {first.where}: {first.message}")
     if others := causes[_EXPLAINED:]:
         lines.append(f"- {'; '.join(map(_count, others))}.")
     if not usable:
-        raise InputError("\n".join(lines))
+        raise OptionError("\n".join(lines))
     remedy = f"\nTo go on with the other {usable:,}, use --skip-bad-rows (skip_bad_rows=True)."
     raise OptionError("\n".join(lines), remedy, "skip_bad_rows")
 

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from circuits.core.errors import InputError
 from circuits.core.progress import Progress, silent, track
+from circuits.core.results import Result
 from circuits.engine.loop import forward
 from circuits.models.model import Model
 from circuits.tasks.batching import Batch, make_batches
@@ -33,7 +34,7 @@ _HIDDEN = ["relative", "right", "log_probability"]  # what `able` rests on, besi
 
 
 @dataclass(frozen=True, repr=False)
-class TaskCheck:
+class TaskCheck(Result):
     """`able` is a rule of thumb; `findings` gives the figures that it rests on.
 
     It is false where `unread` names columns that may hold answers, since those were not tried.
@@ -73,7 +74,7 @@ def check_task(model: Model, task: Task, progress: Progress = silent) -> TaskChe
     able, evidence = _judge(model, task, prompts)
     findings = [f"A sample of {len(prompts)} was run."] if len(prompts) < len(task) else []
     findings.append(evidence)
-    warnings = [_unread(task.unread)] if task.unread else []
+    warnings = [unread_problem(task.unread)] if task.unread else []
     if not able:
         spaces = " Check the answers' tokens, spaces included." if task.answers else ""
         warnings.append(f"The model does this task poorly, so a circuit may mean little.{spaces}")
@@ -103,7 +104,7 @@ def check_task(model: Model, task: Task, progress: Progress = silent) -> TaskChe
 def unread_warning(columns: tuple[str, ...]) -> str:
     """With the remedy for the command line and for Python."""
     return (
-        f"{_unread(columns)} If {columns[0]} holds them, give --column answer={columns[0]} "
+        f"{unread_problem(columns)} If {columns[0]} holds them, give --column answer={columns[0]} "
         f"(columns={{'answer': {columns[0]!r}}}). If there are none, choose the metric next-token."
     )
 
@@ -177,7 +178,8 @@ def _answered(
 ) -> dict[str, list[Any]]:
     task, unembedding, final = batch.task, model.network.unembedding, resid[batch.read]
     right, wrong = Readout(batch, unembedding, final).answer_log_probabilities(final)
-    best, tops = [], []
+    best: list[float] = []
+    tops: list[int] = []
     for rows in final.split(_LOGIT_ROWS):
         values, tokens = unembedding(rows).log_softmax(-1).max(-1)
         best, tops = best + values.tolist(), tops + tokens.tolist()
@@ -213,7 +215,7 @@ def _judge(model: Model, task: Task, prompts: pd.DataFrame) -> tuple[bool, str]:
     return bool(able), f"{evidence} beats the wrong one {count}"
 
 
-def _unread(columns: tuple[str, ...]) -> str:
+def unread_problem(columns: tuple[str, ...]) -> str:
     unused = "this column is" if len(columns) == 1 else "these columns are"
     return (
         f"No answers were read, so only the prompts themselves are scored, yet {unused} filled "

@@ -8,12 +8,15 @@ from circuits.models.model import Model
 from circuits.tasks.bad_rows import BadRow
 from circuits.tasks.cells import BREAK, Messages, Prompt, TokenNumber
 from circuits.tasks.chat import Chat
-from circuits.tasks.mentions import covered, find_mention, numbered_token, token_offsets
+from circuits.tasks.mentions import covered, find_mention, numbered_token
 from circuits.tasks.rows import Place, Row
 from circuits.tasks.slots import Mark
 from circuits.tasks.spacing import OPEN_SPAN, SPACES, spaced
-from circuits.tasks.task import Answers, Ids, Spans
+from circuits.tasks.task import Answers, Ids, Spans, as_answer
 from circuits.tasks.token_views import show
+from circuits.tasks.words import opens_with_space
+
+Offsets = list[tuple[int, int]]
 
 _CONTEXT_CHARACTERS = 200
 _CACHED = 65_536
@@ -36,18 +39,19 @@ class Tokeniser:
         self.model, self.vocabulary = model, model.vocabulary
         self.bos, self.chat, self.verbatim, self.first = bos, chat, verbatim, first
         self._following = lru_cache(_CACHED)(self._follow)
+        self._leading = lru_cache(_CACHED)(self._locate)
         self._preamble = lru_cache(_CACHED)(self._shared_opening)
 
     def tokenise(self, row: Row) -> Tokenised:
         text = self._as_read(row.clean)
-        clean = self._ids(text)
+        clean, offsets = self._located(text)
         corrupt = None if row.corrupt is None else self._ids(self._as_read(row.corrupt))
-        positions = self._positions(row, text, clean)
+        positions = self._positions(row, text, clean, offsets)
         groups = [self._answers(text, answers or ()) for answers in (row.answer, row.wrong)]
         if isinstance(text, str) and (space := self._shared_space(groups, row)):
             clean, corrupt = clean + space, corrupt and corrupt + space
             groups = [[ids[1:] for ids in group] for group in groups]
-        answer, wrong = settle_answers(self.model, *groups, first=self.first)
+        answer, wrong = settle_answers(self.model, groups[0], groups[1], self.first)
         more = 0 if self.first else max((len(ids) - 1 for g in groups for ids in g), default=0)
         self._check_length("prompt", clean, more)
         if corrupt is not None:
@@ -75,21 +79,26 @@ class Tokeniser:
         return self.chat.render(_as_messages(prompt))
 
     def _ids(self, prompt: str | Ids) -> Ids:
+        return self._located(prompt)[0]
+
+    def _located(self, prompt: str | Ids) -> tuple[Ids, Offsets]:
         if isinstance(prompt, tuple):
-            return self._known(prompt)
-        return self._encode(self._trimmed(prompt), self.bos)
+            return self._known(prompt), []
+        return self._locate(self._trimmed(prompt), self.bos)
 
     def _trimmed(self, text: str) -> str:
         return text if self.verbatim else text.rstrip(SPACES)
 
-    def _encode(self, text: str, bos: bool = False) -> Ids:
+    def _locate(self, text: str, bos: bool = False) -> tuple[Ids, Offsets]:
         try:
-            return tuple(self.vocabulary.encode(text, bos))
+            ids, offsets = self.vocabulary.locate(text, bos)
         except InputError as error:
             raise BadRow("text that the model cannot read", str(error)) from None
+        return tuple(ids), offsets
 
-    def _positions(self, row: Row, text: str | Ids, ids: Ids) -> Spans:
-        spans, marks = {}, []
+    def _positions(self, row: Row, text: str | Ids, ids: Ids, offsets: Offsets) -> Spans:
+        spans: dict[str, Ids] = {}
+        marks = []
         for name, place in row.positions:
             if isinstance(place, TokenNumber) and self.chat is None:
                 first = int(ids[:1] == (self.vocabulary.bos,))
@@ -98,7 +107,7 @@ class Tokeniser:
                 marks.append(self._mark(name, place, _as_messages(row.clean).text))
         if marks and isinstance(text, str):
             marks = self.chat.moved(_as_messages(row.clean), marks, text) if self.chat else marks
-            spans |= dict(covered(self.vocabulary, self._trimmed(text), len(ids), marks))
+            spans |= dict(covered(offsets, len(ids), marks))
         return tuple((name, spans[name]) for name, _ in row.positions)
 
     def _mark(self, name: str, place: Place, text: str) -> Mark:
@@ -106,7 +115,7 @@ class Tokeniser:
             return find_mention(name, place, text)
         if isinstance(place, range):
             return Mark(name, place.start, place.stop)
-        offsets = token_offsets(self.vocabulary, text)  # a number counts the prompt's own tokens
+        offsets = self._locate(text)[1]  # a number counts the prompt's own tokens
         start, stop = offsets[numbered_token(name, int(place), len(offsets), 0)]
         return Mark(name, stop - len(text[start:stop].lstrip()), stop)
 
@@ -130,7 +139,7 @@ class Tokeniser:
             raise BadRow("an answer of no tokens", message)
         # Ids are used as given, so they cannot take the space that was put before the answer.
         added = isinstance(prompt, tuple) and not answer.startswith(" ")
-        return ids[1:] if added and self._opens_with_space(ids) else ids
+        return ids[1:] if added and opens_with_space(self.vocabulary, ids) else ids
 
     def _as_meant(self, ending: str, before: str, answer: str) -> str:
         if answer.startswith(self._markers):
@@ -159,23 +168,17 @@ class Tokeniser:
         Where the two merge, as " 17" and "00" do into " 1700", it is encoded after a line break.
         """
         for lead in (before, ".\n", "."):
-            head, whole = self._encode(lead), self._encode(lead + text)
+            head, whole = self._leading(lead)[0], self._locate(lead + text)[0]
             if whole[: len(head)] == head:
                 return whole[len(head) :]
-        return self._encode(text)
+        return self._locate(text)[0]
 
     def _shared_space(self, groups: list[list[Ids]], row: Row) -> Ids:
         """The space token that goes at the end of the prompt, if every answer comes after one."""
         answers = [ids for group in groups for ids in group]
         typed = all(isinstance(each, str) for each in (*(row.answer or ()), *(row.wrong or ())))
-        return (
-            answers[0][:1]
-            if answers and typed and all(map(self._opens_with_space, answers))
-            else ()
-        )
-
-    def _opens_with_space(self, ids: Ids) -> bool:
-        return len(ids) > 1 and self.vocabulary.piece(ids[0]) == " "
+        shared = typed and all(opens_with_space(self.vocabulary, ids) for ids in answers)
+        return answers[0][:1] if answers and shared else ()
 
     def _known(self, ids: Ids) -> Ids:
         if unknown := [token for token in ids if not 0 <= token < self.vocabulary.size]:
@@ -220,7 +223,7 @@ def settle_answers(
             f"a right and a wrong answer both begin with "
             f"{show(model.vocabulary, min(merged or right))}. Use whole answers, or change one.",
         )
-    answer, other = (tuple(ids if ids[1:] else ids[0] for ids in g) for g in (right, wrong))
+    answer, other = (tuple(map(as_answer, group)) for group in (right, wrong))
     return answer or None, other or None
 
 
