@@ -1,32 +1,92 @@
-"""`circuits heads` and `circuits decompose`."""
+"""The commands that explain heads on a text or a task. Those for weights are in `weights.py`."""
 
 import argparse
+import sys
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
 
-from circuits.cli.common import (
-    Commands,
-    add_command,
-    load_model,
-    preview,
-    progress_bar,
-    write_table,
-)
-from circuits.core.parts import parse_head
+import circuits
+from circuits.cli import common
+from circuits.cli.task_flags import add_task_flags, task_from_args
+from circuits.core.errors import InputError
+from circuits.core.parts import is_head, parse_head
+from circuits.explain.sites import DIRECTIONS, SITES
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 
-def register(commands: Commands) -> None:
-    add_command(commands, "heads", heads, "CSV: every head's scores and label")
-    parser = add_command(commands, "decompose", decompose, "CSV: query_part,key_part,std,lift")
-    parser.add_argument("--head", required=True, metavar="H", help="such as L5H1")
-    parser.add_argument("--text", metavar="T", help="default: random tokens, given twice")
+def register(commands: common.Commands) -> None:
+    common.add_command(commands, "heads", heads, "CSV: every head's scores and label")
+
+    add = _add(commands, "attention", attention, "CSV by run, head and key")
+    add("--head", metavar="H", help="such as L9H9 (default: every head)")
+    add("--query", type=_position, metavar="AT", help="a position's name or index (default: END)")
+
+    add = _add(commands, "decompose", decompose, "CSV by query part and key part")
+    add("--head", required=True, metavar="H", help="such as L5H1")
+    add("--query", type=_position, metavar="AT", help="a position's name or index (default: all)")
+    add("--key", type=_position, metavar="AT", help="the same (default: where the head attends)")
+    add(
+        "--first-token",
+        action=argparse.BooleanOptionalAction,
+        help="count position 0, the attention sink (default: on a text, but not on a task)",
+    )
+
+    add = _add(commands, "attribute", attribute, "CSV: each part's share")
+    add("--target", choices=("metric", "prediction"), help="default: a task's metric")
+    add("--token", metavar="TEXT", help="explain this token's logit, with any leading space")
+    add("--heads-only", action="store_true", help="leave out the MLPs, embeddings and biases")
+
+    add = _add(commands, "writes", writes, "CSV with a row for each prompt")
+    add("--head", required=True, metavar="H", help="such as L9H9")
+    add("--position", type=_position, default="END", metavar="AT", help="default: END")
+
+    add = _add(commands, "ablate-heads", ablate_heads, "CSV with a row for each head or set", True)
+    add(
+        "--heads",
+        action="append",
+        nargs="+",
+        metavar="H",
+        help="heads to ablate together; repeat for more sets (default: each head in turn)",
+    )
+    add("--position", type=_position, metavar="AT", help="on a task, ablate only here")
+
+    parser = common.add_command(commands, "patch", patch, "CSV by layer or head, and position")
+    add = parser.add_argument
+    add("--by", choices=SITES, help="what is patched (default: residual)")
+    add("--edge", metavar="E", help="one edge, a position at a time")
+    add("--into", nargs="+", metavar="INPUT", help="each head into these only: L9H9:Q, logits")
+    add("--direction", choices=DIRECTIONS, help="default: restore, but corrupt for edges and paths")
+    add("--positions", nargs="*", metavar="NAME", help="these named positions; given none, all")
+    add("--prompt", type=int, metavar="N", help="go token by token, lined up with this row, from 0")
+    add("--max-prompts", type=int, metavar="N", help="the most prompts to average")
+    common.add_ablation_flags(parser, verdicts=False)
+    add_task_flags(parser)
+
+
+def _add(
+    commands: common.Commands, name: str, run: common.Run, output: str, ablates: bool = False
+) -> Callable[..., Any]:
+    """A command that takes a text or a task. It returns the way to add a flag."""
+    parser = common.add_command(commands, name, run, output)
+    parser.add_argument("--text", metavar="T", help="one text, in place of a task")
+    if ablates:
+        common.add_ablation_flags(parser, verdicts=False)
+    add_task_flags(parser, default=None)
+    return parser.add_argument
+
+
+def _position(text: str) -> str | int:
+    return int(text) if text.isascii() and text.isdigit() else text
 
 
 def heads(args: argparse.Namespace) -> None:
     """Find previous-token, duplicate-token and induction heads from their behaviour."""
-    from circuits.explain.verbs import head_roles
-
-    with progress_bar() as progress:
-        model = load_model(args, progress)
-        roles = head_roles(model, seed=args.seed, bos=args.bos, progress=progress)
+    with common.progress_bar() as progress:
+        model = common.load_model(args, progress)
+        roles = circuits.head_roles(model, seed=args.seed, bos=args.bos, progress=progress)
     table, labels = roles.frame(), roles.labels()
     lines = [f"{len(labels)} of {len(table)} heads have a label. {roles.rule}"]
     for label, group in table[table["label"] != ""].groupby("label"):
@@ -35,27 +95,117 @@ def heads(args: argparse.Namespace) -> None:
         lines.append(
             f"{label}: {listed}" + (f" and {len(score) - 8} more" if len(score) > 8 else "")
         )
-    write_table(args, table, "\n".join(lines))
+    common.write_table(args, table, "\n".join(lines))
+
+
+def attention(args: argparse.Namespace) -> None:
+    """Measure attention from one position to each other, on clean and corrupt prompts."""
+    head = None if args.head is None else parse_head(args.head)
+    result = _explain(args, circuits.attention, query=args.query)
+    if isinstance(result, circuits.Patterns):
+        table = result.frame()
+        shown = table = table if head is None else table[table["head"] == str(result.arch.head(head))]
+        if head is None:
+            shown = table[table["key"] > 0].nlargest(20, "attention")
+    else:
+        shown = table = result.frame(head)
+        if head is None:
+            named = table.query("run == 'clean' and key not in ['first token', 'other']")
+            shown = named.sort_values("attention", ascending=False).groupby("key").head(3)
+    _write(args, result, table, common.preview(_quoted(shown), 40))
 
 
 def decompose(args: argparse.Namespace) -> None:
     """Split one head's attention scores by the parts of its query and key."""
-    from circuits.explain import verbs as explain
-
-    head = parse_head(args.head)
-    with progress_bar() as progress:
-        model = load_model(args, progress)
-        result = explain.decompose(
-            model, head, args.text, seed=args.seed, bos=args.bos, progress=progress
-        )
-    table = result.frame()[["query_part", "key_part", "std", "lift"]]
-    lifts = result.part_lifts()
-    lines = [
-        f"{head} on {len(result.text)} tokens: {len(result.parts)} parts, which add up to its "
-        f"scores with a relative remainder of {result.remainder:.1e}."
-    ]
+    options = {"query": args.query, "key": args.key, "first_token": args.first_token}
+    result = _explain(args, circuits.decompose, parse_head(args.head), **options)
+    lifts, lines = result.part_lifts(), []
+    if isinstance(result, circuits.Decomposition):
+        table = result.frame()[["query_part", "key_part", "std", "lift"]]
+        if result.first_token:
+            lines.append("Position 0 counts, and can swamp the lifts: try --no-first-token.")
+    else:
+        table = result.frame(10 if args.output is None else None)
     for side in ("query", "key"):
         top = lifts[f"{side}_lift"].nlargest(4)
         listed = ", ".join(f"{part} {lift:.2f}" for part, lift in top.items())
         lines.append(f"Greatest lift as the {side} part: {listed}")
-    write_table(args, table, "\n".join([*lines, preview(table)]))
+    _write(args, result, table, *lines, common.preview(table))
+
+
+def attribute(args: argparse.Namespace) -> None:
+    """Split a task's metric, or the model's next prediction, by head and MLP."""
+    target = args.target or ("prediction" if args.text is not None else None)
+    if args.text is None and args.task is None:
+        args.task = "induction"
+    result = _explain(args, circuits.attribute_logits, target=target, token=args.token)
+    table, lines = result.frame(args.heads_only), [common.preview(result.summary())]
+    if len(result.task) == 1:
+        lines.append(common.preview(_quoted(result.predictions()[["token", "probability"]])))
+    largest = table[table["share"].abs().rank(ascending=False, method="first") <= 16]
+    _write(args, result, table, "\n\n".join([*lines, common.preview(largest, 16)]))
+
+
+def writes(args: argparse.Namespace) -> None:
+    """List the tokens that a head's output raises and lowers, beside what it attends to."""
+    result = _explain(args, circuits.head_writes, parse_head(args.head), position=args.position)
+    tables = result.by_position(), _quoted(result.tokens(5))
+    _write(args, result, result.frame(), "\n\n".join(common.preview(x, 20) for x in tables))
+
+
+def ablate_heads(args: argparse.Namespace) -> None:
+    """Ablate heads, one at a time or in sets, on a task's metric or a text's loss."""
+    from circuits.explain.damage import LeakWarning
+
+    sets = args.heads and [[parse_head(head) for head in each] for each in args.heads]
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", LeakWarning)  # the result's notes say it
+        result = _explain(args, circuits.ablate_heads, sets, position=args.position)
+    table = result.frame()
+    largest = table.sort_values("effect" if "effect" in table else "loss_change", key=abs)[::-1]
+    lines = [common.preview(largest, 16)]
+    if isinstance(result, circuits.Damage) and len(result.runs) == 1:
+        lines += ["\nThe tokens hurt most:", common.preview(_quoted(result.most_hurt()))]
+    _write(args, result, table, *lines)
+
+
+def patch(args: argparse.Namespace) -> None:
+    """Move activations between the clean and the corrupt run, by layer, head or edge."""
+    names = "by", "edge", "into", "direction", "prompt", "max_prompts"
+    options = {name: getattr(args, name) for name in names}
+    options["positions"] = args.positions or args.positions is not None or None
+    with common.progress_bar() as progress:
+        model = common.load_model(args, progress)
+        task, options = task_from_args(args, model), options | common.ablation_options(args, model)
+        result = circuits.patch_activations(model, task, progress=progress, **options)
+    table = result.frame()
+    largest = table.sort_values("effect", key=abs, ascending=False)
+    ends = f"The metric is {result.metric_clean:.3f} clean and {result.metric_ablated:.3f} ablated."
+    _write(args, result, table, ends, common.preview(_quoted(largest), 16))
+
+
+def _explain(args: argparse.Namespace, verb: Callable[..., Any], *given: Any, **options: Any) -> Any:
+    """Runs a verb on the task, or else on the text, or else on random tokens given twice."""
+    if args.task is not None and args.text is not None:
+        raise InputError("Both --text and --task were given. Give one of them.")
+    if args.task is None:
+        refuse_task_flags(args)
+    with common.progress_bar() as progress:
+        model = common.load_model(args, progress)
+        if "ablation" in args:
+            options |= common.ablation_options(args, model)
+        task = None if args.task is None else task_from_args(args, model)
+        options |= {"text": args.text, "task": task, "seed": args.seed, "bos": args.bos}
+        return verb(model, *given, progress=progress, **options)
+
+
+def _write(args: argparse.Namespace, result: Any, table: "pd.DataFrame", *lines: str) -> None:
+    for note in getattr(result, "notes", ()):
+        print(f"Note: {note}", file=sys.stderr)
+    common.write_table(args, table, "\n".join([repr(result)[1:-1], *lines]))
+
+
+def _quoted(table: "pd.DataFrame") -> "pd.DataFrame":
+    """Tokens as Python writes them, so that spaces show and a terminal obeys none."""
+    texts = table.filter(regex="token$|^context$")
+    return table.assign(**{name: column.map(repr) for name, column in texts.items()})

@@ -1,19 +1,28 @@
-"""An edge's channels, told in tokens."""
+"""`edge_channels`: an edge's channels, told in tokens."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 import pandas as pd
 from jaxtyping import Float
 from torch import Tensor
 
+from circuits.ablation.experiment import Experiment
+from circuits.ablation.verification import verify_edge
+from circuits.core.devices import analysis_mode
 from circuits.core.errors import check_count
-from circuits.core.parts import Edge
+from circuits.core.parts import Edge, EdgeLike
+from circuits.core.progress import Progress, silent, track
 from circuits.core.results import Chart, Result
 from circuits.engine.folding import fold
 from circuits.engine.weights import map_tensors
 from circuits.explain.tokens import Table, Tables
+from circuits.models.loading import ModelLike, load
 from circuits.models.vocabulary import Vocabulary
-from circuits.scores.channels import EdgeChannels, bandwidth, edge_channels
+from circuits.scores.channels import EdgeChannels, bandwidth
+from circuits.scores.channels import edge_channels as channel_svd
+from circuits.scores.scoring import check_distance
+from circuits.tasks.making import TaskLike
 
 _LISTED = 6  # tokens at each end of a channel
 
@@ -81,12 +90,69 @@ class Channels(Result):
         return self.vocabulary.pieces(values.topk(min(_LISTED, len(values))).indices.tolist())
 
 
-def open_edge(tables: Tables, edge: Edge, distance: int) -> Channels:
+@analysis_mode()
+def edge_channels(
+    model: ModelLike,
+    edge: EdgeLike,
+    *,
+    ablate: int | Sequence[int] = (),
+    task: TaskLike = "induction",
+    ablation: str | None = None,
+    reference: TaskLike = None,
+    extended: bool = False,
+    distance: int = 0,
+    seed: int = 0,
+    bos: bool = True,
+    progress: Progress = silent,
+) -> Channels:
+    """An edge's coupling matrix, bandwidth and channels, with the tokens at their ends.
+
+    Args:
+        model: A loaded model, or anything that `load` takes.
+        edge: An edge between two heads, such as `L4H11:L5H1:K`.
+        ablate: Channels to ablate, each alone, as `verify` ablates an edge. The result's
+            `ablations` table sets them beside the whole edge.
+        task: For those: a task, or anything that `make_task` takes.
+        ablation: `resample` (the default where the task has pairs), `mean` or `zero`.
+        reference: The prompts whose mean replaces a channel, in place of the task's own.
+        extended: Counts the first MLP as part of the embedding.
+        distance: From key to query, for rotary models.
+        seed: Which prompts a built-in task draws.
+        bos: Whether prompts begin with the start token.
+        progress: Called with a label and the share that is done.
+    """
+    tables = Tables(load(model, progress=progress), extended, progress)
+    model, edge = tables.model, tables.model.arch.edge(edge)
+    check_distance(model, distance)
+    tables.check_extends(edge.writer.layer if edge.kind == "V" else edge.reader.layer)
+    channels = _open_edge(tables, edge, distance)
+    chosen = list(ablate) if isinstance(ablate, Iterable) else [ablate]
+    if not chosen:
+        return channels
+    for channel in chosen:
+        check_count("A channel", channel, 0, len(channels.svd.strengths) - 1)
+    experiment = Experiment.of(model, task, ablation, reference, seed, bos)
+    return replace(channels, ablations=_ablate_channels(experiment, channels, chosen, progress))
+
+
+def _ablate_channels(
+    experiment: Experiment, channels: Channels, chosen: list[int], progress: Progress
+) -> pd.DataFrame:
+    parts = {"whole edge": None} | {f"channel {i}": channels.svd.projector(i) for i in chosen}
+    rows = []
+    for name, through in track(parts.items(), progress, "Ablating channels"):
+        result = verify_edge(experiment, channels.edge, through=through)
+        columns = "effect", "stderr", "pattern_change", "output_change", "verdict"
+        rows.append({"ablated": name} | {column: getattr(result, column) for column in columns})
+    return pd.DataFrame(rows).astype({"stderr": float}).assign(n=len(experiment.task))
+
+
+def _open_edge(tables: Tables, edge: Edge, distance: int) -> Channels:
     model, (writer, reader, kind) = tables.model, edge
     writing = fold(model.attention(writer.layer))
     near, far = fold(model.attention(reader.layer), distance).reading(kind)
     v, o = writing.v[writer.head], writing.o[writer.head]
-    svd = edge_channels(v, o, near[reader.head], far[reader.head])
+    svd = channel_svd(v, o, near[reader.head], far[reader.head])
     responses = tables.read(writer.layer, svd.inputs.to(v))
     effects = tables.far_side(reader.layer, kind, svd.outputs.to(v))
     return Channels(

@@ -1,6 +1,7 @@
-"""What ablating heads does to the loss on each token of a text."""
+"""`ablate_heads`: what ablating heads does to the loss on each token of a text."""
 
-from collections.abc import Sequence
+import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import pandas as pd
@@ -9,15 +10,26 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits.ablation.experiment import BatchRun, Columns, Experiment
+from circuits.core.devices import analysis_mode
 from circuits.core.errors import InputError, check_count
-from circuits.core.parts import Node, parse_head
-from circuits.core.progress import Progress
+from circuits.core.parts import Node, is_head
+from circuits.core.progress import Progress, silent
 from circuits.core.results import Chart, Result
 from circuits.core.verdicts import Ablation
+from circuits.explain.head_sets import Heads, find_run, head_sets, set_name
 from circuits.explain.losses import in_context_score, token_losses
-from circuits.explain.text import Text
+from circuits.explain.task_damage import TaskDamage, pool_effects
+from circuits.explain.text import Text, TextLike, read_task, read_text
+from circuits.models.loading import ModelLike, load
+from circuits.tasks.making import TaskLike, make_task
 
 _CONTEXT_SHOWN = 8
+_ENOUGH_PROMPTS = 8  # for no one prompt to be much of their mean
+_LEAST_HURT = 1e-5  # a smaller change in a loss is float32's rounding
+
+
+class LeakWarning(UserWarning):
+    """The mean that replaces a head was taken from the very text that it is tested on."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -30,9 +42,10 @@ class Damage(Result):
     runs: tuple[str, ...]
     clean: Float[Tensor, "pos-1"]  # the loss on each token after the first
     ablated: Float[Tensor, "run pos-1"]
+    notes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
-        what = self.runs[0] if len(self.runs) == 1 else f"each of {len(self.runs)} heads"
+        what = self.runs[0] if len(self.runs) == 1 else f"each of {len(self.runs)} heads or sets"
         return f"<Loss on {len(self.text)} tokens without {what} ({self.ablation})>"
 
     @property
@@ -55,9 +68,9 @@ class Damage(Result):
         }
         return pd.DataFrame({"head": self.runs} | {k: v.numpy() for k, v in columns.items()})
 
-    def by_token(self, head: str | Node | None = None) -> pd.DataFrame:
+    def by_token(self, head: Heads | None = None) -> pd.DataFrame:
         """The loss on each token, with the tokens before it. Name the head if there are several."""
-        ablated, pieces = self.ablated[self._run(head)], self.text.pieces
+        ablated, pieces = self.ablated[find_run(self.runs, head)], self.text.pieces
         positions = range(1, len(pieces))
         columns = {
             "position": positions,
@@ -69,11 +82,13 @@ class Damage(Result):
         }
         return pd.DataFrame(columns)
 
-    def most_hurt(self, head: str | Node | None = None, count: int = 10) -> pd.DataFrame:
+    def most_hurt(self, head: Heads | None = None, count: int = 10) -> pd.DataFrame:
+        """At most `count` tokens, and only those whose loss rose."""
         check_count("count", count)
-        return self.by_token(head).nlargest(count, "loss_change").reset_index(drop=True)
+        table = self.by_token(head).nlargest(count, "loss_change")
+        return table[table["loss_change"] > _LEAST_HURT].reset_index(drop=True)
 
-    def chart(self, head: str | Node | None = None) -> Chart:
+    def chart(self, head: Heads | None = None) -> Chart:
         """One run's change painted on the text; or, if there are several, each head's change."""
         from circuits.charts.token_views import painted_text
 
@@ -84,37 +99,99 @@ class Damage(Result):
 
     def head_chart(self, column: str = "loss_change") -> Chart:
         from circuits.charts.heatmaps import head_heatmap
-        from circuits.charts.parts import scale_for
+        from circuits.charts.parts import ranked_bars, scale_for
 
         table = self.frame()
+        if not table["head"].map(is_head).all():
+            return ranked_bars(table.set_index("head")[column], 24)
         return head_heatmap(table, column, scale_for(table[column].to_numpy()))
 
-    def _run(self, head: str | Node | None) -> int:
-        if head is None and len(self.runs) == 1:
-            return 0
-        name = head if head is None or head in self.runs else str(parse_head(head))
-        if name not in self.runs:
-            raise InputError(f"Name one of the heads that were ablated, such as {self.runs[-1]}.")
-        return self.runs.index(name)
+
+@analysis_mode()
+def ablate_heads(
+    model: ModelLike,
+    heads: Heads | Iterable[Heads] | None = None,
+    text: TextLike = None,
+    *,
+    task: TaskLike = None,
+    position: str | int | None = None,
+    ablation: str | None = None,
+    reference: TaskLike = None,
+    seed: int = 0,
+    bos: bool = True,
+    progress: Progress = silent,
+) -> Damage | TaskDamage:
+    """Ablates heads for everything downstream, and reads a task's metric or each token's loss.
+
+    It warns where the mean that replaces a head comes from a text alone, or from only a few
+    prompts: such a mean holds what the head wrote at the answer, and so hides the head's effect.
+
+    Args:
+        model: A loaded model, or anything that `load` takes.
+        heads: A head, or a list of heads to ablate together, or a list of such lists for one run
+            each. By default, each head in turn.
+        text: A string, token ids to use exactly as given, or a `Task`. By default, random tokens
+            given twice.
+        task: In place of `text`: a task, or anything that `make_task` takes.
+        position: On a task: the name or index of the one position at which heads are ablated.
+        ablation: `resample` (the default where there are pairs, as for the random tokens), `mean`
+            (the default otherwise) or `zero`.
+        reference: The prompts whose mean replaces a head, such as `"text"` for built-in prose.
+        seed: Which random tokens, or which prompts of a built-in task, are drawn.
+        bos: Whether prompts begin with the start token.
+        progress: Called with a label and the share that is done.
+    """
+    model = load(model, progress=progress)
+    sets, tokens = head_sets(model, heads), None
+    if (made := read_task(model, text, task, seed, bos)) is None:
+        if position is not None:
+            raise InputError("On a text, heads are ablated at every position. Give it as the task.")
+        if text is not None and ablation == "resample":
+            raise InputError(
+                "A text has no corrupt pair to resample from. Use the ablation mean or zero."
+            )
+        tokens = read_text(model, text, bos, seed)
+        made = tokens.as_task()
+        if text is None:
+            made = make_task(model, "induction", seed=seed, bos=bos, n_prompts=1)
+    experiment = Experiment.of(model, made, ablation, reference, seed, bos or made.start_token)
+    for note in (notes := _leak_notes(experiment)):
+        warnings.warn(note, LeakWarning, stacklevel=3)
+    if tokens is None:
+        return pool_effects(experiment, sets, position, notes, progress)
+    losses = _losses(experiment, sets, progress)
+    runs = tuple(map(set_name, sets))
+    return Damage(model.name, tokens, experiment.ablation, runs, losses[0], losses[1:], notes)
 
 
-def measure_damage(
-    experiment: Experiment, text: Text, heads: Sequence[Node] | None, progress: Progress
-) -> Damage:
-    """The experiment's task is the text alone. Without `heads`, each head is ablated in turn."""
+def _leak_notes(experiment: Experiment) -> tuple[str, ...]:
+    count = len(set(experiment.task.clean))
+    if (
+        experiment.ablation != "mean"
+        or experiment.reference is not None
+        or count >= _ENOUGH_PROMPTS
+    ):
+        return ()
+    source = "this text alone" if count == 1 else f"only these {count} prompts"
+    return (
+        f"The mean that replaces a head comes from {source}, so it leaks what the head wrote about "
+        "the answer, and can hide or reverse its effect. Give reference prompts, such as the "
+        "built-in task text, or use the ablation zero.",
+    )
+
+
+def _losses(
+    experiment: Experiment, sets: list[list[Node]], progress: Progress
+) -> Float[Tensor, "1+run pos-1"]:
+    """The clean run's come first. The experiment's task is the text alone."""
     model = experiment.model
-    groups = [[head] for head in model.arch.heads] if heads is None else [list(heads)]
 
     def work(run: BatchRun, share: Progress) -> Columns:
         def losses(final: Tensor) -> Tensor:
             return token_losses(model.network.unembedding, final.flatten(0, -3), run.batch.tokens)
 
-        ablated = run.ablate_each(
-            [dict.fromkeys(group, run.where) for group in groups], share, losses
-        )
+        ablated = run.ablate_each([dict.fromkeys(each, run.where) for each in sets], share, losses)
         clean = losses(run.clean.resids[model.arch.n_layers])
         return {"losses": torch.cat([clean, ablated])[..., None]}
 
-    losses = experiment.measure(work, heads or model.arch.heads, progress)["losses"][..., 0]
-    runs = tuple("+".join(map(str, group)) for group in groups)
-    return Damage(model.name, text, experiment.ablation, runs, losses[0], losses[1:])
+    return experiment.measure(work, set().union(*sets), progress)["losses"][..., 0]

@@ -1,4 +1,4 @@
-"""A head's attention scores as a sum of terms, one for each (query part, key part) pair.
+"""`decompose`: a head's attention scores as a sum of terms, one for each (query part, key part) pair.
 
 The method is that of Elhage et al. (2021), carried through norms, biases and rotary positions.
 """
@@ -11,16 +11,19 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from circuits.core.errors import InputError, check_choice, check_count
-from circuits.core.parts import Node
-from circuits.core.progress import Progress, portion
+from circuits.core.devices import analysis_mode
+from circuits.core.errors import InputError, check_choice
+from circuits.core.parts import Node, parse_head
+from circuits.core.progress import Progress, portion, silent
 from circuits.core.results import Chart, Result
-from circuits.engine.attention import pattern as pattern_of
-from circuits.engine.attention import project_all, raw_scores, visible
-from circuits.explain.spread import Pairs, Split, lifts, spreads
-from circuits.explain.stream import in_order, part_index, split_inputs
-from circuits.explain.text import Text
+from circuits.engine.attention import softmax, visible
+from circuits.explain.spread import Pairs, Split, counted_cells, lifts, spreads
+from circuits.explain.stream import part_index, split_scores
+from circuits.explain.task_decomposition import TaskDecomposition, pool_lifts, strongest_parts
+from circuits.explain.text import Text, TextLike, read_task, read_text
+from circuits.models.loading import ModelLike, load
 from circuits.models.model import Model
+from circuits.tasks.making import TaskLike
 
 STATISTICS = ("std", "lift", "centred_std")
 MAX_NUMBERS = 160_000_000  # parts × tokens × d_head; the reduction then takes about 6 GB
@@ -42,9 +45,11 @@ class Decomposition(Result):
     pattern: Float[Tensor, "query key"]
     visible: Bool[Tensor, "query key"]
     statistics: dict[str, Pairs]
+    first_token: bool  # whether position 0 counts in the statistics and in each row's mean
 
     def __repr__(self) -> str:
         size = f"{len(self.parts)} parts on {len(self.text)} tokens"
+        size += "" if self.first_token else ", the first left out"
         return f"<Decomposition of {self.head}: {size}, remainder {self.remainder:.1e}>"
 
     def total(self) -> Float[Tensor, "query key"]:
@@ -81,6 +86,8 @@ class Decomposition(Result):
         """One term as a (query, key) map, NaN where masked. `centred` removes each row's mean."""
         q, k = self.q[part_index(self.parts, query_part)], self.k[part_index(self.parts, key_part)]
         term = (self.scale * q.double() @ k.double().T).masked_fill(~self.visible, torch.nan)
+        if centred and not self.first_token:
+            term[:, 0] = torch.nan
         return (term - term.nanmean(-1, keepdim=True) if centred else term).numpy()
 
     def cell(self, query: int, key: int) -> pd.DataFrame:
@@ -95,7 +102,9 @@ class Decomposition(Result):
                 "cannot attend to it. Choose a nearer key."
             )
         q, k = self.scale * self.q[:, query].double(), self.k[:, key].double()
-        usual = self.k[:, self.visible[query]].mean(1, dtype=torch.float64)
+        counted = self.visible[query].clone()
+        counted[0] &= self.first_token or query == 0
+        usual = self.k[:, counted].mean(1, dtype=torch.float64)
         table = self._by_pair({"score": q @ k.T, "lead": q @ (k - usual).T})
         return table.sort_values("lead", ascending=False, kind="stable", ignore_index=True)
 
@@ -105,11 +114,7 @@ class Decomposition(Result):
         values = self.statistics[statistic].numpy()
         whole = pd.DataFrame(values, self.parts, self.parts)
         whole = whole.rename_axis(index="query_part", columns="key_part")
-        if top is None:
-            return whole
-        check_count("top", top)
-        rows, columns = (np.sort(np.argsort(-np.abs(values).max(axis))[:top]) for axis in (1, 0))
-        return whole.iloc[rows, columns]
+        return strongest_parts(whole, top)
 
     def chart(self, statistic: str = "lift", top: int | None = 30) -> Chart:
         from circuits.charts.parts import matrix_heatmap
@@ -123,42 +128,90 @@ class Decomposition(Result):
         return pd.DataFrame(flat, pairs).reset_index()
 
 
-def decompose_head(model: Model, head: Node, text: Text, progress: Progress) -> Decomposition:
-    _check_size(model, head, text)
-    attention, tokens = model.attention(head.layer), text.tensor(model.device)
-    sides, resid = split_inputs(model.network, tokens, head, "QK", portion(progress, 0, 0.6))
-    names = in_order(sides[0] | sides[1])
-    nothing = resid.new_zeros(len(text), attention.d_head)  # a bias may be on one side only
-    q, k = (torch.stack([side.pop(name, nothing) for name in names]) for side in sides)
-    whole = project_all(attention, resid, torch.arange(len(text), device=resid.device))
-    own = whole.q[0, head.head], whole.k[0, head.head]
-    scores = raw_scores(attention, *own)
-    pattern, seen = pattern_of(attention, *own), visible(attention, len(text), q.device)
+@analysis_mode()
+def decompose(
+    model: ModelLike,
+    head: str | Node,
+    text: TextLike = None,
+    *,
+    task: TaskLike = None,
+    query: str | int | None = None,
+    key: str | int | None = None,
+    first_token: bool | None = None,
+    seed: int = 0,
+    bos: bool = True,
+    progress: Progress = silent,
+) -> Decomposition | TaskDecomposition:
+    """Splits a head's attention scores into one term for each (query part, key part) pair.
+
+    On a text the terms are kept for every pair of tokens. On a task their lifts are averaged over
+    the prompts, between two named positions.
+
+    Args:
+        model: A loaded model, or anything that `load` takes.
+        head: Such as `L5H1`.
+        text: A string, token ids to use exactly as given, or a `Task`. By default, random tokens
+            given twice.
+        task: In place of `text`: a task, or anything that `make_task` takes.
+        query: The position that attends: a name, or a token's index. By default, all after the
+            first. With `query` or `key`, a text counts as a task of one prompt.
+        key: The position attended to. By default, wherever the head attends.
+        first_token: False leaves position 0, the attention sink, out of each row's mean and out
+            of the averages. By default it counts on a text, and is left out on a task.
+        seed: Which random tokens, or which prompts of a built-in task, are drawn.
+        bos: Whether prompts begin with the start token.
+        progress: Called with a label and the share that is done.
+    """
+    head = parse_head(head)
+    model = load(model, progress=progress)
+    head = model.arch.head(head)
+    if (made := read_task(model, text, task, seed, bos)) is None:
+        tokens = read_text(model, text, bos, seed)
+        if query is None and key is None:
+            return _decompose_text(model, head, tokens, first_token in (None, True), progress)
+        made = tokens.as_task()
+    _check_size(model, head, max(map(len, made.clean)))
+    return pool_lifts(model, head, made, query, key, bool(first_token), progress)
+
+
+def _decompose_text(
+    model: Model, head: Node, text: Text, first_token: bool, progress: Progress
+) -> Decomposition:
+    _check_size(model, head, len(text))
+    attention, length = model.attention(head.layer), len(text)
+    split = split_scores(model.network, text.tensor(model.device), head, portion(progress, 0, 0.6))
+    q, k, scores = split.q[:, 0], split.k[:, 0], split.scores[0]
+    seen = visible(attention, length, q.device)
+    counted = counted_cells(attention, length, first_token, q.device)
     progress("Measuring every pair of parts", 0.6)
-    std, centred_std = spreads(q, k, seen)
-    statistics = {"std": std, "lift": lifts(q, k, pattern, seen), "centred_std": centred_std}
+    kept = slice(0 if first_token else 1, None)
+    std, centred_std = (
+        attention.scale * x for x in spreads(q[:, kept], k[:, kept], seen[kept, kept])
+    )
+    lift = lifts(attention, q[:, 1:], k, scores[1:], counted[1:])
     progress("Measuring every pair of parts", 1.0)
     return Decomposition(
         model=model.name,
         head=head,
         text=text,
-        parts=tuple(names),
+        parts=split.parts,
         q=q.cpu(),
         k=k.cpu(),
         scale=attention.scale,
         cap=attention.cap,
         scores=scores.cpu(),
-        pattern=pattern.cpu(),
+        pattern=softmax(attention, scores.clone(), seen).cpu(),
         visible=seen.cpu(),
-        statistics={name: attention.scale * value.cpu() for name, value in statistics.items()},
+        statistics={"std": std.cpu(), "lift": lift.cpu(), "centred_std": centred_std.cpu()},
+        first_token=first_token,
     )
 
 
-def _check_size(model: Model, head: Node, text: Text) -> None:
+def _check_size(model: Model, head: Node, length: int) -> None:
     n_parts = 3 + head.layer * (model.arch.n_heads + 1)
     most = MAX_NUMBERS // (n_parts * model.arch.d_head)
-    if len(text) > most:
+    if length > most:
         raise InputError(
             f"{head} reads about {n_parts:,} parts, which can be kept for at most {most:,} "
-            f"tokens, and the text has {len(text):,}. Shorten it."
+            f"tokens, and the text has {length:,}. Shorten it."
         )

@@ -7,11 +7,12 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
+from circuits.core.devices import analysis_mode
 from circuits.core.errors import InputError
-from circuits.core.progress import Progress, track
-from circuits.core.results import Result
+from circuits.core.progress import Progress, silent, track
+from circuits.core.results import Chart, Result
 from circuits.engine.weights import MLP, widen
-from circuits.models.model import Model
+from circuits.models.loading import ModelLike, load
 
 
 @dataclass(frozen=True, repr=False)
@@ -28,6 +29,14 @@ class Erasers(Result):
         table = pd.concat(layers, names=["layer", "neuron"]).rename("cosine").reset_index()
         return table.sort_values("cosine", kind="stable", ignore_index=True)
 
+    def chart(self) -> Chart:
+        """The most opposed neurons."""
+        from circuits.charts.parts import ranked_bars
+
+        table = self.frame().head(20)
+        names = "MLP" + table["layer"].astype(str) + " neuron " + table["neuron"].astype(str)
+        return ranked_bars(table["cosine"].set_axis(names.rename("neuron")), len(table))
+
 
 def neuron_cosines(mlp: MLP) -> Float[Tensor, "neuron"]:
     """Between each neuron's input and output weights, with norms folded in.
@@ -39,7 +48,15 @@ def neuron_cosines(mlp: MLP) -> Float[Tensor, "neuron"]:
     return F.cosine_similarity(mlp.norm.fold(mlp.up.weight), mlp.norm.centre(written), dim=-1)
 
 
-def measure_erasers(model: Model, progress: Progress) -> Erasers:
+@analysis_mode()
+def find_erasers(model: ModelLike, *, progress: Progress = silent) -> Erasers:
+    """Every neuron's cosine between its input and output weights, the most opposed first.
+
+    Args:
+        model: A loaded model, or anything that `load` takes.
+        progress: Called with a label and the share that is done.
+    """
+    model = load(model, progress=progress)
     mlps = {layer: block.mlp for layer, block in enumerate(model.network.blocks) if block.mlp}
     if not mlps:
         raise InputError(

@@ -1,4 +1,4 @@
-"""Direct logit attribution: each part's share of the logit of the token that comes next."""
+"""`attribute_logits`: each part's direct share of the logit of the token that comes next."""
 
 from dataclasses import dataclass
 
@@ -8,12 +8,18 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.core.progress import Progress
+from circuits.core.devices import analysis_mode
+from circuits.core.parts import is_head
+from circuits.core.progress import Progress, silent
 from circuits.core.results import Chart, Result
-from circuits.engine.weights import Linear, soft_cap, widen
+from circuits.engine.weights import soft_cap
 from circuits.explain.stream import BIAS, add_part, in_order, split_stream
-from circuits.explain.text import Text
+from circuits.explain.task_attribution import TaskAttribution, pool_shares
+from circuits.explain.text import Text, TextLike, read_task, read_text
+from circuits.explain.tokens import token_readers
+from circuits.models.loading import ModelLike, load
 from circuits.models.model import Model
+from circuits.tasks.making import TaskLike
 
 
 @dataclass(frozen=True, repr=False)
@@ -63,20 +69,60 @@ class Attribution(Result):
             table["capped_logit"] = soft_cap(self.logits, self.cap).numpy()
         return table.assign(top_part=self.matrix().idxmax().to_numpy())
 
-    def chart(self) -> Chart:
+    def chart(self, heads_only: bool = False) -> Chart:
         """The parts whose centred share, averaged over the tokens, is largest."""
         from circuits.charts.parts import ranked_bars
 
-        return ranked_bars(self.matrix().mean(axis=1).rename("mean_share"), 16)
+        means = self.matrix().mean(axis=1).rename("mean_share")
+        return ranked_bars(means[means.index.map(is_head)] if heads_only else means, 16)
 
 
-def attribute(model: Model, text: Text, progress: Progress) -> Attribution:
+@analysis_mode()
+def attribute_logits(
+    model: ModelLike,
+    text: TextLike = None,
+    *,
+    task: TaskLike = None,
+    target: str | None = None,
+    token: str | int | None = None,
+    seed: int = 0,
+    bos: bool = True,
+    progress: Progress = silent,
+) -> Attribution | TaskAttribution:
+    """Each part's direct share of a task's metric, of the next prediction, or of a text's tokens.
+
+    On a text it splits the logit of each of the text's own tokens, as predicted from those before
+    it. To explain what the model says next, give `target="prediction"`.
+
+    Args:
+        model: A loaded model, or anything that `load` takes.
+        text: A string, token ids to use exactly as given, or a `Task`. By default, random tokens
+            given twice.
+        task: In place of `text`: a task, or anything that `make_task` takes.
+        target: `metric`, or `prediction` for the logit of the model's top token after each prompt.
+            On a task the default is the metric, unless it is one prompt with no answer or its
+            metric is `kl`. With `target` or `token`, a text counts as a task of one prompt.
+        token: A token's text or id. Its logit is explained in place of the top token's.
+        seed: Which random tokens, or which prompts of a built-in task, are drawn.
+        bos: Whether prompts begin with the start token.
+        progress: Called with a label and the share that is done.
+    """
+    model = load(model, progress=progress)
+    if (made := read_task(model, text, task, seed, bos)) is None:
+        tokens = read_text(model, text, bos, seed)
+        if target is None and token is None:
+            return _attribute_text(model, tokens, progress)
+        made = tokens.as_task()
+    return pool_shares(model, made, target, token, progress)
+
+
+def _attribute_text(model: Model, text: Text, progress: Progress) -> Attribution:
     tokens, unembedding = text.tensor(model.device), model.network.unembedding
     norm = unembedding.norm
-    weight, bias = _readers(unembedding.linear, tokens[0, 1:], model.vocabulary.size)
+    weight, bias = token_readers(unembedding.linear, tokens[0, 1:], model.vocabulary.size)
     rows = norm.fold(weight)
     read, resid = split_stream(
-        model.network, tokens[:, :-1], None, lambda x: (rows * x[:, None]).sum(-1), progress
+        model.network, tokens[:, :-1], None, lambda x: (rows * x[0, :, None]).sum(-1), progress
     )
     scale = norm.scale(resid[0])
     parts = {name: part / scale for name, part in read.items()}
@@ -90,16 +136,3 @@ def attribute(model: Model, text: Text, progress: Progress) -> Attribution:
     return Attribution(
         model.name, text, tuple(names), shares, centred, logits.cpu(), unembedding.cap
     )
-
-
-def _readers(
-    linear: Linear, targets: Tensor, n_tokens: int
-) -> tuple[Float[Tensor, "pos 2 d_model"], Float[Tensor, "pos 2"]]:
-    """Each target's row of the unembedding and its bias: as they are, and less the mean token's."""
-
-    def both(table: Tensor) -> Tensor:
-        own = widen(table[targets])
-        return torch.stack([own, own - table[:n_tokens].mean(0, dtype=own.dtype)], 1)
-
-    bias = linear.weight.new_zeros(len(linear.weight)) if linear.bias is None else linear.bias
-    return both(linear.weight), both(bias)

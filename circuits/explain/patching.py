@@ -5,39 +5,31 @@ runs on the corrupt prompt with one activation set to its clean value. Corruptin
 """
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import pandas as pd
 import torch
-from jaxtyping import Float
-from torch import Tensor
 
-from circuits.ablation.circuit import CircuitBatch, check_can_run_circuits
-from circuits.ablation.experiment import BatchRun, Columns, Experiment
+from circuits.ablation.experiment import Experiment
 from circuits.core.devices import analysis_mode
 from circuits.core.errors import InputError, check_choice, check_count
 from circuits.core.parts import KINDS, Edge, EdgeLike, Node
-from circuits.core.progress import Progress, shares, silent
+from circuits.core.progress import Progress, silent
 from circuits.core.results import Chart, Result
 from circuits.core.statistics import NO_DIFFERENCE
-from circuits.engine.layouts import Window
-from circuits.engine.plan import Plan
 from circuits.engine.replacement import Input, Residual, Site
+from circuits.explain.patched_runs import Positions, patch_sites
+from circuits.explain.pooling import Position, means
 from circuits.explain.sites import DIRECTIONS, HEAD_SITES, SITES
 from circuits.models.loading import ModelLike, load
 from circuits.models.model import Model
-from circuits.tasks.batching import Batch, make_batches
+from circuits.tasks.batching import Batch
 from circuits.tasks.making import TaskLike
 from circuits.tasks.positions import find_position, position_names, token_names
-from circuits.tasks.readout import Readout
-from circuits.tasks.summaries import summarise
 
 DEFAULT_TOKENS = 48  # token by token, as many prompts are used as have this many window tokens
 DEFAULT_PROMPTS = 32  # by named position
-
-Position = int | str | None
-"""A token's index, a position's name, or None for all positions at once."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -50,13 +42,15 @@ class Patching(Result):
     metric_ablated: float  # on the corrupt prompts, or with every node ablated
     direction: str
     n_prompts: int  # in the whole task
+    task: str  # its name
+    into: tuple[str, ...] = ()  # the only inputs in which each head's output was patched
 
     def __repr__(self) -> str:
-        return f"<Patching by {self.by}, {self._caption()}>"
+        return f"<{self._caption()}>"
 
     def frame(self) -> pd.DataFrame:
         """`effect` is the mean change in the metric over `n` prompts, with its 95% interval from
-        `low` to `high`. `share` is the effect over clean minus ablated."""
+        `low` to `high`. `share` is the effect over those prompts' clean minus ablated metric."""
         return self.table.copy()
 
     def chart(self) -> Chart:
@@ -66,7 +60,9 @@ class Patching(Result):
 
     def _caption(self) -> str:
         how = {"restore": "restoring the corrupt run", "corrupt": "corrupting the clean run"}
-        return f"{how[self.direction]}, over {len(self.rows):,} of {self.n_prompts:,} prompts"
+        what = self.by + (f" into {', '.join(self.into)}" if self.into else "")
+        count = f"{len(self.rows):,} of {self.n_prompts:,} prompts of {self.task}"
+        return f"Patching by {what}, {how[self.direction]}, over {count}"
 
 
 @analysis_mode()
@@ -76,6 +72,7 @@ def patch_activations(
     *,
     by: str | None = None,
     edge: EdgeLike | None = None,
+    into: str | Iterable[str] | None = None,
     direction: str | None = None,
     positions: bool | str | Sequence[str] | None = None,
     prompt: int | None = None,
@@ -97,13 +94,15 @@ def patch_activations(
         by: `residual` (the default), `attention` or `mlp`, each by layer and position. Or by head:
             its output (`head`), one of its inputs (`Q`, `K`, `V`), or its `pattern`.
         edge: In place of `by`: this edge is patched at one position at a time.
+        into: Path patching: each head's output is patched only in these inputs of later nodes,
+            such as `["L9H9:Q", "L9H6:Q"]`, `MLP10` or `logits`.
         direction: `restore` puts the clean value into the corrupt run, and `corrupt` does the
-            reverse. The default is to restore a site and to corrupt an edge.
+            reverse. The default is to restore a site, and to corrupt an edge or a path.
         positions: True for every named position, or some of their names. Heads are otherwise
             patched at all positions at once.
         prompt: The index of a prompt. Only those that line up with it are used, token by token.
         max_prompts: How many prompts to average at most: by default 32, or a few token by token.
-        ablation: For corrupting an edge: `resample`, `mean` or `zero`.
+        ablation: For corrupting an edge or a path: `resample`, `mean` or `zero`.
         reference: The prompts whose mean replaces the edge, in place of the task's own.
         seed: Which prompts a built-in task draws.
         bos: Whether prompts begin with the start token.
@@ -111,36 +110,49 @@ def patch_activations(
     """
     if edge is not None and by is not None:
         raise InputError("Give a site to patch by, or an edge, but not both.")
-    site = "residual" if by is None else by.upper() if by in ("q", "k", "v") else by
+    if into is not None and (edge is not None or by not in (None, "head")):
+        raise InputError("`into` patches each head's output. Leave the site and the edge out.")
+    site = by.upper() if by in ("q", "k", "v") else by or ("residual" if into is None else "head")
     check_choice("site", site, SITES)
-    direction = direction or ("restore" if edge is None else "corrupt")
+    by_edges = edge is not None or into is not None
+    direction = direction or ("corrupt" if by_edges else "restore")
     check_choice("direction", direction, DIRECTIONS)
     chosen = site if edge is None else Edge.parse(edge)
     if max_prompts is not None:
         check_count("The most prompts", max_prompts)
     experiment = Experiment.of(load(model, progress=progress), task, ablation, reference, seed, bos)
-    _check_patchable(experiment, chosen, direction)
+    _check_patchable(experiment, by_edges, direction)
     task = experiment.task
     if prompt is not None:
         check_count("The prompt's index", prompt, 0, len(task) - 1)
     rows, columns = _rows_and_positions(experiment, chosen, positions, prompt, max_prompts)
-    sites = _sites(experiment.model, chosen)
-    found = experiment.within_memory(
-        lambda plan: _patch(experiment, plan, rows, sites, columns, direction, progress)
-    )
-    clean, ablated = found["ends"][:, rows].double().mean(-1).tolist()
+    inputs = [] if into is None else _inputs(experiment.model, into)
+    sites = _paths(experiment.model, inputs) if inputs else _sites(experiment.model, chosen)
+    found = patch_sites(experiment, rows, list(sites.values()), columns, direction, progress, True)
+    ends, effects = found["ends"].double(), found["effects"].flatten(0, 1)
     pieces = tuple(experiment.model.vocabulary.pieces(list(task.clean[rows[0]])))
     table = _labels(sites, chosen, columns, pieces, token_names(task, rows[0]))
-    table = table.join(summarise(found["effects"][..., rows].flatten(0, 1), "effect"))
-    gap = clean - ablated
-    table["share"] = table["effect"] / (gap if abs(gap) > NO_DIFFERENCE else float("nan"))
-    return Patching(str(chosen), table, tuple(rows), pieces, clean, ablated, direction, len(task))
+    table = table.join(means(effects, "effect", cell=table.index).drop(columns="cell"))
+    gaps = (ends[0] - ends[1]).where(~effects.isnan(), torch.nan).nanmean(-1)
+    table["share"] = table["effect"] / gaps.where(gaps.abs() > NO_DIFFERENCE, torch.nan).numpy()
+    clean, ablated = ends.mean(-1).tolist()
+    names = tuple(":".join([str(node), kind][: 1 + node.is_head]) for node, kind in inputs)
+    return Patching(
+        str(chosen),
+        table,
+        tuple(rows),
+        pieces,
+        clean,
+        ablated,
+        direction,
+        len(task),
+        task.name,
+        names,
+    )
 
 
-def _check_patchable(experiment: Experiment, by: str | Edge, direction: str) -> None:
-    if isinstance(by, Edge):
-        experiment.model.wiring.check(by)
-    if experiment.ablation == "resample" or (isinstance(by, Edge) and direction == "corrupt"):
+def _check_patchable(experiment: Experiment, by_edges: bool, direction: str) -> None:
+    if experiment.ablation == "resample" or (by_edges and direction == "corrupt"):
         return
     if experiment.task.corrupt is None:
         raise InputError(
@@ -154,6 +166,7 @@ def _sites(model: Model, by: str | Edge) -> dict[int | Node, list[Site]]:
     """By layer or by head: what is patched together in one run."""
     layers, heads = range(model.arch.n_layers), model.arch.heads
     if isinstance(by, Edge):
+        model.wiring.check(by)
         return {0: [by]}
     if by == "residual":
         return {layer: [Residual(layer)] for layer in layers}
@@ -169,13 +182,43 @@ def _sites(model: Model, by: str | Edge) -> dict[int | Node, list[Site]]:
     raise InputError(f"{model.name} has no MLPs. Patch the residual, attention or each head.")
 
 
+def _inputs(model: Model, into: str | Iterable[str]) -> list[tuple[Node, str]]:
+    """Each reader, with the kind of its input."""
+    names = [into] if isinstance(into, str) else list(into)
+    try:
+        edges = [Edge.parse(f"embed:{name}") for name in names]
+    except InputError:
+        edges = []
+    if not edges:
+        raise InputError(
+            f"{into!r} does not name inputs to patch into. Write a head with Q, K or V, as in "
+            "L9H9:Q, an MLP, as in MLP10, or logits."
+        )
+    for edge in edges:
+        model.wiring.check(edge)
+    return list(dict.fromkeys((edge.reader, edge.kind) for edge in edges))
+
+
+def _paths(model: Model, inputs: list[tuple[Node, str]]) -> dict[int | Node, list[Site]]:
+    """For each head that any of the inputs reads: its edges into them."""
+    paths: dict[int | Node, list[Site]] = {}
+    for head in model.arch.heads:
+        for reader, kind in inputs:
+            same_layer = reader.is_mlp and not model.arch.parallel
+            if head.layer < reader.layer + same_layer:
+                paths.setdefault(head, []).append(Edge(head, reader, kind))
+    if not paths:
+        raise InputError(f"No head comes before {inputs[0][0]}. Patch into a later layer.")
+    return paths
+
+
 def _rows_and_positions(
     experiment: Experiment,
     by: str | Edge,
     positions: bool | str | Sequence[str] | None,
     prompt: int | None,
     most: int | None,
-) -> tuple[list[int], list[Position]]:
+) -> tuple[list[int], Positions]:
     """The prompts to average, starting with `prompt`, and the positions to patch one at a time."""
     task, at_once = experiment.task, by in HEAD_SITES and not positions
     if by == "pattern" and positions:
@@ -201,75 +244,16 @@ def _rows_and_positions(
     return rows, [None] if at_once else list(range(len(task.clean[first])))
 
 
-def _patch(
-    experiment: Experiment,
-    plan: Plan,
-    rows: list[int],
-    sites: dict[int | Node, list[Site]],
-    columns: list[Position],
-    direction: str,
-    progress: Progress,
-) -> Columns:
-    model, task, found = experiment.model, experiment.task, Columns()
-    check_can_run_circuits(experiment, plan.token_bytes * plan.length)
-    for part, share in shares(make_batches(model, task.take(rows), plan.batch_tokens), progress):
-        batch = Batch(task, [rows[row] for row in part.rows], model.device)
-        both = CircuitBatch(experiment, plan, batch)
-        ends = both.readout.metric(both.read(torch.stack([both.clean, both.empty.resid])))
-        patched = batch.swap() if direction == "restore" else batch
-        effects = [
-            _effects(run, both.readout, sites, masks, own)
-            for run, masks, own in _runs(experiment, plan, patched, columns, share)
-        ]
-        experiment.gather(found, batch, {"ends": ends, "effects": torch.cat(effects, 1)})
-    return found
-
-
-def _runs(
-    experiment: Experiment, plan: Plan, batch: Batch, columns: list[Position], progress: Progress
-) -> Iterator[tuple[BatchRun, list[Tensor], Progress]]:
-    """Each named position has a window that starts at it, since nothing earlier can change."""
-    writers, inside = experiment.model.wiring.writers, experiment.window(batch)
-    groups = [[name] for name in columns] if isinstance(columns[0], str) else [columns]
-    for group, share in shares(groups, progress):
-        masks = [batch.at(position) for position in group]
-        begun = torch.stack(masks).any(0)
-        begun[batch.read] = True
-        window = Window(inside & (begun.cumsum(1) > 0))
-        yield experiment.prepare(plan, batch, writers, window, streams=True), masks, share
-
-
-def _effects(
-    run: BatchRun,
-    readout: Readout,
-    sites: dict[int | Node, list[Site]],
-    masks: list[Tensor],
-    progress: Progress,
-) -> Float[Tensor, "site column prompt"]:
-    """It is 0 where nothing can differ, and NaN for a prompt that lacks the position."""
-    inside = [run.layout.select(mask) & run.where for mask in masks]
-    live = [index for index, mask in enumerate(inside) if mask.any()]
-    effects = run.readout.clean.new_zeros(len(sites), len(masks), len(run.batch))
-    if live:
-        runs = [dict.fromkeys(each, inside[index]) for each in sites.values() for index in live]
-        metrics = run.ablate_each(runs, progress, lambda final: readout.metric(run.read(final)))
-        effects[:, live] = (metrics - readout.metric(run.readout.clean)).unflatten(
-            0, (-1, len(live))
-        )
-    lacking = torch.stack([~mask[: len(run.batch)].any(1) for mask in masks])
-    return effects.masked_fill(lacking, torch.nan)
-
-
 def _labels(
     sites: dict[int | Node, list[Site]],
     by: str | Edge,
-    columns: list[Position],
+    columns: Positions,
     pieces: tuple[str, ...],
     names: list[str],
 ) -> pd.DataFrame:
     """`token` is the first prompt's text at each position."""
 
-    def text(at: Position) -> str:
+    def text(at: Position | None) -> str:
         if isinstance(at, int):
             return pieces[at]
         return "".join(piece for piece, name in zip(pieces, names, strict=True) if name == at)

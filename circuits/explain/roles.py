@@ -1,4 +1,4 @@
-"""What each head does on random tokens given twice, after Olsson et al. (2022)."""
+"""`head_roles`: what each head does on random tokens given twice, after Olsson et al. (2022)."""
 
 import random
 from collections import defaultdict
@@ -9,13 +9,14 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from circuits.core.devices import analysis_mode
 from circuits.core.errors import check_choice
 from circuits.core.parts import Node
-from circuits.core.progress import Progress, portion
+from circuits.core.progress import Progress, portion, silent
 from circuits.core.results import Chart, Result
 from circuits.engine.patterns import watch_heads
 from circuits.explain.losses import token_losses
-from circuits.models.model import Model
+from circuits.models.loading import ModelLike, load
 from circuits.models.vocabulary import Vocabulary
 from circuits.tasks.induction import induction
 from circuits.tasks.task import Task
@@ -79,7 +80,19 @@ class Roles(Result):
         return heatmaps.head_heatmap(self.frame(), score, style.sequential(), "attention")
 
 
-def find_roles(model: Model, seed: int, bos: bool, progress: Progress) -> Roles:
+@analysis_mode()
+def head_roles(
+    model: ModelLike, *, seed: int = 0, bos: bool = True, progress: Progress = silent
+) -> Roles:
+    """Every head's behaviour scores and label, and the loss by position, on repeated tokens.
+
+    Args:
+        model: A loaded model, or anything that `load` takes.
+        seed: Which random tokens are drawn.
+        bos: Whether prompts begin with the start token.
+        progress: Called with a label and the share that is done.
+    """
+    model = load(model, progress=progress)
     task = induction(model, seed, bos)
     period = task.period or 0
     model.certify_length(task.longest)

@@ -1,44 +1,77 @@
 """How much of a reader's scores, or of its output, comes in through one edge."""
 
+from typing import NamedTuple
+
+import numpy as np
 import torch
-from jaxtyping import Float, Int
+from jaxtyping import Float
 from torch import Tensor
 
-from circuits.core.parts import Edge
-from circuits.engine.attention import combine, visible
+from circuits.core.devices import analysis_mode
+from circuits.core.parts import Edge, EdgeLike
+from circuits.core.progress import Progress, silent, track
+from circuits.core.statistics import resampled_means
+from circuits.engine.attention import combine
 from circuits.engine.loop import layer_state
-from circuits.explain.spread import lifts
+from circuits.explain.pooling import without_answers
 from circuits.explain.stream import split_inputs
+from circuits.explain.task_decomposition import prompt_lifts
+from circuits.models.loading import ModelLike, load
 from circuits.models.model import Model
-from circuits.tasks.task import Task
-
-PROMPTS = 4
-
-
-def share_of_reader(model: Model, edge: Edge, task: Task) -> float:
-    first = task.take(range(min(PROMPTS, len(task))))
-    first.check_fits(model)
-    prompts = [torch.tensor([ids], device=model.device) for ids in first.clean]
-    part, whole = torch.stack([_part_and_whole(model, edge, tokens) for tokens in prompts]).sum(0)
-    return float(part / whole) if whole > 0 else 0.0
+from circuits.tasks.batching import Batch, make_batches
+from circuits.tasks.making import TaskLike, make_task
 
 
-def _part_and_whole(model: Model, edge: Edge, tokens: Int[Tensor, "1 pos"]) -> Float[Tensor, "2"]:
-    attention, head = model.attention(edge.reader.layer), edge.reader.head
-    (parts,), resid = split_inputs(model.network, tokens, edge.reader, edge.kind)
-    state, part = layer_state(model.network, edge.reader.layer, resid), parts[str(edge.writer)]
-    q, k, _ = (x[0, head] for x in state.heads.qkv)
-    pattern = state.pattern()[0, head]
+class Share(NamedTuple):
+    value: float
+    low: float  # of its 95% interval, and NaN for a single prompt
+    high: float
+    n: int
+
+
+@analysis_mode()
+def edge_share(
+    model: ModelLike, edge: EdgeLike, task: TaskLike = "induction", *, progress: Progress = silent
+) -> Share:
+    """The share of the reader's scores, or for a V edge of its output, that comes from the writer.
+
+    For Q or K: the lift of the terms that have the writer as their query part (Q) or key part (K),
+    over the lift of the whole score. For V: `⟨o_w, o⟩ / ‖o‖²`, where `o` is the reader's output
+    and `o_w` the part of it that the writer's part of the values gives. Both leave out the first
+    token, the attention sink. Numerator and denominator are each averaged over a prompt's tokens
+    and then over the prompts, with the pattern and the norms' scales held at their true values.
+
+    The shares of all of an input's parts add up to 1, but one share may be negative or above 1.
+    It is 0 for a reader that attends evenly (Q, K) or writes nothing (V).
+    """
+    model = load(model)
+    edge, task = model.arch.edge(edge), make_task(model, task)
+    terms = torch.zeros(2, len(task), dtype=torch.float64)  # the writer's part, and the whole
     if edge.kind == "V":
-        z, scale = (
-            torch.stack([pattern @ part, state.heads.z[0, head]]),
-            combine(attention, state.heads.z)[1],
-        )
-        z = z if scale is None else z / scale[0]
-        outputs = z[:, 1:] @ attention.output_weights()[head]
-        return (outputs * outputs[1]).sum((1, 2))
-    sides = (
-        (torch.stack([part, q]), k[None]) if edge.kind == "Q" else (q[None], torch.stack([part, k]))
-    )
-    seen = visible(attention, len(pattern), pattern.device)
-    return lifts(*sides, pattern, seen).flatten() * (len(pattern) - 1)
+        for batch in track(make_batches(model, without_answers(task)), progress, "Reading values"):
+            terms[:, batch.rows] = _output_terms(model, edge, batch).to(terms)
+    else:
+        for row, parts, lifts in prompt_lifts(
+            model, edge.reader, task, None, None, False, progress
+        ):
+            own = lifts.select("QK".index(edge.kind), parts.index(str(edge.writer)))
+            terms[:, row] = torch.stack([own.sum(), lifts.sum()]).cpu()
+    low, high = np.quantile(_ratio(*resampled_means(terms.numpy())), [0.025, 0.975]).tolist()
+    ends = (low, high) if len(task) > 1 else (np.nan, np.nan)
+    return Share(float(_ratio(*terms.mean(-1).numpy())), *ends, len(task))
+
+
+def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
+    return part / np.where(whole > 0, whole, np.inf)
+
+
+def _output_terms(model: Model, edge: Edge, batch: Batch) -> Float[Tensor, "2 prompt"]:
+    attention, head = model.attention(edge.reader.layer), edge.reader.head
+    (parts,), resid = split_inputs(model.network, batch.tokens, edge.reader, "V")
+    state = layer_state(model.network, edge.reader.layer, resid)
+    values = torch.stack([parts[str(edge.writer)], state.heads.qkv.v[:, head]])
+    z = state.pattern()[:, head, :, 1:] @ values[:, :, 1:]
+    if (scale := combine(attention, state.heads.z)[1]) is not None:
+        z = z / scale[:, 0]
+    outputs = z @ attention.output_weights()[head]
+    return ((outputs * outputs[1]).sum(-1) * batch.after_first).sum(-1) / batch.after_first.sum(-1)

@@ -9,6 +9,8 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from circuits.core.devices import wide
+from circuits.engine.attention import softmax, visible
+from circuits.engine.weights import Attention
 
 Split = Float[Tensor, "part pos d_head"]
 Pairs = Float[Tensor, "query_part key_part"]
@@ -17,11 +19,34 @@ Seen = Bool[Tensor, "query key"]
 _BLOCK = 8  # queries that share one Gram matrix of keys; √d_head balances the two costs
 
 
-def lifts(q: Split, k: Split, pattern: Float[Tensor, "query key"], seen: Seen) -> Pairs:
-    """The row-centred term averaged under the pattern, then over the queries after position 0."""
-    attended, even = wide(pattern), wide(seen)
-    weights = attended / attended.sum(-1, keepdim=True) - even / even.sum(-1, keepdim=True)
-    return wide(q).flatten(1) @ (weights @ wide(k)).flatten(1).T / (len(seen) - 1)
+def counted_cells(
+    attention: Attention, length: int, first_token: bool, device: torch.device
+) -> Seen:
+    """The cells that statistics are taken over: those visible, less any left-out first key."""
+    seen = visible(attention, length, device)
+    seen[:, 0] &= first_token
+    return seen
+
+
+def lifts(
+    attention: Attention,
+    q: Float[Tensor, "query_part query d_head"],
+    k: Float[Tensor, "key_part key d_head"],
+    scores: Float[Tensor, "query key"],
+    counted: Seen,
+    keys: Bool[Tensor, "key"] | None = None,
+) -> Pairs:
+    """Each term less its row's mean, averaged under the head's pattern and then over the queries.
+
+    The row's mean is over the `counted` cells. The pattern is the softmax over those of them that
+    are in `keys`. A query that has none is left out, and if all are, the result is NaN.
+    """
+    attended = counted if keys is None else counted & keys
+    rows = attended.any(-1)
+    pattern, even = wide(softmax(attention, scores[rows], attended[rows])), wide(counted[rows])
+    weights = pattern / pattern.sum(-1, keepdim=True) - even / even.sum(-1, keepdim=True)
+    total = wide(q[:, rows]).flatten(1) @ (weights @ wide(k)).flatten(1).T
+    return attention.scale * total / len(weights)
 
 
 def spreads(q: Split, k: Split, seen: Seen) -> tuple[Pairs, Pairs]:

@@ -6,6 +6,7 @@ every other bias. With each norm's scale held at its true value, what reads the 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -14,48 +15,71 @@ from torch import Tensor
 from circuits.core.errors import InputError
 from circuits.core.parts import EMBED, Node
 from circuits.core.progress import Progress, silent
-from circuits.engine.attention import Resid, combine, project
+from circuits.engine.attention import Resid, combine, project, project_all, raw_scores
 from circuits.engine.loop import LayerState, Network, forward
 from circuits.engine.weights import Attention, Norm, widen
 
 POS = "pos"
 BIAS = "bias"
 
-Parts = dict[str, Float[Tensor, "pos width"]]
-Read = Callable[[Float[Tensor, "pos d_model"]], Float[Tensor, "pos width"]]
+Parts = dict[str, Float[Tensor, "*token width"]]
+Read = Callable[[Float[Tensor, "*token d_model"]], Float[Tensor, "*token width"]]
+Tokens = Int[Tensor, "prompt pos"]
+Index = tuple[Tensor, Tensor] | tuple[slice, slice]
+"""Some of a batch's tokens, as their prompts and their positions."""
+
+EVERY_TOKEN: Index = slice(None), slice(None)
+
+
+@dataclass(frozen=True)
+class LayerOutputs:
+    """What one layer added to the stream at some tokens. Heads are kept at their own width."""
+
+    layer: int
+    heads: Float[Tensor, "*token head d_head"]
+    bias: Float[Tensor, "*token d_model"] | None
+    mlp: Float[Tensor, "*token d_model"] | None
+
+    @classmethod
+    def of(cls, state: LayerState, at: Index = EVERY_TOKEN) -> "LayerOutputs":
+        attention, heads, bias = state.block.attention, state.heads, None
+        if attention.o.bias is not None:
+            bias = attention.post_norm.amplify(attention.o.bias).expand_as(state.resid)
+            if attention.post_norm.kind != "none":
+                bias = bias / combine(attention, heads.z)[1][:, 0]  # type: ignore[index]
+        mlp, bias = (None if x is None else x[at] for x in (state.mlp_out, bias))
+        return cls(state.layer, heads.written.transpose(1, 2)[at], bias, mlp)
+
+    def add_to(self, parts: Parts, attention: Attention, read: Read) -> None:
+        """Each part is read as it is made, so no part is kept at the stream's full width."""
+        for head, weights in enumerate(attention.output_weights()):
+            parts[str(Node(self.layer, head))] = read(self.heads[..., head, :] @ weights)
+        if self.bias is not None:
+            add_part(parts, BIAS, read(self.bias))
+        if self.mlp is not None:
+            parts[str(Node.mlp(self.layer))] = read(self.mlp)
+
+
+def embedding_parts(network: Network, tokens: Tokens, read: Read, at: Index = EVERY_TOKEN) -> Parts:
+    embedding = network.embedding
+    parts = {str(EMBED): read(embedding.of_tokens(tokens[at]))}
+    if embedding.positions is not None:
+        positions = widen(embedding.positions[: tokens.shape[1]])
+        parts[POS] = read(positions.expand(len(tokens), -1, -1)[at])
+    return parts
 
 
 def split_stream(
-    network: Network,
-    tokens: Int[Tensor, "1 pos"],
-    stop: int | None,
-    read: Read,
-    progress: Progress = silent,
+    network: Network, tokens: Tokens, stop: int | None, read: Read, progress: Progress = silent
 ) -> tuple[Parts, Resid]:
-    """The linear map `read` of each part of layer `stop`'s input, and that input itself.
-
-    Each part is read as it is made, so no part is kept at the stream's full width.
-    """
-    embedding = network.embedding
-    parts = {str(EMBED): read(embedding.of_tokens(tokens[0]))}
-    if embedding.positions is not None:
-        parts[POS] = read(widen(embedding.positions[: tokens.shape[-1]]))
+    """The linear map `read` of each part of layer `stop`'s input, and that input itself."""
+    parts = embedding_parts(network, tokens, read)
 
     def split_layer(state: LayerState) -> None:
-        attention, heads = state.block.attention, state.heads
-        for head, weights in enumerate(attention.output_weights()):
-            parts[str(Node(state.layer, head))] = read(heads.written[0, head] @ weights)
-        if attention.o.bias is not None:
-            bias = attention.post_norm.amplify(attention.o.bias).expand_as(state.resid[0])
-            if attention.post_norm.kind != "none":
-                bias = bias / combine(attention, heads.z)[1][0, 0]  # type: ignore[index]
-            add_part(parts, BIAS, read(bias))
-        if state.mlp_out is not None:
-            parts[str(Node.mlp(state.layer))] = read(state.mlp_out[0])
+        LayerOutputs.of(state).add_to(parts, state.block.attention, read)
 
-    return parts, forward(
-        network, tokens, split_layer, stop, progress, "Splitting the stream"
-    ).resid
+    done = forward(network, tokens, split_layer, stop, progress, "Splitting the stream")
+    return parts, done.resid
 
 
 def add_part(parts: Parts, name: str, value: Tensor) -> None:
@@ -106,7 +130,7 @@ class HeadInput:
     def finish(self, read: Parts, resid: Resid) -> Parts:
         """The parts of its q, k or v, from the stream's parts as the folded `weight` reads them."""
         attention, length = self.attention, resid.shape[-2]
-        scale = attention.norm.scale(resid[0])
+        scale = attention.norm.scale(resid)
         parts = {name: part / scale for name, part in read.items()}
         if attention.norm.bias is not None:
             add_part(parts, BIAS, self.weight @ attention.norm.bias)
@@ -126,17 +150,17 @@ class HeadInput:
             return
         positions = torch.arange(resid.shape[-2], device=resid.device)
         whole = project(self.attention, self.kind, self.attention.norm(resid), positions)
-        whole = _grouped(inner, whole[0])
-        scale = inner.scale(whole).expand_as(whole).flatten(-2)[:, self.columns]
+        whole = _grouped(inner, whole)
+        scale = inner.scale(whole).expand_as(whole).flatten(-2)[..., self.columns]
         for part in parts.values():
             part /= scale
         if inner.bias is not None:
-            add_part(parts, BIAS, inner.bias.expand_as(whole).flatten(-2)[:, self.columns])
+            add_part(parts, BIAS, inner.bias.expand_as(whole).flatten(-2)[..., self.columns])
 
 
 def split_inputs(
     network: Network,
-    tokens: Int[Tensor, "1 pos"],
+    tokens: Tokens,
     head: Node,
     kinds: str,
     progress: Progress = silent,
@@ -151,6 +175,26 @@ def split_inputs(
         each.finish({name: part[index] for name, part in by_kind.items()}, resid)
         for index, each in enumerate(inputs)
     ], resid
+
+
+class SplitScores(NamedTuple):
+    parts: tuple[str, ...]
+    q: Float[Tensor, "part prompt pos d_head"]
+    k: Float[Tensor, "part prompt pos d_head"]
+    scores: Float[Tensor, "prompt query key"]  # from the head's whole q and k, unmasked
+
+
+def split_scores(
+    network: Network, tokens: Tokens, head: Node, progress: Progress = silent
+) -> SplitScores:
+    attention = network.blocks[head.layer].attention
+    sides, resid = split_inputs(network, tokens, head, "QK", progress)
+    names = in_order(sides[0] | sides[1])
+    nothing = resid.new_zeros(*tokens.shape, attention.d_head)  # a bias may be on one side only
+    q, k = (torch.stack([side.pop(name, nothing) for name in names]) for side in sides)
+    whole = project_all(attention, resid, torch.arange(tokens.shape[1], device=resid.device))
+    scores = raw_scores(attention, whole.q[:, head.head], whole.k[:, head.head])
+    return SplitScores(tuple(names), q, k, scores)
 
 
 def _grouped(inner: Norm, x: Float[Tensor, "... width"]) -> Float[Tensor, "... group normed"]:

@@ -1,8 +1,11 @@
-"""The text that a view explains: checked, tokenised, and kept token by token."""
+"""What a verb explains: one text, kept token by token, or the prompts of a task."""
 
-from collections.abc import Sequence
+import os
+import warnings
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import pandas as pd
 import torch
 from jaxtyping import Int
 from torch import Tensor
@@ -10,6 +13,9 @@ from torch import Tensor
 from circuits.core.errors import InputError, check_count
 from circuits.models.model import Model
 from circuits.tasks.induction import induction
+from circuits.tasks.making import TaskLike, make_task
+from circuits.tasks.registry import built_in_name
+from circuits.tasks.task import Task
 
 TextLike = str | Sequence[int] | None
 """A string, token ids to use exactly as given, or None for random tokens given twice."""
@@ -27,6 +33,9 @@ class Text:
     def tensor(self, device: torch.device) -> Int[Tensor, "1 pos"]:
         return torch.tensor([self.ids], device=device)
 
+    def as_task(self) -> Task:
+        return Task("text", (self.ids,), start_token=self.start_token)
+
     def check_position(self, what: str, position: int) -> None:
         check_count(what, position, 0, len(self) - 1)
 
@@ -38,6 +47,22 @@ class Text:
                 f"Token {query} cannot attend to token {key}, which comes after it. "
                 "Choose a key at or before the query."
             )
+
+
+def read_task(model: Model, text: TaskLike, task: TaskLike, seed: int, bos: bool) -> Task | None:
+    """The task that a verb was given, as `task` or in place of `text`. None if it has a text.
+
+    A string in place of `text` is always a text, even if a task has that name.
+    """
+    if text is not None and task is not None:
+        raise InputError("Both a text and a task were given. Give one of them.")
+    if isinstance(text, str) and (built_in_name(text) or os.path.isfile(text)):  # noqa: PTH113 (it never raises)
+        message = f"{text!r} is read as a text. For the task of that name, write task={text!r}."
+        warnings.warn(message, stacklevel=4)
+    rows = isinstance(text, list | tuple) and any(isinstance(x, str | Mapping) for x in text)
+    if rows or isinstance(text, Task | os.PathLike | Mapping | pd.DataFrame):
+        task = text
+    return None if task is None else make_task(model, task, seed=seed, bos=bos)
 
 
 def read_text(model: Model, text: TextLike, bos: bool = True, seed: int = 0) -> Text:
@@ -62,7 +87,9 @@ def read_text(model: Model, text: TextLike, bos: bool = True, seed: int = 0) -> 
 def _given_ids(model: Model, given: object) -> list[int]:
     ids = given.tolist() if hasattr(given, "tolist") else given
     if not isinstance(ids, list | tuple):
-        raise InputError(f"The text must be a string or a list of token ids, not {given!r}.")
+        raise InputError(
+            f"The text must be a string or a list of token ids, or else a task, not {given!r}."
+        )
     for token in ids:
         check_count("A token id", token, 0, model.arch.d_vocab - 1)
     return [int(token) for token in ids]

@@ -1,4 +1,4 @@
-"""Maps from tokens to tokens that heads' weights define (Elhage et al. 2021).
+"""`weight_circuit`: maps from tokens to tokens that heads' weights define (Elhage et al. 2021).
 
 Each is a vocabulary × vocabulary matrix, 10 GB for GPT-2, so it is kept as two thin factors. Norms'
 gains are folded in; their per-token scales and all biases are left out.
@@ -10,20 +10,25 @@ from dataclasses import dataclass
 
 import pandas as pd
 import torch
-from jaxtyping import Int
-from torch import Tensor
 
-from circuits.core.errors import check_count
+from circuits.core.devices import analysis_mode
+from circuits.core.errors import InputError, check_choice, check_count
 from circuits.core.parts import Edge, Node
-from circuits.core.progress import Progress, track
+from circuits.core.progress import Progress, portion, silent
 from circuits.core.results import Chart, Result
 from circuits.engine.folding import fold
+from circuits.explain.head_sets import Heads, head_set
+from circuits.explain.positions import PositionCircuit, position_circuit
+from circuits.explain.token_ranks import copying_score, own_ranks
 from circuits.explain.tokens import Table, Tables, find_token
+from circuits.models.loading import ModelLike, load
 from circuits.models.vocabulary import Vocabulary
+from circuits.scores.scoring import check_distance
 
-_ROWS = 2048
-_COLUMNS = 1024
-_RANKS = 5  # a token's rank is not counted further than this
+CIRCUITS = ("OV", "QK", "position")
+QUERIES = ("embedding", "unembedding")
+_CLEAR = 0.25  # of the vocabulary: enough to say what a circuit does to a token itself
+_ONE_SIDED = 0.8  # a copying score beyond this has nearly all of its eigenvalues on one side
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,7 +36,8 @@ class TokenCircuit(Result):
     """The matrix `left @ right.T`. `axes` says what a row's token and a column's token are.
 
     `top1` and `top5` are the shares of the vocabulary whose own column is the best, or among the
-    best five, in its row. `copying` is `Σλ / Σ|λ|`, for circuits that end in the logits.
+    best five, in its row. `bottom1`, `bottom5` and `bottom10` are the same from the lowest entry.
+    `copying` is `Σλ / Σ|λ|`, for circuits that end in the logits.
     """
 
     name: str
@@ -41,20 +47,47 @@ class TokenCircuit(Result):
     vocabulary: Vocabulary
     top1: float
     top5: float
+    bottom1: float
+    bottom5: float
+    bottom10: float
     copying: float | None
 
     def __repr__(self) -> str:
-        return f"<{self.name}: top 1 {self.top1:.1%}, top 5 {self.top5:.1%}>"
+        top = f"top 1 {self.top1:.1%}, top 5 {self.top5:.1%}"
+        bottom = f"bottom 1 {self.bottom1:.1%}, bottom 10 {self.bottom10:.1%}"
+        return f"<{self.name}: {self.reading}; {top}, {bottom}>"
+
+    @property
+    def reading(self) -> str:
+        """What it does to a token itself, in words.
+
+        It takes a quarter of the vocabulary in the top five or in the bottom five. Failing that, a
+        copying score beyond ±0.8 shows a tendency.
+        """
+        verbs = ("matches", "avoids") if self.copying is None else ("copies", "suppresses")
+        whom = "the same token" if self.copying is None else "the token attended to"
+        if max(self.top5, self.bottom5) >= _CLEAR and self.top5 != self.bottom5:
+            return f"{verbs[self.bottom5 > self.top5]} {whom}"
+        if self.copying is not None and abs(self.copying) >= _ONE_SIDED:
+            return f"{verbs[self.copying < 0]} {whom} weakly, by its eigenvalues alone"
+        return f"neither {verbs[0]} nor {verbs[1]} {whom}"
 
     def frame(self) -> pd.DataFrame:
-        figures = {"top1": self.top1, "top5": self.top5, "copying": self.copying}
-        return pd.DataFrame([{"circuit": self.name} | figures])
+        names = "top1", "top5", "copying", "bottom1", "bottom5", "bottom10", "reading"
+        return pd.DataFrame([{"circuit": self.name} | {x: getattr(self, x) for x in names}])
 
     def top_tokens(self, token: str | int, count: int = 10) -> pd.DataFrame:
         """The highest entries in one token's row: what it promotes, or what it matches."""
+        return self._row_end(token, count, largest=True)
+
+    def bottom_tokens(self, token: str | int, count: int = 10) -> pd.DataFrame:
+        """The lowest entries in one token's row: what it suppresses, or what it avoids."""
+        return self._row_end(token, count, largest=False)
+
+    def _row_end(self, token: str | int, count: int, largest: bool) -> pd.DataFrame:
         check_count("count", count)
         row = self.right @ self.left[find_token(self.vocabulary, token)]
-        values, ids = row.topk(min(count, len(row)))
+        values, ids = row.topk(min(count, len(row)), largest=largest)
         pieces = self.vocabulary.pieces(ids.tolist())
         return pd.DataFrame({"id": ids.numpy(), "token": pieces, "value": values.numpy()})
 
@@ -77,7 +110,56 @@ class TokenCircuit(Result):
         return matrix_heatmap(centred, "less row mean", self.vocabulary.pieces(list(sample.index)))
 
 
-def ov_circuit(tables: Tables, heads: Sequence[Node], progress: Progress) -> TokenCircuit:
+@analysis_mode()
+def weight_circuit(
+    model: ModelLike,
+    of: Heads | Edge,
+    circuit: str | None = None,
+    *,
+    query: str = "embedding",
+    extended: bool = False,
+    distance: int = 0,
+    progress: Progress = silent,
+) -> TokenCircuit | PositionCircuit:
+    """What weights alone do to tokens or positions.
+
+    Args:
+        model: A loaded model, or anything that `load` takes.
+        of: A head; a list of heads, whose OV circuits are summed; or an edge, for its full circuit.
+        circuit: For a head: `OV` (the default), `QK` or `position`.
+        query: For `QK`: `embedding`, the token at the query, or `unembedding`, the token that is
+            being predicted there. With that, each key is scaled as the head's norm scales it.
+        extended: Counts the first MLP as part of the embedding.
+        distance: From key to query, for rotary models.
+        progress: Called with a label and the share that is done.
+    """
+    check_choice("query", query, QUERIES)
+    if query != "embedding" and circuit != "QK":
+        raise InputError("Only a head's QK circuit has a query. Ask for QK, or leave query out.")
+    tables = Tables(load(model, progress=progress), extended, progress)
+    model = tables.model
+    check_distance(model, distance)
+    if isinstance(of, Edge) or (isinstance(of, str) and ":" in of):
+        if circuit is not None:
+            raise InputError(f"The edge {of} has one full circuit. Leave {circuit!r} out.")
+        edge = model.arch.edge(of)
+        tables.check_extends(edge.writer.layer if edge.kind == "V" else edge.reader.layer)
+        return _full_circuit(tables, edge, distance, progress)
+    heads = head_set(model, of)
+    check_choice("circuit", circuit or "OV", CIRCUITS)
+    if circuit not in (None, "OV") and len(heads) > 1:
+        raise InputError(
+            "Heads' scores do not add up, so only OV circuits are summed. Give one head."
+        )
+    if circuit == "position":
+        return position_circuit(model, heads[0])
+    tables.check_extends(heads[0].layer)
+    if circuit == "QK":
+        return _qk_circuit(tables, heads[0], query, distance, progress)
+    return _ov_circuit(tables, heads, progress)
+
+
+def _ov_circuit(tables: Tables, heads: Sequence[Node], progress: Progress) -> TokenCircuit:
     """`W_E OV W_U`, with `OV` summed over the heads."""
     folded = {
         layer: fold(tables.model.attention(layer)) for layer in {head.layer for head in heads}
@@ -91,16 +173,24 @@ def ov_circuit(tables: Tables, heads: Sequence[Node], progress: Progress) -> Tok
     return _measured(name, ("attended", "promoted"), left, right, tables, progress)
 
 
-def qk_circuit(tables: Tables, head: Node, distance: int, progress: Progress) -> TokenCircuit:
-    """`W_E QK W_Eᵀ`, scaled as the head scales its scores."""
+def _qk_circuit(
+    tables: Tables, head: Node, query: str, distance: int, progress: Progress
+) -> TokenCircuit:
+    """`W_E QK W_Eᵀ` or `W_Uᵀ QK W_Eᵀ`, scaled as the head scales its scores."""
     attention = tables.model.attention(head.layer)
     folded = fold(attention, distance)
-    left = tables.read(head.layer, attention.scale * folded.q[head.head])
-    right = tables.read(head.layer, folded.k[head.head])
+    q, right = attention.scale * folded.q[head.head], tables.read(head.layer, folded.k[head.head])
+    if query == "unembedding":
+        name, right = (
+            f"QK circuit of {head}, from the unembedding",
+            right / tables.scales(head.layer),
+        )
+        return _measured(name, ("predicted", "key"), tables.logits(q), right, tables, progress)
+    left = tables.read(head.layer, q)
     return _measured(f"QK circuit of {head}", ("query", "key"), left, right, tables, progress)
 
 
-def full_circuit(tables: Tables, edge: Edge, distance: int, progress: Progress) -> TokenCircuit:
+def _full_circuit(tables: Tables, edge: Edge, distance: int, progress: Progress) -> TokenCircuit:
     """`W_E OV_writer B`, then `W_Eᵀ` or `W_U`. A row is the token that the writer attended to.
 
     For K that is `W_E QK OVᵀ W_Eᵀ` transposed, so matches are counted over queries for each key.
@@ -117,34 +207,13 @@ def full_circuit(tables: Tables, edge: Edge, distance: int, progress: Progress) 
     return _measured(f"Full circuit of {edge}", axes, left, right, tables, progress)
 
 
-def copying_score(left: Table, right: Table) -> float:
-    """`Σλ / Σ|λ|`. The product has the non-zero eigenvalues of the small `right.T @ left`."""
-    eigenvalues = torch.linalg.eigvals((right.T @ left).cpu().double())
-    size = eigenvalues.abs().sum()
-    return float(eigenvalues.real.sum() / size) if size else 0.0
-
-
-def own_ranks(left: Table, right: Table, progress: Progress) -> Int[Tensor, "vocab"]:
-    """How many other entries of each row equal or beat its diagonal one, counted up to five."""
-    own = (left * right).sum(-1)
-    rivals = torch.zeros_like(own, dtype=torch.int64)
-    ids = torch.arange(len(own), device=own.device)
-    for first in track(range(0, len(right), _COLUMNS), progress, "Ranking every token"):
-        tile = right[first : first + _COLUMNS]
-        # In most heads nearly every row is beaten five times in the first tile, and drops out.
-        for rows in ids[rivals < _RANKS].split(_ROWS):
-            values = left[rows] @ tile.T
-            inside = (rows >= first) & (rows < first + len(tile))
-            values[inside, rows[inside] - first] = -torch.inf
-            rivals[rows] += values.ge_(own[rows, None]).sum(-1).long()
-    return rivals.clamp(max=_RANKS)
-
-
 def _measured(
     name: str, axes: tuple[str, str], left: Table, right: Table, tables: Tables, progress: Progress
 ) -> TokenCircuit:
-    ranks = own_ranks(left, right, progress)
-    top1, top5 = (int((ranks < best).sum()) / len(ranks) for best in (1, _RANKS))
+    top = own_ranks(left, right, 5, portion(progress, 0, 0.5))
+    bottom = own_ranks(-left, right, 10, portion(progress, 0.5, 1))
+    counted = (top, 1), (top, 5), (bottom, 1), (bottom, 5), (bottom, 10)
+    top1, top5, *bottoms = (int((ranks < best).sum()) / len(ranks) for ranks, best in counted)
     copying = copying_score(left, right) if axes[1] == "promoted" else None
-    vocabulary = tables.model.vocabulary
-    return TokenCircuit(name, axes, left.cpu(), right.cpu(), vocabulary, top1, top5, copying)
+    matrix = name, axes, left.cpu(), right.cpu(), tables.model.vocabulary
+    return TokenCircuit(*matrix, top1, top5, bottoms[0], bottoms[1], bottoms[2], copying)

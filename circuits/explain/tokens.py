@@ -9,7 +9,7 @@ from torch import Tensor
 
 from circuits.core.errors import InputError, check_count
 from circuits.core.progress import Progress, silent, track
-from circuits.engine.weights import widen
+from circuits.engine.weights import Linear, widen
 from circuits.models.model import Model
 from circuits.models.vocabulary import Vocabulary
 
@@ -41,6 +41,14 @@ class Tables:
         normed = unembedding.norm.amplify(unembedding.norm.centre(directions))
         logits = self._along(unembedding.linear.weight, normed)
         return logits - logits.mean(0)
+
+    def scales(self, layer: int) -> Float[Tensor, "vocab 1"]:
+        """What this layer's norm would divide each token's embedding by."""
+        model, norm = self.model, self.model.attention(layer).norm
+        if self.extended and layer > 0:
+            return torch.cat([norm.scale(x) for x in self._extended_embedding().split(_CHUNK)])
+        ids = torch.arange(model.vocabulary.size, device=model.device)
+        return torch.cat([norm.scale(model.embedding().of_tokens(x)) for x in ids.split(_CHUNK)])
 
     def far_side(self, layer: int, kind: str, directions: Directions) -> Table:
         """Where an edge ends: in the logits for V, else at the token on the score's other side."""
@@ -88,3 +96,16 @@ def find_token(vocabulary: Vocabulary, token: str | int) -> int:
         f"{token[:60]!r} is {len(ids)} tokens{f' ({pieces})' if ids else ''}. Give exactly one; "
         "most words are one token when they begin with a space."
     )
+
+
+def token_readers(
+    linear: Linear, targets: Tensor, n_tokens: int
+) -> tuple[Float[Tensor, "pos 2 d_model"], Float[Tensor, "pos 2"]]:
+    """Each target's row of the unembedding and its bias: as they are, and less the mean token's."""
+
+    def both(table: Tensor) -> Tensor:
+        own = widen(table[targets])
+        return torch.stack([own, own - table[:n_tokens].mean(0, dtype=own.dtype)], 1)
+
+    bias = linear.weight.new_zeros(len(linear.weight)) if linear.bias is None else linear.bias
+    return both(linear.weight), both(bias)

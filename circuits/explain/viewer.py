@@ -1,4 +1,4 @@
-"""Every head's attention on one text.
+"""`attention`: every head's attention on one text.
 
 Patterns grow with the square of the length (600 MB for GPT-2's full context), so only q and k are
 kept, and a pattern is made when it is asked for.
@@ -12,16 +12,20 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from circuits.core.devices import analysis_mode
 from circuits.core.errors import check_count
 from circuits.core.parts import Node
-from circuits.core.progress import Progress
+from circuits.core.progress import Progress, silent
 from circuits.core.results import Chart, Result
 from circuits.engine.attention import raw_scores, softmax, visible
 from circuits.engine.loop import LayerState, forward
 from circuits.engine.weights import Attention, map_tensors
-from circuits.explain.text import Text
+from circuits.explain.task_attention import TaskAttention, pool_attention
+from circuits.explain.text import Text, TextLike, read_task, read_text
 from circuits.models.architecture import Architecture
+from circuits.models.loading import ModelLike, load
 from circuits.models.model import Model
+from circuits.tasks.making import TaskLike
 
 
 @dataclass(frozen=True)
@@ -93,7 +97,40 @@ class Patterns(Result):
         return token_views.map_grid(self.layer(layer), self.text.pieces, "attention", signed=False)
 
 
-def record_patterns(model: Model, text: Text, progress: Progress) -> Patterns:
+@analysis_mode()
+def attention(
+    model: ModelLike,
+    text: TextLike = None,
+    *,
+    task: TaskLike = None,
+    query: str | int | None = None,
+    seed: int = 0,
+    bos: bool = True,
+    progress: Progress = silent,
+) -> Patterns | TaskAttention:
+    """Every head's attention: whole patterns on a text, or on a task, means by named position.
+
+    Args:
+        model: A loaded model, or anything that `load` takes.
+        text: A string, token ids to use exactly as given, or a `Task`. By default, random tokens
+            given twice.
+        task: In place of `text`: a task, or anything that `make_task` takes.
+        query: The position that attends: a name, or a token's index. On a task it is `END` by
+            default. With it, a text counts as a task of one prompt.
+        seed: Which random tokens, or which prompts of a built-in task, are drawn.
+        bos: Whether prompts begin with the start token.
+        progress: Called with a label and the share that is done.
+    """
+    model = load(model, progress=progress)
+    if (made := read_task(model, text, task, seed, bos)) is None:
+        tokens = read_text(model, text, bos, seed)
+        if query is None:
+            return _record_patterns(model, tokens, progress)
+        made = tokens.as_task()
+    return pool_attention(model, made, query, progress)
+
+
+def _record_patterns(model: Model, text: Text, progress: Progress) -> Patterns:
     def keep(state: LayerState) -> _Layer:
         settings = map_tensors(state.block.attention, lambda weights: weights.to("meta"))
         return _Layer(settings, *(x[0].cpu() for x in state.heads.qkv[:2]))

@@ -1,4 +1,4 @@
-"""Three-head paths: a writer heard by a reader through the OV circuit of a head between them.
+"""`rank_paths`: a writer heard by a reader through the OV circuit of a head between them.
 
 A path's score is `‖OV_a OV_b B‖` over the product of the three norms. Two heads that share nothing
 can talk this way, as light passes crossed polarisers when a third stands between them.
@@ -12,13 +12,16 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from circuits.core.devices import analysis_mode
 from circuits.core.errors import InputError
 from circuits.core.parts import KINDS, Node, all_heads
-from circuits.core.progress import Progress, track
-from circuits.core.results import Result
+from circuits.core.progress import Progress, silent, track
+from circuits.core.results import Chart, Result
 from circuits.engine.factors import product
 from circuits.engine.folding import FoldedHeads, fold
+from circuits.models.loading import ModelLike, open_weights
 from circuits.models.model import Weights
+from circuits.scores.scoring import check_distance
 
 
 @dataclass(frozen=True, repr=False)
@@ -46,8 +49,41 @@ class Paths(Result):
         table = pd.DataFrame(columns)
         return table.sort_values("score", ascending=False, kind="stable", ignore_index=True)
 
+    def chart(self) -> Chart:
+        """The strongest paths."""
+        from circuits.charts.parts import ranked_bars
 
-def score_paths(
+        table = self.frame().head(20)
+        names = table["writer"] + " → " + table["middle"] + " → " + table["kind"]
+        scores = table["score"].set_axis(names.rename("path"))
+        return ranked_bars(scores, len(table)).properties(title=f"Paths into {self.reader}")
+
+
+@analysis_mode()
+def rank_paths(
+    model: ModelLike,
+    reader: str | Node,
+    writer: str | Node | None = None,
+    *,
+    distance: int = 0,
+    progress: Progress = silent,
+) -> Paths:
+    """The three-head paths into a head, ranked by weights alone.
+
+    Args:
+        model: A loaded model, or anything that `load` takes.
+        reader: The head at which the paths end.
+        writer: The head at which they start. By default, every head that is early enough.
+        distance: From key to query, for rotary models.
+        progress: Called with a label and the share that is done.
+    """
+    weights = open_weights(model, progress=progress)
+    check_distance(weights, distance)
+    start = None if writer is None else weights.arch.head(writer)
+    return _score_paths(weights, weights.arch.head(reader), start, distance, progress)
+
+
+def _score_paths(
     weights: Weights, reader: Node, writer: Node | None, distance: int, progress: Progress
 ) -> Paths:
     """From every earlier head, or from `writer` alone."""

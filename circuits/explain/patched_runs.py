@@ -1,0 +1,99 @@
+"""Many runs of a task, each with a few sites replaced at one position."""
+
+from collections.abc import Iterator, Sequence
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from circuits.ablation.circuit import CircuitBatch, check_can_run_circuits
+from circuits.ablation.experiment import BatchRun, Columns, Experiment
+from circuits.core.parts import Edge, Node
+from circuits.core.progress import Progress, shares
+from circuits.engine.layouts import Window
+from circuits.engine.plan import Plan
+from circuits.engine.replacement import Site
+from circuits.explain.pooling import Position
+from circuits.tasks.batching import Batch, make_batches
+from circuits.tasks.readout import Readout
+
+Groups = Sequence[Sequence[Site]]
+"""What is replaced together, for each run."""
+Positions = Sequence[Position | None]
+"""None stands for all positions at once."""
+
+
+def patch_sites(
+    experiment: Experiment,
+    rows: Sequence[int],
+    groups: Groups,
+    positions: Positions,
+    direction: str,
+    progress: Progress,
+    ends: bool = False,
+) -> Columns:
+    """For the prompts in `rows`, in that order: the `effects` by group and position, and the metric
+    at the `start`. With `ends`, also the metric of the clean and of the wholly ablated run.
+    """
+    model, task = experiment.model, experiment.task
+    sites = [site for group in groups for site in group]
+    writers = {site.writer if isinstance(site, Edge) else site for site in sites}
+    nodes = [writer for writer in writers if isinstance(writer, Node)]
+
+    def patch(plan: Plan) -> Columns:
+        found = Columns()
+        if ends:
+            check_can_run_circuits(experiment, plan.token_bytes * plan.length)
+        batches = make_batches(model, task.take(rows), plan.batch_tokens)
+        for part, share in shares(batches, progress):
+            batch, columns = Batch(task, [rows[row] for row in part.rows], model.device), Columns()
+            readout = None
+            if ends:
+                both = CircuitBatch(experiment, plan, batch)
+                readout = both.readout
+                columns["ends"] = readout.metric(
+                    both.read(torch.stack([both.clean, both.empty.resid]))
+                )
+            patched, effects = batch.swap() if direction == "restore" else batch, []
+            for run, masks, own in _runs(experiment, plan, patched, nodes, positions, share):
+                readout = readout or run.readout
+                columns["start"] = readout.metric(run.readout.clean)
+                effects.append(_metrics(run, readout, groups, masks, own) - columns["start"])
+            experiment.gather(found, batch, columns | {"effects": torch.cat(effects, 1)})
+        return {name: values[..., list(rows)] for name, values in found.items()}
+
+    return experiment.within_memory(patch)
+
+
+def _runs(
+    experiment: Experiment,
+    plan: Plan,
+    batch: Batch,
+    writers: Sequence[Node],
+    positions: Positions,
+    progress: Progress,
+) -> Iterator[tuple[BatchRun, list[Tensor], Progress]]:
+    """Each named position has a window that starts at it, since nothing earlier can change."""
+    inside = experiment.window(batch)
+    groups = [[name] for name in positions] if isinstance(positions[0], str) else [positions]
+    for group, share in shares(groups, progress):
+        masks = [batch.at(position) for position in group]
+        begun = torch.stack(masks).any(0)
+        begun[batch.read] = True
+        window = Window(inside & (begun.cumsum(1) > 0))
+        yield experiment.prepare(plan, batch, writers, window, streams=True), masks, share
+
+
+def _metrics(
+    run: BatchRun, readout: Readout, groups: Groups, masks: list[Tensor], progress: Progress
+) -> Float[Tensor, "group position prompt"]:
+    """Where nothing can differ it is the unpatched metric, and where a prompt lacks the position, NaN."""
+    inside = [run.layout.select(mask) & run.where for mask in masks]
+    live = [index for index, mask in enumerate(inside) if mask.any()]
+    metrics = readout.metric(run.readout.clean).repeat(len(groups), len(masks), 1)
+    if live:
+        runs = [dict.fromkeys(group, inside[index]) for group in groups for index in live]
+        found = run.ablate_each(runs, progress, lambda final: readout.metric(run.read(final)))
+        metrics[:, live] = found.unflatten(0, (-1, len(live)))
+    lacking = torch.stack([~mask[: len(run.batch)].any(1) for mask in masks])
+    return metrics.masked_fill(lacking, torch.nan)

@@ -1,0 +1,110 @@
+"""What the explanations of a task share: its named positions, and means over its prompts."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from numbers import Integral
+
+import numpy as np
+import pandas as pd
+import torch
+from jaxtyping import Int
+from numpy.typing import ArrayLike
+from torch import Tensor
+
+from circuits.core.errors import check_count
+from circuits.core.results import Result
+from circuits.models.memory import check_memory
+from circuits.models.vocabulary import Vocabulary
+from circuits.tasks.batching import Batch
+from circuits.tasks.positions import END, OTHER, find_position, token_names
+from circuits.tasks.summaries import summarise
+from circuits.tasks.task import Task
+
+Position = str | int
+"""A position's name, or a token's index."""
+
+FIRST_TOKEN = "first token"
+_ROWS = 4096  # bootstrapped at once
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class TaskResult(Result):
+    """A result that keeps a value for each of a task's prompts."""
+
+    model: str
+    task: Task
+    vocabulary: Vocabulary
+
+    @property
+    def source(self) -> str:
+        """The prompts that were used, for a caption."""
+        count = len(self.task)
+        return f"{self.task.name}, {count:,} prompt{'s' * (count > 1)}"
+
+    def _by_prompt(self, corrupt: bool = False, **columns: ArrayLike) -> pd.DataFrame:
+        """A row for each prompt. `row` is its index in the task."""
+        prompts = self.task.corrupt if corrupt and self.task.corrupt else self.task.clean
+        start = tuple(self.vocabulary.start(self.task.start_token))
+        texts = [self.vocabulary.decode(list(ids[ids[:1] == start :])) for ids in prompts]
+        return pd.DataFrame({"row": range(len(prompts)), "prompt": texts} | columns)
+
+
+def without_answers(task: Task) -> Task:
+    """Its prompts alone, so that `END` is one token."""
+    return replace(task, answers=None, wrong=None, metric="kl", function=None)
+
+
+def check_position(task: Task, position: Position) -> Position:
+    """A name as the task spells it, or an index that some prompt has."""
+    if isinstance(position, str):
+        return find_position(task, position)
+    check_count("A position's index", position, 0, max(map(len, task.clean)) - 1)
+    return int(position)
+
+
+def describe(position: Position) -> str:
+    return f"token {position}" if isinstance(position, Integral) else str(position)
+
+
+def key_names(task: Task) -> list[str]:
+    """The task's positions, in the order in which they stand on average.
+
+    An unnamed position 0 is set apart from `other`, since heads rest their attention there.
+    """
+    places: dict[str, list[float]] = {}
+    for row in range(len(task)):
+        names = token_names(task, row)
+        for at, name in enumerate(names):
+            shown = FIRST_TOKEN if at == 0 and name == OTHER else name
+            places.setdefault(shown, []).append(at / len(names))
+    return sorted(places, key=lambda name: (name == OTHER, name == END, np.mean(places[name])))
+
+
+def key_indices(batch: Batch, names: Sequence[str]) -> Int[Tensor, "sequence pos"]:
+    """For each token, its index in `key_names`. Padding has -1."""
+    indices = batch.name_indices(names)
+    if FIRST_TOKEN in names:
+        indices[batch.at(OTHER)[:, 0], 0] = names.index(FIRST_TOKEN)
+    return indices
+
+
+def empty_values(task: Task, *shape: int) -> Tensor:
+    """NaNs of this shape for each prompt, with the prompts' axis last."""
+    size = torch.Size([*shape, len(task)])
+    what = f"Keeping {size[:-1].numel():,} numbers for each of {len(task):,} prompts"
+    check_memory(4 * size.numel(), torch.device("cpu"), what, "Use fewer prompts.")
+    return torch.full(size, torch.nan)
+
+
+def means(values: Tensor, name: str, **axes: Sequence) -> pd.DataFrame:
+    """A row for each cell of `values`, whose last axis is the prompts' and whose others are `axes`.
+
+    It holds the mean as `name`, its `stderr`, its 95% interval from `low` to `high`, and `n`.
+    """
+    labels = pd.MultiIndex.from_product(list(axes.values()), names=list(axes)).to_frame(index=False)
+    chunks = values.reshape(-1, values.shape[-1]).split(_ROWS)
+    return labels.join(pd.concat([summarise(x.numpy(), name) for x in chunks], ignore_index=True))
+
+
+def ranked(table: pd.DataFrame, column: str, ascending: bool = False) -> pd.DataFrame:
+    return table.sort_values(column, ascending=ascending, kind="stable", ignore_index=True)
