@@ -1,18 +1,25 @@
 """Time and memory of explaining GPT-2's heads, beside a forward pass; and how well the sums close.
 
-python -m benchmarks.explain
+python -m benchmarks.explain [text] [tasks] [patching] [sums] [suppression]
 """
 
+import sys
+import time
 from collections.abc import Callable
 from functools import partial
 from typing import Any
 
 import torch
 import transformers
+from torch.nn.utils.rnn import pad_sequence
 
 import circuits
 from benchmarks.measuring import extra_memory, seconds
+from circuits.core.progress import silent
+from circuits.engine.folding import fold
 from circuits.engine.weights import soft_cap
+from circuits.explain.token_ranks import own_ranks
+from circuits.explain.tokens import Tables
 from circuits.models.model import Model
 from circuits.tasks.paragraphs import TASK
 from tests.support.observed import observe
@@ -31,25 +38,101 @@ def load(name: str) -> tuple[Model, Any, list[int]]:
     return model, twin, model.vocabulary.encode(" ".join(TASK))[:TOKENS]
 
 
+def report(name: str, work: Callable[[], object], unit: float, repeats: int = 1) -> None:
+    start = time.perf_counter()
+    memory = extra_memory(work)
+    taken = time.perf_counter() - start if repeats == 1 else seconds(work, repeats, warm_ups=0)
+    print(
+        f"{name:<42} {taken:6.2f} s {taken / unit:6.1f} passes {memory / 1e6:6.0f} MB", flush=True
+    )
+
+
+def pass_seconds(twin: Any, task: circuits.Task, repeats: int = 3) -> float:
+    """Hugging Face's forward pass on the clean prompts, as one padded batch."""
+    rows = [torch.tensor(ids) for ids in task.clean]
+    unit = seconds(partial(twin, pad_sequence(rows, batch_first=True), use_cache=False), repeats)
+    print(f"Hugging Face's forward pass on {task.name}, {len(task)} prompts: {unit:.2f} s")
+    return unit
+
+
 def costs(model: Model, twin: Any, ids: list[int]) -> None:
     unit = seconds(partial(twin, torch.tensor([ids])))
     circuits.attention(model, ids[:4])  # imports the verbs
     print(f"Hugging Face's forward pass on {len(ids)} tokens: {unit:.2f} s")
 
-    def report(name: str, work: Callable[[], object], repeats: int = 1) -> None:
-        memory, time = extra_memory(work), seconds(work, repeats, warm_ups=0)
-        print(f"{name:<34} {time:6.2f} s {time / unit:6.1f} passes {memory / 1e6:6.0f} MB")
+    for layer in (5, 11):  # the cost is the same for a layer's heads
+        report(
+            f"decompose L{layer}H5", partial(circuits.decompose, model, f"L{layer}H5", ids), unit, 3
+        )
+    report("logit attribution", partial(circuits.attribute_logits, model, ids), unit, 3)
+    jobs = {
+        "OV circuit of L11H3": partial(circuits.weight_circuit, model, "L11H3"),
+        "full circuit of L4H11:L5H1:K": partial(circuits.weight_circuit, model, "L4H11:L5H1:K"),
+        "channels of L4H11:L5H1:K": partial(circuits.edge_channels, model, "L4H11:L5H1:K"),
+        "paths into L11H5": partial(circuits.rank_paths, model, "L11H5"),
+        "head roles": partial(circuits.head_roles, model),
+        "each head ablated, on 51 tokens": partial(circuits.ablate_heads, model),
+    }
+    for name, work in jobs.items():
+        report(name, work, unit)
 
-    for layer in range(model.arch.n_layers):  # the cost is the same for a layer's heads
-        report(f"decompose L{layer}H5", partial(circuits.decompose, model, f"L{layer}H5", ids), 3)
-    report("OV circuit of L11H3", partial(circuits.weight_circuit, model, "L11H3"))
-    report("token QK circuit of L0H5", partial(circuits.weight_circuit, model, "L0H5", "QK"))
-    report("full circuit of L4H11:L5H1:K", partial(circuits.weight_circuit, model, "L4H11:L5H1:K"))
-    report("channels of L4H11:L5H1:K", partial(circuits.edge_channels, model, "L4H11:L5H1:K"))
-    report("paths into L11H5", partial(circuits.rank_paths, model, "L11H5"))
-    report("logit attribution", partial(circuits.attribute_logits, model, ids))
-    report("head roles", partial(circuits.head_roles, model))
-    report("each head ablated, on 51 tokens", partial(circuits.ablate_heads, model))
+
+def task_costs(model: Model, twin: Any, ids: list[int]) -> None:
+    """Each job includes its table, and so its bootstrap intervals."""
+    for name in ("ioi-abc", "capitals", "induction"):
+        task = circuits.make_task(model, name)
+        unit = pass_seconds(twin, task)
+        jobs = {
+            "attention, clean and corrupt": partial(circuits.attention, model, task),
+            "attribution to the metric": partial(circuits.attribute_logits, model, task),
+        }
+        if name == "ioi-abc":
+            jobs["what L9H9 writes"] = partial(circuits.head_writes, model, "L9H9", task)
+            jobs["decompose L9H9"] = partial(circuits.decompose, model, "L9H9", task, query="END")
+        for job, verb in jobs.items():
+            report(job, partial(lambda verb: verb()._shown(), verb), unit, 3)
+
+
+def patching_costs(model: Model, twin: Any, ids: list[int]) -> None:
+    task = circuits.make_task(model, "ioi-abc", n_prompts=8)
+    unit, patch = pass_seconds(twin, task), partial(circuits.patch_activations, model, task)
+    movers = ["L9H9:Q", "L9H6:Q", "L10H0:Q"]
+    jobs = {
+        "one edge, by position": partial(patch, edge="L8H6:L9H9:Q"),
+        "each head into 3 queries, at END": partial(patch, into=movers, positions="END"),
+        "each head ablated at END": partial(
+            circuits.ablate_heads, model, task=task, position="END"
+        ),
+        "residual, by layer and position": patch,
+        "each head, at all positions": partial(patch, by="head"),
+    }
+    for name, work in jobs.items():
+        report(name, work, unit)
+
+
+def suppression(model: Model, twin: Any, ids: list[int]) -> None:
+    """L10H7's circuits under our embedding, and under that of McDougall et al. (2023).
+
+    Theirs also adds layer 0's heads, as if each token attended to itself, before the first MLP.
+    """
+    first, embedding = model.network.blocks[0], model.embedding().of_tokens(slice(None))
+    start, head = fold(first.attention), fold(model.attention(10))
+    both = start.v.flatten(0, 1).T @ start.o.flatten(0, 1)
+    attended = embedding + embedding / first.attention.norm.scale(embedding) @ both
+    assert first.mlp is not None
+    promoted, predicted = (Tables(model).logits(rows[7]) for rows in (head.o, head.q))
+    for name, stream in (("ours", embedding), ("theirs", attended)):
+        stream = stream + torch.cat([first.mlp(rows) for rows in stream.split(2048)])
+        keys, scales = stream @ head.k[7].T, model.attention(10).norm.scale(stream)
+        factors = {
+            "OV, from the bottom": (-stream @ head.v[7].T, promoted),
+            "QK, keys as they are": (predicted, keys),
+            "QK, keys normed": (predicted, keys / scales),
+        }
+        for label, (left, right) in factors.items():
+            ranks = own_ranks(left, right, 10, silent)
+            shares = ", ".join(f"within {n}: {(ranks < n).double().mean():.2%}" for n in (1, 5, 10))
+            print(f"{name} embedding, {label}: {shares}", flush=True)
 
 
 def sums(model: Model, twin: Any, ids: list[int]) -> None:
@@ -71,10 +154,12 @@ def _miss(ours: torch.Tensor, theirs: torch.Tensor) -> float:
 
 @torch.no_grad()
 def main() -> None:
-    gpt2 = load(GPT2)
-    costs(*gpt2)
-    sums(*gpt2)
-    for name in OTHERS:
+    parts = {"text": costs, "tasks": task_costs, "patching": patching_costs}
+    parts |= {"suppression": suppression, "sums": sums}
+    chosen, gpt2 = sys.argv[1:] or list(parts), load(GPT2)
+    for name in chosen:
+        parts[name](*gpt2)
+    for name in OTHERS if "sums" in chosen else ():
         sums(*load(name))
 
 

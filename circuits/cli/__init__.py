@@ -4,7 +4,17 @@ import argparse
 import sys
 from collections.abc import Sequence
 
-from circuits.cli import ablation, discovery, exchange, explain, scores, tasks, tools, training
+from circuits.cli import (
+    ablation,
+    discovery,
+    exchange,
+    explain,
+    scores,
+    tasks,
+    tools,
+    training,
+    weights,
+)
 from circuits.core.errors import InputError
 from circuits.core.version import __version__
 
@@ -17,7 +27,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    for group in (scores, ablation, explain, tasks, discovery, exchange, training, tools):
+    for group in (scores, ablation, explain, weights, tasks, discovery, exchange, training, tools):
         group.register(commands)
     return parser
 

@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 
 import circuits
 from circuits.cli import common
-from circuits.cli.task_flags import add_task_flags, task_from_args
+from circuits.cli.task_flags import add_task_flags, refuse_task_flags, task_from_args
 from circuits.core.errors import InputError
-from circuits.core.parts import is_head, parse_head
+from circuits.core.parts import parse_head
 from circuits.explain.sites import DIRECTIONS, SITES
 
 if TYPE_CHECKING:
@@ -104,9 +104,9 @@ def attention(args: argparse.Namespace) -> None:
     result = _explain(args, circuits.attention, query=args.query)
     if isinstance(result, circuits.Patterns):
         table = result.frame()
-        shown = table = table if head is None else table[table["head"] == str(result.arch.head(head))]
-        if head is None:
-            shown = table[table["key"] > 0].nlargest(20, "attention")
+        shown = table[table["key"] > 0].nlargest(20, "attention")
+        if head is not None:
+            shown = table = table[table["head"] == str(result.arch.head(head))]
     else:
         shown = table = result.frame(head)
         if head is None:
@@ -184,7 +184,9 @@ def patch(args: argparse.Namespace) -> None:
     _write(args, result, table, ends, common.preview(_quoted(largest), 16))
 
 
-def _explain(args: argparse.Namespace, verb: Callable[..., Any], *given: Any, **options: Any) -> Any:
+def _explain(
+    args: argparse.Namespace, verb: Callable[..., Any], *given: Any, **options: Any
+) -> Any:
     """Runs a verb on the task, or else on the text, or else on random tokens given twice."""
     if args.task is not None and args.text is not None:
         raise InputError("Both --text and --task were given. Give one of them.")

@@ -81,7 +81,14 @@ def graph(args: argparse.Namespace) -> None:
         return
     size = f"{result.number_of_edges():,} edges between {len(result):,} heads"
     print(f"{model.name}: {size}, selected by {result.graph['selection']}")
-    print(common.preview(edge_table(result).drop(columns="strength"), 20))
+    table = edge_table(result).drop(columns="strength")
+    if args.verify and "effect" in table:
+        print(f"Verified on {task.name}, {len(task):,} prompts. The largest effects:")
+        table = table.sort_values("effect", key=abs, ascending=False, kind="stable")
+        table = table.drop(columns=["excess", "z", "task"], errors="ignore")
+    for end in ("reader", "writer") if args.roles else ():
+        table.insert(3, f"{end}_role", table[end].map(rules["labels"]))
+    print(common.preview(table, 20))
 
 
 def _weights(args: argparse.Namespace, must_run: bool, progress: Progress) -> "Weights":

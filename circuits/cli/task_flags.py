@@ -7,6 +7,7 @@ from contextlib import nullcontext
 from typing import TYPE_CHECKING
 
 from circuits.cli.common import progress_bar
+from circuits.core.errors import InputError
 from circuits.core.progress import silent
 from circuits.tasks.columns import ROLES
 from circuits.tasks.registry import ANSWERS, DEFAULT_TASK, METRICS, TASKS, built_in_name
@@ -21,13 +22,13 @@ _OPTIONS = (
 )
 
 
-def add_task_flags(parser: argparse.ArgumentParser) -> None:
+def add_task_flags(parser: argparse.ArgumentParser, default: str | None = DEFAULT_TASK) -> None:
     add = parser.add_argument_group("task").add_argument
     add(
         "--task",
-        default=DEFAULT_TASK,
+        default=default,
         help=f"{', '.join(TASKS)}; a CSV, JSON, text, .xlsx or .parquet file; or one prompt "
-        "(default: %(default)s)",
+        f"(default: {default or 'random tokens, given twice'})",
     )
     add("--prompts", type=int, metavar="N", help="the size of a built-in task, or of a sample")
     add(
@@ -65,6 +66,14 @@ def add_task_flags(parser: argparse.ArgumentParser) -> None:
     add("--system", metavar="TEXT", help="a system prompt; turns --chat on")
     add("--reply", metavar="TEXT", help="the words that each reply starts with; turns --chat on")
     add("--verbatim", action="store_true", help="keep the file's spaces exactly as typed")
+
+
+def refuse_task_flags(args: argparse.Namespace) -> None:
+    """For a command that was given no task, and so has no use for a task's options."""
+    parser = argparse.ArgumentParser()
+    add_task_flags(parser, None)
+    if any(getattr(args, name) != value for name, value in vars(parser.parse_args([])).items()):
+        raise InputError("An option of a task was given without one. Add --task, or leave it out.")
 
 
 def task_from_args(

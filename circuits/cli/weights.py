@@ -79,7 +79,9 @@ def channels(args: argparse.Namespace) -> None:
     if result.ablations is not None:
         lines.append(common.preview(result.ablations, len(result.ablations)))
         ablated = result.ablations[1:].drop(columns="ablated")
-        table = table.join(ablated.set_axis(list(dict.fromkeys(args.ablate))).astype({"n": "Int64"}))
+        table = table.join(
+            ablated.set_axis(list(dict.fromkeys(args.ablate))).astype({"n": "Int64"})
+        )
     common.write_table(args, table, "\n".join(lines))
 
 

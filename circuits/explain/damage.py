@@ -174,8 +174,8 @@ def _leak_notes(experiment: Experiment) -> tuple[str, ...]:
         return ()
     source = "this text alone" if count == 1 else f"only these {count} prompts"
     return (
-        f"The mean that replaces a head comes from {source}, so it leaks what the head wrote about "
-        "the answer, and can hide or reverse its effect. Give reference prompts, such as the "
+        f"The mean that replaces a head comes from {source}, so it leaks what the head wrote "
+        "about the answer, and can hide or reverse its effect. Give reference prompts, such as the "
         "built-in task text, or use the ablation zero.",
     )
 

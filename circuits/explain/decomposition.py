@@ -1,4 +1,4 @@
-"""`decompose`: a head's attention scores as a sum of terms, one for each (query part, key part) pair.
+"""`decompose`: a head's attention scores as a sum over (query part, key part) pairs.
 
 The method is that of Elhage et al. (2021), carried through norms, biases and rotary positions.
 """

@@ -31,7 +31,7 @@ def set_name(heads: Sequence[Node]) -> str:
 
 
 def find_run(runs: Sequence[str], heads: Any) -> int:
-    """Which of the runs, named by `set_name`, ablated these heads. None will do for the only one."""
+    """Which of the runs ablated these heads. If there is one run, they need not be named."""
     if heads is None and len(runs) == 1:
         return 0
     names = heads.split("+") if isinstance(heads, str) else heads if _several(heads) else [heads]

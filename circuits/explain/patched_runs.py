@@ -87,7 +87,7 @@ def _runs(
 def _metrics(
     run: BatchRun, readout: Readout, groups: Groups, masks: list[Tensor], progress: Progress
 ) -> Float[Tensor, "group position prompt"]:
-    """Where nothing can differ it is the unpatched metric, and where a prompt lacks the position, NaN."""
+    """It is the unpatched metric where nothing can differ, and NaN without the position."""
     inside = [run.layout.select(mask) & run.where for mask in masks]
     live = [index for index, mask in enumerate(inside) if mask.any()]
     metrics = readout.metric(run.readout.clean).repeat(len(groups), len(masks), 1)

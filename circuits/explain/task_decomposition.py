@@ -59,7 +59,7 @@ class TaskDecomposition(TaskResult):
         )
 
     def side(self, side: str, heads_only: bool = False) -> pd.DataFrame:
-        """By part, greatest first: the lift of all terms with it in the `query`, or in the `key`."""
+        """By part, greatest first: the lift of all terms with it in the `query` or the `key`."""
         table = pooling.ranked(pooling.means(self._sums(side), "lift", part=self.parts), "lift")
         return table[table["part"].map(is_head)].reset_index(drop=True) if heads_only else table
 

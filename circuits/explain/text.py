@@ -88,7 +88,7 @@ def _given_ids(model: Model, given: object) -> list[int]:
     ids = given.tolist() if hasattr(given, "tolist") else given
     if not isinstance(ids, list | tuple):
         raise InputError(
-            f"The text must be a string or a list of token ids, or else a task, not {given!r}."
+            f"The text must be a string or a list of token ids, or a task, not {given!r}."
         )
     for token in ids:
         check_count("A token id", token, 0, model.arch.d_vocab - 1)

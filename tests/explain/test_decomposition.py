@@ -6,7 +6,7 @@ import transformers
 import circuits
 from circuits.engine.weights import soft_cap
 from circuits.explain import decomposition
-from circuits.explain.verbs import edge_share
+from circuits.explain.share import edge_share
 from circuits.tasks.task import Task
 from tests.support.observed import observe, output_projections
 from tests.support.small_models import small_model, small_native
@@ -112,26 +112,31 @@ def test_a_model_lists_only_the_parts_that_it_has(small):
 @pytest.mark.parametrize(("kind", "column"), [("Q", "query_lift"), ("K", "key_lift")])
 def test_an_edges_share_is_its_writers_share_of_the_lift(small, family, kind, column):
     model = small(family)
-    results = [circuits.decompose(model, "L2H1", text) for text in (TEXT, "a shorter one")]
-    lifts = sum(result.part_lifts()[column] * (len(result.text) - 1) for result in results)
+    results = [
+        circuits.decompose(model, "L2H1", text, first_token=False)
+        for text in (TEXT, "a shorter one")
+    ]
+    each = [result.part_lifts()[column] for result in results]
     task = Task("two", tuple(result.text.ids for result in results))
 
     share = edge_share(model, f"L0H3:L2H1:{kind}", task)
 
-    assert share == pytest.approx(lifts["L0H3"] / lifts.sum(), abs=1e-5)
+    ends = sorted(lifts["L0H3"] / lifts.sum() for lifts in each)
+    assert share == pytest.approx((sum(each)["L0H3"] / sum(each).sum(), *ends, 2), abs=1e-5)
 
 
 def test_a_v_edges_share_is_what_its_zero_ablation_takes_from_the_output():
     bridge, ids = small_native(), tuple(range(3, 20))  # with no norm, values are linear in it
     _, cache = bridge.run_with_cache(torch.tensor([ids]))
     written = cache["blocks.0.attn.hook_z"][0, :, 2] @ bridge.W_O[0, 2]
-    part = cache["blocks.1.attn.hook_pattern"][0, 1] @ written @ bridge.W_V[1, 1] @ bridge.W_O[1, 1]
-    whole = cache["blocks.1.attn.hook_z"][0, :, 1] @ bridge.W_O[1, 1]
+    pattern = cache["blocks.1.attn.hook_pattern"][0, 1, :, 1:]  # without the first token
+    part = pattern @ written[1:] @ bridge.W_V[1, 1] @ bridge.W_O[1, 1]
+    whole = pattern @ cache["blocks.1.attn.hook_v"][0, 1:, 1] @ bridge.W_O[1, 1]
     expected = (part * whole)[1:].sum() / whole[1:].square().sum()
 
     share = edge_share(bridge, "L0H2:L1H1:V", Task("one", (ids,)))
 
-    assert share == pytest.approx(expected.item(), abs=1e-5)
+    assert share.value == pytest.approx(expected.item(), abs=1e-5)
 
 
 def test_cells_that_the_head_cannot_see_and_unknown_parts_are_refused(small):

@@ -9,8 +9,10 @@ import torch
 import circuits
 from circuits.tasks.task import Task
 from tests.support import circuit_oracle
+from tests.support.hooked import Hooked
+from tests.support.observed import observe
 from tests.support.patched import PatchedRun
-from tests.support.small_models import small_model
+from tests.support.small_tasks import LINED_UP, NAMES, PAIRED, PLAIN, UNEVEN
 
 
 def at(position, new, old):
@@ -32,8 +34,8 @@ def restored(hf, task, row, nodes, position=None):
     )
 
 
-def test_each_site_matches_a_patched_forward_pass(family, small, paired):
-    hf = small_model(family).double()
+def test_each_site_matches_a_patched_forward_pass(family, small, twin):
+    hf = twin(family)
     heads = [[f"L{layer}H{head}" for head in range(4)] for layer in range(3)]
     cases = {
         "residual": (1, 5, ["embed", *heads[0], "MLP0"]),
@@ -41,14 +43,14 @@ def test_each_site_matches_a_patched_forward_pass(family, small, paired):
         "mlp": (0, 5, ["MLP0"]),
     }
     for site, (layer, position, nodes) in cases.items():
-        table = circuits.patch_activations(small(family), paired, by=site, prompt=0).frame()
+        table = circuits.patch_activations(small(family), PAIRED, by=site, prompt=0).frame()
         effects = table.set_index(["layer", "position"])["effect"]
         assert effects[layer, position] == pytest.approx(
-            restored(hf, paired, 0, nodes, position), abs=2e-5
+            restored(hf, PAIRED, 0, nodes, position), abs=2e-5
         )
         assert (effects[:, 2] == 0).all()  # before the pair first differs
-    by_head = circuits.patch_activations(small(family), paired, by="head").frame().set_index("head")
-    expected = [restored(hf, paired, row, ["L1H3"]) for row in range(3)]
+    by_head = circuits.patch_activations(small(family), PAIRED, by="head").frame().set_index("head")
+    expected = [restored(hf, PAIRED, row, ["L1H3"]) for row in range(3)]
     assert by_head.loc["L1H3", "effect"] == pytest.approx(np.mean(expected), abs=2e-5)
     assert by_head.loc["L1H3", "stderr"] == pytest.approx(
         np.std(expected, ddof=1) / 3**0.5, abs=2e-5
@@ -65,28 +67,118 @@ def ablated_at(hf, task, edge, position):
     return after - before
 
 
-def test_an_edges_positions_match_a_patched_forward_pass(family, small, paired):
-    hf, task = small_model(family).double(), paired.take([0])
+def test_an_edges_positions_match_a_patched_forward_pass(family, small, twin):
+    hf, task = twin(family), PAIRED.take([0])
     cases = {("L0H1", "L1H3", "K"): 5, ("embed", "MLP1", "in"): 5, ("MLP1", "logits", "in"): 8}
     for edge, position in cases.items():
         effects = circuits.patch_activations(small(family), task, edge=edge).frame()["effect"]
         assert effects[position] == pytest.approx(ablated_at(hf, task, edge, position), abs=2e-5)
 
 
-def test_without_pairs_an_edge_is_mean_ablated_and_patching_is_refused(small, unpaired):
+def edges_into(reader, kinds):
+    """All of a layer 2 head's edges, into these inputs."""
+    heads = [f"L{layer}H{head}" for layer in range(2) for head in range(4)]
+    return [f"{node}:{reader}:{k}" for node in ("embed", "MLP0", "MLP1", *heads) for k in kinds]
+
+
+def effects(hf, task, remove, *lining):
+    return [
+        after - before for before, after, *_ in Hooked(hf, task, "resample", *lining).rows(remove)
+    ]
+
+
+@pytest.mark.parametrize("direction", ["corrupt", "restore"])
+@pytest.mark.parametrize("name", ["gpt2", "gpt_neox", "qwen3", "gemma2", "olmo2"])
+def test_a_heads_inputs_and_pattern_are_patched_in_both_directions(small, twin, name, direction):
+    task = (
+        PAIRED
+        if direction == "corrupt"
+        else replace(PAIRED, clean=PAIRED.corrupt, corrupt=PAIRED.clean)
+    )
+    for site, kinds in {"Q": "Q", "K": "K", "V": "V", "pattern": "QK"}.items():
+        found = circuits.patch_activations(small(name), PAIRED, by=site, direction=direction)
+        row = found.frame().set_index("head").loc["L2H1"]
+        expected = effects(twin(name), task, edges_into("L2H1", kinds))
+        assert (row["effect"], row["n"]) == pytest.approx((np.mean(expected), 3), abs=2e-5)
+
+
+def test_a_patched_pattern_is_the_other_runs_own(small, twin):
+    hf, (ids, pair) = twin("llama"), (PAIRED.clean[0], PAIRED.corrupt[0])
+    pattern, values = observe(hf, pair).patterns[1][3], []
+    with hf.model.layers[1].self_attn.v_proj.register_forward_hook(lambda *x: values.append(x[2])):
+        before = observe(hf, ids).logits
+
+    def edit(layer, z):
+        if layer == 1:
+            z[:, 3] = pattern.double() @ values[0][0, :, 12:]  # its group is the second
+        return z
+
+    ends = [circuit_oracle.metric(PAIRED, 0, x) for x in (before, observe(hf, ids, edit).logits)]
+    found = circuits.patch_activations(
+        small("llama"), PAIRED.take([0]), by="pattern", direction="corrupt"
+    )
+    effect = found.frame().set_index("head").loc["L1H3", "effect"]
+    assert effect == pytest.approx(float(ends[1] - ends[0]), abs=2e-5)
+
+
+@pytest.mark.parametrize("name", ["gpt2", "mistral"])
+@pytest.mark.parametrize(
+    ("options", "label", "parts"),
+    [
+        ({"by": "head", "direction": "corrupt"}, {"head": "L1H2"}, ["L1H2"]),
+        ({"by": "mlp", "direction": "corrupt"}, {"layer": 0}, ["MLP0"]),
+        ({"by": "K", "direction": "corrupt"}, {"head": "L2H1"}, edges_into("L2H1", "K")),
+        ({"edge": "MLP0:L1H3:V"}, {}, ["MLP0:L1H3:V"]),
+        ({"into": ["L2H0:K", "MLP1"]}, {"head": "L1H1"}, ["L1H1:L2H0:K", "L1H1:MLP1"]),
+    ],
+)
+def test_uneven_pairs_and_long_answers_are_pooled_by_name(small, twin, name, options, label, parts):
+    table = circuits.patch_activations(small(name), UNEVEN, positions=True, **options).frame()
+
+    for position in ("place", "END"):
+        cell = label | {"position": position}
+        (row,) = table[(table[list(cell)] == list(cell.values())).all(axis=1)].to_dict("records")
+        removed = [f"{part}@{position}" for part in parts]
+        expected = effects(twin(name), UNEVEN, removed, LINED_UP, NAMES)
+        assert (row["effect"], row["n"]) == pytest.approx((np.mean(expected), 4), abs=5e-5)
+
+
+def test_an_uneven_pair_is_restored_at_its_own_tokens_of_each_name(small, twin):
+    swapped = replace(UNEVEN, clean=UNEVEN.corrupt, corrupt=UNEVEN.clean)
+    lined_up = [[0, 1, 3, 4, 5, 6], [0, 1, 2, 2, 2, 3, 4], [0, 1, 3, 4], range(5)]
+    names = [["other"] * 2 + ["place"] * n + ["place+1", "END"] for n in (2, 3, 0, 1)]
+
+    found = circuits.patch_activations(small("gpt2"), UNEVEN, by="mlp")
+
+    table = found.frame().query("layer == 0").set_index("position")
+    ends = [[row[0] for row in Hooked(twin("gpt2"), x, "zero").rows()] for x in (UNEVEN, swapped)]
+    for position, rows in (("place", [0, 1, 3]), ("END", [0, 1, 2, 3])):
+        each = np.array(effects(twin("gpt2"), swapped, [f"MLP0@{position}"], lined_up, names))[rows]
+        share = each.mean() / np.subtract(*ends)[rows].mean()
+        expected = [each.mean(), share, len(rows)]
+        assert table.loc[position, ["effect", "share", "n"]].tolist() == pytest.approx(
+            expected, abs=2e-4
+        )
+
+
+def test_without_pairs_an_edge_is_mean_ablated_and_patching_is_refused(small, twin):
     edge = ("L0H1", "L2H0", "V")
-    found = circuits.patch_activations(small("llama"), unpaired, edge=edge, prompt=0)
-    expected = [ablated_at(small_model("llama").double(), unpaired, edge, p) for p in (0, 3)]
+    found = circuits.patch_activations(small("llama"), PLAIN, edge=edge, prompt=0)
+    expected = [ablated_at(twin("llama"), PLAIN, edge, p) for p in (0, 3)]
     assert found.frame()["effect"][[0, 3]].tolist() == pytest.approx(expected, abs=2e-5)
     with pytest.raises(circuits.InputError, match="no corrupt prompts"):
-        circuits.patch_activations(small("llama"), unpaired)
+        circuits.patch_activations(small("llama"), PLAIN)
 
 
 def test_restoring_the_only_changed_token_restores_everything(small):
     clean = ((1, 5, 9, 14), (1, 6, 8, 14), (1, 2, 3), (1, 7, 7, 7))
     corrupt = ((1, 3, 9, 14), (1, 4, 8, 14), (1, 4, 3), (1, 7, 8, 7))
     task = Task("t", clean, corrupt, ((2,),) * 4, metric="log-probability")
-    found = circuits.patch_activations(small("qwen2"), task)
+    pooled = circuits.patch_activations(small("qwen2"), task).frame().query("layer == 0")
+    assert pooled["position"].tolist() == ["other", "X1", "X1+1", "END"]
+    assert pooled["share"].tolist() == pytest.approx([0, 1, 0, 0], abs=1e-3)
+    assert pooled["n"].tolist() == [4, 4, 2, 4]  # in two prompts, END follows the change
+    found = circuits.patch_activations(small("qwen2"), task, prompt=0)
     first_layer = found.frame().query("layer == 0")["share"]
     assert found.rows == (0, 1)  # the others do not line up with these
     assert first_layer.tolist() == pytest.approx([0, 1, 0, 0], abs=1e-3)
@@ -107,8 +199,8 @@ def test_the_toys_induction_edge_acts_in_the_first_block(toy):
 
 
 @pytest.mark.parametrize("options", [{}, {"by": "head"}, {"edge": "embed:L1H0:V"}])
-def test_every_view_has_a_chart_even_if_the_metric_never_moves(small, paired, options):
-    for task in (paired, replace(paired, wrong=paired.answers)):
+def test_every_view_has_a_chart_even_if_the_metric_never_moves(small, options):
+    for task in (PAIRED, replace(PAIRED, wrong=PAIRED.answers)):
         found = circuits.patch_activations(small("gpt2"), task, **options)
         (rows,) = circuits.chart(found).to_dict()["datasets"].values()
         assert len(rows) == len(found.frame())
@@ -121,6 +213,13 @@ def test_every_view_has_a_chart_even_if_the_metric_never_moves(small, paired, op
         ({"by": "mlp"}, "has no MLPs"),
         ({"by": "head", "edge": "embed:logits"}, "not both"),
         ({"edge": "MLP0:logits"}, "has no MLP0"),
+        ({"by": "pattern", "positions": True}, "patched whole"),
+        ({"direction": "back"}, "Unknown direction"),
+        ({"positions": "IO"}, "no position 'IO'"),
+        ({"into": "L1H0"}, "does not name inputs"),
+        ({"into": "L0H0:Q"}, "No head comes before"),
+        ({"into": "L1H0:Q", "by": "K"}, "Leave the site"),
+        ({"ablation": "zero"}, "Only an edge"),
         ({"prompt": 8}, "from 0 to 7"),
     ],
 )

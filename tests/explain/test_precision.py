@@ -5,8 +5,9 @@ import pytest
 import torch
 
 import circuits
-from circuits.explain.verbs import edge_share
+from circuits.explain.share import edge_share
 from tests.support.small_models import byte_tokenizer, small_model
+from tests.support.small_tasks import UNEVEN
 
 EDGE = "L0H1:L2H3:V"
 
@@ -21,6 +22,11 @@ def every_table(model):
         circuits.ablate_heads(model),
         circuits.weight_circuit(model, "L1H0", extended=True),
         channels,
+        circuits.attention(model, UNEVEN),
+        circuits.attribute_logits(model, UNEVEN),
+        circuits.head_writes(model, "L1H0", UNEVEN),
+        circuits.ablate_heads(model, "L1H0", UNEVEN),
+        circuits.weight_circuit(model, "L1H0", "QK", query="unembedding"),
     ]
     if model.arch.positions == "learned":
         results.append(circuits.weight_circuit(model, "L1H0", "position"))
@@ -28,9 +34,10 @@ def every_table(model):
         *tables,
         *(result.frame() for result in results),
         channels.ablations,
+        circuits.decompose(model, "L2H3", UNEVEN, key="place").matrix(),
         circuits.find_erasers(model).frame()[["cosine"]],
         pd.DataFrame(circuits.attention(model).pattern("L2H3")),
-        pd.DataFrame([edge_share(model, f"L0H1:L2H3:{kind}") for kind in "QKV"]),
+        pd.DataFrame([edge_share(model, f"L0H1:L2H3:{kind}").value for kind in "QKV"]),
     ]
 
 

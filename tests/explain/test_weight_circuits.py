@@ -5,7 +5,7 @@ from torch.overrides import TorchFunctionMode
 
 import circuits
 from circuits.core.progress import silent
-from circuits.explain import token_circuits
+from circuits.explain import token_ranks
 from tests.support.dense_heads import Dense, llama_maps
 from tests.support.observed import observe
 from tests.support.small_models import small_model, small_native
@@ -34,6 +34,9 @@ def test_the_ov_circuit_is_the_dense_product(small, family, heads):
     assert expected.shape == (257, 257)  # no spare rows
     np.testing.assert_allclose(matrix(circuit), expected, atol=1e-4)
     assert (circuit.top1, circuit.top5) == (top_rate(expected, 1), top_rate(expected, 5))
+    bottoms = circuit.bottom1, circuit.bottom5, circuit.bottom10
+    assert bottoms == tuple(top_rate(-expected, worst) for worst in (1, 5, 10))
+    assert circuit.bottom_tokens(70, 3)["id"].tolist() == np.argsort(expected[70])[:3].tolist()
     copying = eigenvalues.sum().real / np.abs(eigenvalues).sum()
     assert circuit.copying == pytest.approx(copying, abs=1e-4)
     assert circuit.top_tokens(70, 3)["id"].tolist() == np.argsort(-expected[70])[:3].tolist()
@@ -54,6 +57,31 @@ def test_the_qk_circuit_and_full_circuits_are_the_dense_products(small, family):
         circuit = circuits.weight_circuit(model, *arguments)
         np.testing.assert_allclose(matrix(circuit), product, atol=1e-4 * np.abs(product).max())
         assert circuit.top5 == top_rate(product, 5)
+
+
+def test_the_unembedding_as_the_query_meets_each_key_as_the_norm_scales_it(small):
+    model, block = small("gpt2"), small_model("gpt2").transformer.h[0]
+    dense = Dense(model)
+    extended = dense.embed + block.mlp(block.ln_2(torch.tensor(dense.embed).float())).data.numpy()
+
+    for keys in (dense.embed, extended):
+        normed = keys / np.sqrt(keys.var(-1, keepdims=True) + 1e-5)
+        expected = centred(dense.unembed).T @ dense.qk(2, 3) @ normed.T / 8**0.5
+        options = {"query": "unembedding", "extended": keys is extended}
+        circuit = circuits.weight_circuit(model, "L2H3", "QK", **options)
+        np.testing.assert_allclose(matrix(circuit), expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(("sign", "word"), [(1, "copies"), (-1, "suppresses"), (0, "neither")])
+def test_a_circuit_says_what_it_does_to_the_token_attended_to(sign, word):
+    twin = small_model("llama", tie_word_embeddings=True, num_key_value_heads=4, head_dim=8)
+    block = twin.model.layers[1]
+    block.self_attn.v_proj.weight.data = torch.eye(32) / block.input_layernorm.weight.data
+    block.self_attn.o_proj.weight.data = sign * torch.eye(32) / twin.model.norm.weight.data
+
+    circuit = circuits.weight_circuit(twin, [f"L1H{head}" for head in range(4)])
+
+    assert circuit.reading.startswith(word) and word in repr(circuit)
 
 
 def test_the_dense_oracle_agrees_with_raw_llama_weights(small):
@@ -85,15 +113,15 @@ def test_the_extended_embedding_adds_the_first_mlp_after_layer_0(small):
 
 
 def test_ranks_are_exact_across_tiles_and_ties_are_no_match(monkeypatch):
-    monkeypatch.setattr(token_circuits, "_COLUMNS", 7)
-    monkeypatch.setattr(token_circuits, "_ROWS", 4)
+    monkeypatch.setattr(token_ranks, "_COLUMNS", 7)
+    monkeypatch.setattr(token_ranks, "_ROWS", 4)
     left, noise = torch.randn(2, 60, 6, generator=torch.Generator().manual_seed(0))
     dense = left @ (left + noise).T
 
-    ranks = token_circuits.own_ranks(left, left + noise, silent)
+    ranks = token_ranks.own_ranks(left, left + noise, 5, silent)
 
     assert torch.equal(ranks, (dense > dense.diag()[:, None]).sum(-1).clamp(max=5))
-    assert (token_circuits.own_ranks(0 * left, left, silent) == 5).all()
+    assert (token_ranks.own_ranks(0 * left, left, 5, silent) == 5).all()
 
 
 class LargestTensor(TorchFunctionMode):
@@ -159,6 +187,7 @@ def test_erasers_find_a_planted_neuron(family):
         ("gpt2", [["L1H0", "L1H1"], "QK"], {}, "Give one head"),
         ("gpt2", ["L0H0:L1H0:K", "OV"], {}, "one full circuit"),
         ("gpt2", ["L1H0", "VO"], {}, "Unknown circuit"),
+        ("gpt2", ["L1H0"], {"query": "unembedding"}, "Only a head's QK"),
         ("gpt2", ["L7H0"], {}, "no head L7H0"),
     ],
 )
