@@ -123,11 +123,9 @@ def suppression(model: Model, twin: Any, ids: list[int]) -> None:
     promoted, predicted = (Tables(model).logits(rows[7]) for rows in (head.o, head.q))
     for name, stream in (("ours", embedding), ("theirs", attended)):
         stream = stream + torch.cat([first.mlp(rows) for rows in stream.split(2048)])
-        keys, scales = stream @ head.k[7].T, model.attention(10).norm.scale(stream)
         factors = {
             "OV, from the bottom": (-stream @ head.v[7].T, promoted),
-            "QK, keys as they are": (predicted, keys),
-            "QK, keys normed": (predicted, keys / scales),
+            "QK, from the top": (predicted, stream @ head.k[7].T),
         }
         for label, (left, right) in factors.items():
             ranks = own_ranks(left, right, 10, silent)

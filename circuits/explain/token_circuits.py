@@ -14,7 +14,7 @@ import torch
 from circuits.core.devices import analysis_mode
 from circuits.core.errors import InputError, check_choice, check_count
 from circuits.core.parts import Edge, Node
-from circuits.core.progress import Progress, portion, silent
+from circuits.core.progress import Progress, shares, silent
 from circuits.core.results import Chart, Result
 from circuits.engine.folding import fold
 from circuits.explain.head_sets import Heads, head_set
@@ -27,6 +27,7 @@ from circuits.scores.scoring import check_distance
 
 CIRCUITS = ("OV", "QK", "position")
 QUERIES = ("embedding", "unembedding")
+_PLACES = (1, 5, 10)
 _CLEAR = 0.25  # of the vocabulary: enough to say what a circuit does to a token itself
 _ONE_SIDED = 0.8  # a copying score beyond this has nearly all of its eigenvalues on one side
 
@@ -35,9 +36,9 @@ _ONE_SIDED = 0.8  # a copying score beyond this has nearly all of its eigenvalue
 class TokenCircuit(Result):
     """The matrix `left @ right.T`. `axes` says what a row's token and a column's token are.
 
-    `top1` and `top5` are the shares of the vocabulary whose own column is the best, or among the
-    best five, in its row. `bottom1`, `bottom5` and `bottom10` are the same from the lowest entry.
-    `copying` is `Σλ / Σ|λ|`, for circuits that end in the logits.
+    `top1`, `top5` and `top10` are the shares of the vocabulary whose own column is that high in
+    its row, and `bottom1`, `bottom5` and `bottom10` that low. `copying` is `Σλ / Σ|λ|`, for
+    circuits that end in the logits.
     """
 
     name: str
@@ -47,6 +48,7 @@ class TokenCircuit(Result):
     vocabulary: Vocabulary
     top1: float
     top5: float
+    top10: float
     bottom1: float
     bottom5: float
     bottom10: float
@@ -73,7 +75,7 @@ class TokenCircuit(Result):
         return f"neither {verbs[0]} nor {verbs[1]} {whom}"
 
     def frame(self) -> pd.DataFrame:
-        names = "top1", "top5", "copying", "bottom1", "bottom5", "bottom10", "reading"
+        names = "top1", "top5", "copying", "top10", "bottom1", "bottom5", "bottom10", "reading"
         return pd.DataFrame([{"circuit": self.name} | {x: getattr(self, x) for x in names}])
 
     def top_tokens(self, token: str | int, count: int = 10) -> pd.DataFrame:
@@ -128,7 +130,7 @@ def weight_circuit(
         of: A head; a list of heads, whose OV circuits are summed; or an edge, for its full circuit.
         circuit: For a head: `OV` (the default), `QK` or `position`.
         query: For `QK`: `embedding`, the token at the query, or `unembedding`, the token that is
-            being predicted there. With that, each key is scaled as the head's norm scales it.
+            being predicted there.
         extended: Counts the first MLP as part of the embedding.
         distance: From key to query, for rotary models.
         progress: Called with a label and the share that is done.
@@ -181,10 +183,7 @@ def _qk_circuit(
     folded = fold(attention, distance)
     q, right = attention.scale * folded.q[head.head], tables.read(head.layer, folded.k[head.head])
     if query == "unembedding":
-        name, right = (
-            f"QK circuit of {head}, from the unembedding",
-            right / tables.scales(head.layer),
-        )
+        name = f"QK circuit of {head}, from the unembedding"
         return _measured(name, ("predicted", "key"), tables.logits(q), right, tables, progress)
     left = tables.read(head.layer, q)
     return _measured(f"QK circuit of {head}", ("query", "key"), left, right, tables, progress)
@@ -210,10 +209,10 @@ def _full_circuit(tables: Tables, edge: Edge, distance: int, progress: Progress)
 def _measured(
     name: str, axes: tuple[str, str], left: Table, right: Table, tables: Tables, progress: Progress
 ) -> TokenCircuit:
-    top = own_ranks(left, right, 5, portion(progress, 0, 0.5))
-    bottom = own_ranks(-left, right, 10, portion(progress, 0.5, 1))
-    counted = (top, 1), (top, 5), (bottom, 1), (bottom, 5), (bottom, 10)
-    top1, top5, *bottoms = (int((ranks < best).sum()) / len(ranks) for ranks, best in counted)
+    figures = {}
+    for (end, rows), share in shares({"top": left, "bottom": -left}.items(), progress):
+        ranks = own_ranks(rows, right, max(_PLACES), share)
+        figures |= {f"{end}{n}": int((ranks < n).sum()) / len(ranks) for n in _PLACES}
     copying = copying_score(left, right) if axes[1] == "promoted" else None
-    matrix = name, axes, left.cpu(), right.cpu(), tables.model.vocabulary
-    return TokenCircuit(*matrix, top1, top5, bottoms[0], bottoms[1], bottoms[2], copying)
+    vocabulary = tables.model.vocabulary
+    return TokenCircuit(name, axes, left.cpu(), right.cpu(), vocabulary, copying=copying, **figures)

@@ -42,14 +42,6 @@ class Tables:
         logits = self._along(unembedding.linear.weight, normed)
         return logits - logits.mean(0)
 
-    def scales(self, layer: int) -> Float[Tensor, "vocab 1"]:
-        """What this layer's norm would divide each token's embedding by."""
-        model, norm = self.model, self.model.attention(layer).norm
-        if self.extended and layer > 0:
-            return torch.cat([norm.scale(x) for x in self._extended_embedding().split(_CHUNK)])
-        ids = torch.arange(model.vocabulary.size, device=model.device)
-        return torch.cat([norm.scale(model.embedding().of_tokens(x)) for x in ids.split(_CHUNK)])
-
     def far_side(self, layer: int, kind: str, directions: Directions) -> Table:
         """Where an edge ends: in the logits for V, else at the token on the score's other side."""
         return self.logits(directions) if kind == "V" else self.read(layer, directions)

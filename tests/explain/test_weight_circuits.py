@@ -59,17 +59,17 @@ def test_the_qk_circuit_and_full_circuits_are_the_dense_products(small, family):
         assert circuit.top5 == top_rate(product, 5)
 
 
-def test_the_unembedding_as_the_query_meets_each_key_as_the_norm_scales_it(small):
+def test_the_unembedding_as_the_query_is_the_dense_product(small):
     model, block = small("gpt2"), small_model("gpt2").transformer.h[0]
     dense = Dense(model)
     extended = dense.embed + block.mlp(block.ln_2(torch.tensor(dense.embed).float())).data.numpy()
 
     for keys in (dense.embed, extended):
-        normed = keys / np.sqrt(keys.var(-1, keepdims=True) + 1e-5)
-        expected = centred(dense.unembed).T @ dense.qk(2, 3) @ normed.T / 8**0.5
+        expected = centred(dense.unembed).T @ dense.qk(2, 3) @ keys.T / 8**0.5
         options = {"query": "unembedding", "extended": keys is extended}
         circuit = circuits.weight_circuit(model, "L2H3", "QK", **options)
         np.testing.assert_allclose(matrix(circuit), expected, atol=1e-4)
+        assert circuit.top10 == top_rate(expected, 10)
 
 
 @pytest.mark.parametrize(("sign", "word"), [(1, "copies"), (-1, "suppresses"), (0, "neither")])
