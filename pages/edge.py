@@ -20,8 +20,8 @@ from circuits.dashboard import (
     weight_views,
 )
 from circuits.dashboard.models import model_key, require_model
-from circuits.explain.channels import Channels
-from circuits.explain.verbs import edge_channels, find_erasers
+from circuits.explain.channels import Channels, edge_channels
+from circuits.explain.erasers import find_erasers
 from circuits.models.model import Model
 
 FAR_SIDE = {

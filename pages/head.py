@@ -13,15 +13,18 @@ from circuits.dashboard import (
     frame,
     pickers,
     score_views,
+    task_views,
     weight_views,
 )
 from circuits.dashboard.models import require_model
-from circuits.explain.verbs import weight_circuit
+from circuits.explain.token_circuits import weight_circuit
 from circuits.models.model import Model
 
 
 def show_ov(model: Model, head: Node) -> None:
-    st.caption("The OV circuit: which tokens the head promotes when it attends to a token.")
+    st.caption(
+        "The OV circuit: which tokens the head raises and lowers when it attends to a token."
+    )
     others = [str(other) for other in model.arch.heads if other != head]
     kept = [name for name in (address.get("summed") or "").split(",") if name in others]
     bound = address.bind("summed", kept, lambda names: ",".join(names) or None)
@@ -33,7 +36,12 @@ def show_ov(model: Model, head: Node) -> None:
 
 def show_qk(model: Model, head: Node) -> None:
     st.caption("The token QK circuit: which key token each query token seeks, context aside.")
+    queries = {"embedding": "The token there", "unembedding": "The token being predicted there"}
+    query = address.choose(
+        st.radio, "Query", "query_side", list(queries), format_func=queries.get, horizontal=True
+    )
     options = weight_views.pick_weight_options(model, head.layer, scores=True)
+    options |= {} if query == "embedding" else {"query": query}
     weight_views.show_token_circuit(model, str(head), "QK", **options)
 
 
@@ -63,6 +71,7 @@ with frame.page(
     head = pickers.pick_head(model)
     views: dict[str, Callable[[Model, Node], None]] = {
         "Why it attends": score_views.show_pairs,
+        "What it writes": task_views.show_writes,
         "One cell": score_views.show_cell,
         "Norms": score_views.show_norms,
         "OV circuit": show_ov,

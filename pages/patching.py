@@ -1,88 +1,122 @@
 """Where in the prompt, and in which layers, a behaviour happens."""
 
+from typing import Any
+
 import streamlit as st
 
+import circuits
 from circuits.dashboard import address, display, experiments, frame, jobs, pickers
 from circuits.dashboard.models import model_key
 from circuits.dashboard.task_choice import show_task, show_task_check
-from circuits.explain.patching import patch_activations
-from circuits.explain.sites import SITES
+from circuits.dashboard.task_views import pick_position, show_means
+from circuits.dashboard.text import sentence
+from circuits.explain.sites import DIRECTIONS, HEAD_SITES, SITES
 
 VIEWS = {
     "residual": "Residual stream",
     "attention": "Attention",
     "mlp": "MLPs",
     "head": "Heads",
+    "Q": "Queries",
+    "K": "Keys",
+    "V": "Values",
+    "pattern": "Patterns",
+    "path": "Paths",
     "edge": "One edge",
 }
+SUBJECTS = SITES | {"path": "Each head's output, in these inputs alone", "edge": "The edge"}
+SHARES = {
+    "restore": "A share of 1 restores the clean metric, and 0 changes nothing.",
+    "corrupt": "Below 0 the part helps there, and a share of −1 loses the whole behaviour.",
+}
+
+
+def pick_patches(experiment: experiments.Experiment, view: str) -> dict[str, Any]:
+    """The options of `patch_activations` for this view."""
+    model, task, options = experiment.model, experiment.task, dict[str, Any]()
+    by_edges = view in ("edge", "path")
+    if view == "edge":
+        current = address.get("traced") or address.get("edge") or pickers.default_edges(model)[0]
+        hint = "Any edge of the full graph: L4H11:L5H1:K, embed:MLP0 or L9H9:logits."
+        bound = address.bind("traced", current)
+        options["edge"] = st.text_input("Edge", help=hint, width=200, **bound)
+    elif view == "path":
+        hint = "Inputs of later nodes, with spaces between: L9H9:Q L9H6:Q, MLP10 or logits."
+        bound = address.bind("into", address.get("into") or "logits")
+        options["into"] = (
+            st.text_input("Into", help=hint, width=260, **bound).replace(",", " ").split()
+        )
+    else:
+        options["by"] = view
+    by_head = view in (*HEAD_SITES, "path") and view != "pattern"
+    if by_head and address.switch(st.toggle, "By position", "by_position"):
+        options["positions"] = (
+            pick_position("At", "patched_at", task, "each position", None) or True
+        )
+    directions = list(DIRECTIONS)[task.corrupt is None and by_edges :]
+    name, usual = ("edge_direction", "corrupt") if by_edges else ("direction", "restore")
+    options["direction"] = address.choose(
+        st.selectbox, "Direction", name, directions, usual, format_func=DIRECTIONS.get, width=340
+    )
+    if by_edges and options["direction"] == "corrupt":
+        options["ablation"] = experiment.ablation
+    return options
+
+
+def pick_prompts(count: int) -> dict[str, Any]:
+    with st.expander("Which prompts"), st.container(horizontal=True):
+        label = "Go token by token, lined up with this prompt (0: pool by named position)"
+        first = address.choose_number(st.number_input, label, "row", 0, 0, count)
+        label = "Most prompts (0: up to 32, or a few token by token)"
+        most = address.choose_number(st.number_input, label, "patched", 0, 0, count)
+    return {"prompt": first - 1 if first else None, "max_prompts": most or None}
+
 
 with frame.page(
     "patching",
     "Where it happens",
-    "Which layers, heads and positions carry the behaviour? Restore one clean activation at a time "
-    "in the corrupt run, or ablate one edge a position at a time. Then click a head to explain it.",
+    "Which layers, heads and positions carry the behaviour? Move one activation at a time between "
+    "the clean and the corrupt run. Then click a head to explain it.",
 ):
     experiment = experiments.require_experiment()
     model, task, source = experiment.model, experiment.task, experiment.setup.source
     show_task(task, source)
     show_task_check(model, task, whole=False)
-    has_mlps = model.network.blocks[0].mlp is not None
-    views = [view for view in VIEWS if view != "mlp" or has_mlps]
+    views = [view for view in VIEWS if view != "mlp" or model.network.blocks[0].mlp is not None]
     default = "edge" if task.corrupt is None else "residual"
-    options: dict = {}
+    view = address.choose(
+        st.radio, "Patch", "site", views, default, format_func=VIEWS.get, horizontal=True
+    )
     with st.container(horizontal=True, vertical_alignment="bottom"):
-        view = address.choose(
-            st.radio, "Patch", "site", views, default, format_func=VIEWS.get, horizontal=True
-        )
-        if view == "edge":
-            current = (
-                address.get("traced") or address.get("edge") or pickers.default_edges(model)[0]
-            )
-            hint = "Any edge of the full graph: L4H11:L5H1:K, embed:MLP0 or L9H9:logits."
-            bound = address.bind("traced", current)
-            options["edge"] = st.text_input("Edge", help=hint, width=200, **bound)
-            options["ablation"] = experiment.ablation
-        else:
-            options["by"] = view
-    with st.expander("Which prompts"), st.container(horizontal=True):
-        first = address.choose_number(
-            st.number_input, "Line up with prompt (0: the commonest shape)", "row", 0, 0, len(task)
-        )
-        most = address.choose_number(
-            st.number_input, "Most prompts (0: as many as are quick)", "patched", 0, 0, len(task)
-        )
-        options |= {"prompt": first - 1 if first else None, "max_prompts": most or None}
+        options = pick_patches(experiment, view)
+    options |= pick_prompts(len(task))
 
     result = jobs.compute(
-        ("patching", model_key(model), task.digest, repr(options)),
-        lambda progress: patch_activations(model, task, progress=progress, **options),
+        ("patching", model_key(model), task.name, task.digest, repr(options)),
+        lambda progress: circuits.patch_activations(model, task, progress=progress, **options),
         "Run the patches",
     )
     if result is None:
         jobs.halt()
-    what = (
-        "The metric's change when the edge is ablated at one position: below 0, it helps there."
-        if view == "edge"
-        else f"{SITES[view]}. A share of 1 restores the clean metric, and 0 changes nothing."
-    )
-    how = options.get("ablation", "resample")
+    table, how = result.frame(), options.get("ablation", "resample")
     ablated = "corrupt" if how == "resample" else f"with every node under {how} ablation"
-    tokens = "" if view == "head" else f", which line up with prompt {result.rows[0] + 1}"
+    by_token = "position" in table and table["position"].dtype.kind == "i"
+    tokens = f", which line up with prompt {result.rows[0] + 1}" * by_token
     st.caption(
-        f"{what} The mean of {len(result.rows)} of the {len(task):,} prompts{tokens}. Their metric "
-        f"is {result.metric_clean:.3f} clean and {result.metric_ablated:.3f} {ablated}."
+        f"{sentence(SUBJECTS[view])}. {SHARES[result.direction]} The mean of {len(result.rows)} of "
+        f"the {len(task):,} prompts{tokens}. Their metric is {result.metric_clean:.3f} clean and "
+        f"{result.metric_ablated:.3f} {ablated}."
     )
-    table = result.frame()
     if view == "edge" and not table["effect"].abs().max() > 0:
         st.info(
-            "Ablating this edge changes nothing at any position: wherever its reader matters, its "
-            "writer is the same in the clean and the ablated run. Try another edge."
+            "Patching this edge changes nothing at any position: wherever its reader matters, its "
+            "writer is the same in both runs. Try another edge."
         )
     else:
-        on_pick = pickers.open_head if view == "head" else None
+        on_pick = pickers.open_head if "head" in table else None
         display.show_chart(result.chart(), "patching", table, on_pick)
     with st.expander("The numbers, largest first"):
-        display.show_table(table.sort_values("effect", key=abs, ascending=False), "patching", table)
+        show_means(table.sort_values("effect", key=abs, ascending=False), "patching", table)
     display.show_code(
         experiment.task_code(),
         "patched = " + display.call("patch_activations", "model", "task", **options),

@@ -8,12 +8,11 @@ import streamlit as st
 from circuits.charts import heatmaps, style
 from circuits.charts.parts import position_lines
 from circuits.core.parts import parse_head
-from circuits.dashboard import address, display, explaining, frame, pickers
+from circuits.dashboard import address, display, explaining, frame, pickers, task_views
 from circuits.dashboard.models import require_model
 from circuits.dashboard.study import findings
-from circuits.explain.roles import RESPELLED
-from circuits.explain.verbs import attention, head_roles
-from circuits.explain.viewer import Patterns
+from circuits.explain.roles import RESPELLED, head_roles
+from circuits.explain.viewer import Patterns, attention
 from circuits.models.model import Model
 
 MEANINGS = {
@@ -70,9 +69,7 @@ def show_roles(model: Model) -> None:
 
 
 def read(model: Model) -> tuple[Patterns, str]:
-    prompt = explaining.pick_text(model)
-    button = explaining.if_slow("Read the text", model, prompt.length)
-    viewer, code = explaining.run(attention, model, button=button, **prompt.options)
+    viewer, code = explaining.pick_text(model).run(attention, model, button="Read the text")
     return viewer, f"viewer = {code}"
 
 
@@ -139,6 +136,7 @@ with frame.page(
     model = require_model()
     views = {
         "Roles": show_roles,
+        "Attention on the task": task_views.show_attention,
         "One head's attention": show_head,
         "A layer's attention": show_layer,
         "Search from token to token": show_search,

@@ -4,7 +4,7 @@ import streamlit as st
 
 from circuits.dashboard import address, display, experiments, frame, jobs, pickers, verdict_view
 from circuits.dashboard.task_choice import show_task
-from circuits.explain.verbs import edge_share
+from circuits.explain.share import edge_share
 
 SCOPES = {"edge": "Only this edge", "head": "The whole writer"}
 
@@ -33,7 +33,9 @@ with frame.page(
 
     share = None
     if edge.between_heads:
-        share = jobs.compute(setup.key("share", edge), lambda _: edge_share(model, edge, task))
+        share = jobs.compute(
+            setup.key("share", edge), lambda job: edge_share(model, edge, task, progress=job)
+        )
     verdict_view.show_figures(result, edge, share)
     with st.container(horizontal=True):
         frame.link("graph", "Back to the graph")

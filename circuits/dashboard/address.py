@@ -23,6 +23,8 @@ _KEPT_ON_SWITCH = {
     *("text", "text_id", "text_source", "target", "search_steps", "max_prompts"),
     *(f"{side}_{what}" for side in ("first", "second") for what in ("graph", "from")),
 }
+OF_ONE_TEXT = ("query", "key", "predicted", "next_token")
+"""Choices of a token, which are forgotten when the text or the task changes."""
 _KEPT_PREFIXES = ("min_", "train_", "timeline_")
 
 
@@ -86,6 +88,8 @@ def put(**values: object) -> None:
     stale += ["scope"] * ("edge" in values)
     if any(name == "ablation" or is_task_choice(name) for name in values):
         stale.append("experiment")
+    if any(map(is_task_choice, values)):
+        stale += [*OF_ONE_TEXT, "shown_prompt"]
     merged = choices() | dict.fromkeys(stale) | values
     st.session_state["_choices"] = {n: str(v) for n, v in merged.items() if v is not None}
     study().remember(choices())

@@ -6,10 +6,9 @@ import streamlit as st
 from circuits.charts.parts import matrix_heatmap, ranked_bars
 from circuits.charts.style import token_label
 from circuits.core.parts import Node
-from circuits.dashboard import address, display, explaining, pickers
+from circuits.dashboard import address, display, explaining, pickers, task_views
 from circuits.dashboard.text import literal
-from circuits.explain.decomposition import Decomposition
-from circuits.explain.verbs import decompose
+from circuits.explain.decomposition import Decomposition, decompose
 from circuits.models.model import Model
 
 _STATISTICS = {"lift": "Lift", "std": "Spread", "centred_std": "Row-centred spread"}
@@ -17,7 +16,11 @@ _STRONGEST, _MOST_PARTS, _POSITIONS, _GRID = 24, 150, 52, 6
 
 
 def show_pairs(model: Model, head: Node) -> None:
-    result, code = _decomposed(model, head)
+    prompt = explaining.pick_text(model, pooled=True)
+    if prompt.task is not None:
+        task_views.show_lifts(model, head, prompt)
+        return
+    result, code = _decomposed(model, head, prompt)
     st.subheader("Which parts steer it", anchor=False)
     st.caption(
         "Lift is how far a part raises the scores where the head looks, over the row's mean."
@@ -64,7 +67,7 @@ def show_pairs(model: Model, head: Node) -> None:
 
 
 def show_cell(model: Model, head: Node) -> None:
-    result, code = _decomposed(model, head)
+    result, code = _decomposed(model, head, explaining.pick_text(model))
     pieces, pattern = result.text.pieces, result.pattern.numpy().copy()
     pattern[~result.visible.numpy()] = float("nan")
     query, key = explaining.pick_cell(pieces, pattern)
@@ -87,7 +90,7 @@ def show_cell(model: Model, head: Node) -> None:
 
 
 def show_norms(model: Model, head: Node) -> None:
-    result, code = _decomposed(model, head)
+    result, code = _decomposed(model, head, explaining.pick_text(model))
     every = _pick_every_part()
     positions = explaining.pick_window("First token", "first_token", len(result.text), _POSITIONS)
     rows = explaining.pick_window(
@@ -109,14 +112,16 @@ def largest_rows(matrix: pd.DataFrame) -> pd.DataFrame:
     return matrix[matrix.index.isin(matrix.abs().mean(axis=1).nlargest(_STRONGEST).index)]
 
 
-def _decomposed(model: Model, head: Node) -> tuple[Decomposition, str]:
-    prompt = explaining.pick_text(model)
-    button = explaining.if_slow("Decompose", model, 3 * prompt.length)
-    result, code = explaining.run(decompose, model, str(head), button=button, **prompt.options)
+def _decomposed(model: Model, head: Node, prompt: explaining.Prompt) -> tuple[Decomposition, str]:
+    first_token = explaining.pick_first_token()
+    result, code = prompt.run(
+        decompose, model, str(head), button="Decompose", passes=3, first_token=first_token
+    )
     cap = "" if result.cap is None else f" The soft cap of {result.cap:g} applies after the sum."
     st.caption(
         f"{len(result.parts)} parts on {len(result.text)} tokens. Their pairs add up to {head}'s "
-        f"own scores with a remainder of {result.remainder:.1e} of the largest score.{cap}"
+        f"own scores with a remainder of {result.remainder:.1e} of the largest score.{cap} "
+        + explaining.sink_note(first_token)
     )
     return result, f"result = {code}"
 

@@ -14,6 +14,7 @@ from circuits.dashboard import display, pickers
 from circuits.dashboard.study import findings
 from circuits.dashboard.text import sentence
 from circuits.engine.patterns import BEHAVIOURS
+from circuits.explain.share import Share
 from circuits.graph.build import Record
 from circuits.graph.experiments import describe_experiment
 
@@ -39,7 +40,7 @@ def _own_cutoffs(record: Record) -> Cutoffs:
         return Cutoffs()
 
 
-def show_figures(result: Verification, edge: Edge, share: float | None) -> None:
+def show_figures(result: Verification, edge: Edge, share: Share | None) -> None:
     """Those that this kind of reader has."""
     table = result.frame().set_index("quantity")
 
@@ -62,9 +63,10 @@ def show_figures(result: Verification, edge: Edge, share: float | None) -> None:
         show(column, *figure)
     if share is not None:
         columns[4].metric(
-            f"Share of the {'output' if edge.kind == 'V' else 'scores'}", f"{share:.0%}"
+            f"Share of the {'output' if edge.kind == 'V' else 'scores'}", f"{share.value:.0%}"
         )
-        columns[4].caption("by decomposition")
+        spread = f"{share.low:.0%} to {share.high:.0%} over {share.n:,} prompts, " * (share.n > 1)
+        columns[4].caption(f"{spread}without the first token")
 
 
 def show_patterns(result: Verification) -> None:

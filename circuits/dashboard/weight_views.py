@@ -7,8 +7,8 @@ import streamlit as st
 from circuits.charts import style
 from circuits.core.parts import Node
 from circuits.dashboard import address, display, explaining, frame
-from circuits.explain.token_circuits import TokenCircuit
-from circuits.explain.verbs import rank_paths, weight_circuit
+from circuits.explain.paths import rank_paths
+from circuits.explain.token_circuits import TokenCircuit, weight_circuit
 from circuits.models.model import Model
 
 _QUICK_ENTRIES = 1e8  # of a vocabulary × vocabulary matrix
@@ -41,25 +41,32 @@ def show_token_circuit(model: Model, *arguments: Any, **options: Any) -> None:
     """Takes `weight_circuit`'s arguments."""
     button = "Rank every token" if model.vocabulary.size**2 > _QUICK_ENTRIES else None
     circuit, code = explaining.run(weight_circuit, model, *arguments, button=button, **options)
+    embedding = "extended" if "extended" in options else "plain"
+    st.markdown(f"**It {circuit.reading}**, on the {embedding} embedding.")
     with st.container(horizontal=True):
-        hint = "The share of the vocabulary whose own column is this high in its row."
+        hint = "The share of the vocabulary whose own column is this high, or this low, in its row."
         st.metric("Own token is top 1", f"{circuit.top1:.1%}", help=hint)
-        st.metric("Own token is in the top 5", f"{circuit.top5:.1%}", help=hint)
+        st.metric("In the top 5", f"{circuit.top5:.1%}", help=hint)
+        st.metric("Own token is bottom 1", f"{circuit.bottom1:.1%}", help=hint)
+        st.metric("In the bottom 10", f"{circuit.bottom10:.1%}", help=hint)
         if circuit.copying is not None:
             hint = "Σλ / Σ|λ| over the eigenvalues: 1 copies, −1 suppresses."
             st.metric("Copying score", f"{circuit.copying:.3f}", help=hint)
-    st.caption("A random sample of tokens. A red diagonal means that tokens pick out themselves.")
+    st.caption(
+        "A random sample of tokens. A red diagonal copies or matches; a blue one suppresses."
+    )
     display.show_chart(circuit.chart(), "circuit", explaining.long_form(circuit.sample()))
     st.subheader("One token's row", anchor=False)
     token = _pick_word(circuit)
     with frame.section():
-        table = circuit.top_tokens(token)
-        display.show_table(
-            table.assign(token=table["token"].map(style.token_label)), "tokens", table
-        )
+        ends = {"highest": circuit.top_tokens(token), "lowest": circuit.bottom_tokens(token)}
+        for column, (end, table) in zip(st.columns(2), ends.items(), strict=True):
+            with column:
+                st.caption(f"Its {end} entries")
+                show_means(table, end)
     display.show_code(
         f"circuit = {code}",
-        "print(circuit.top1, circuit.top5, circuit.copying)",
+        f"print(circuit, circuit.copying, circuit.bottom_tokens({token!r}))",
         table=f"circuit.top_tokens({token!r})",
         chart="circuits.chart(circuit)",
     )

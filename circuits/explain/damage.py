@@ -24,7 +24,7 @@ from circuits.models.loading import ModelLike, load
 from circuits.tasks.making import TaskLike, make_task
 
 _CONTEXT_SHOWN = 8
-_ENOUGH_PROMPTS = 8  # for no one prompt to be much of their mean
+ENOUGH_PROMPTS = 8  # for no one prompt to be much of their mean
 _LEAST_HURT = 1e-5  # a smaller change in a loss is float32's rounding
 
 
@@ -166,11 +166,7 @@ def ablate_heads(
 
 def _leak_notes(experiment: Experiment) -> tuple[str, ...]:
     count = len(set(experiment.task.clean))
-    if (
-        experiment.ablation != "mean"
-        or experiment.reference is not None
-        or count >= _ENOUGH_PROMPTS
-    ):
+    if experiment.ablation != "mean" or experiment.reference is not None or count >= ENOUGH_PROMPTS:
         return ()
     source = "this text alone" if count == 1 else f"only these {count} prompts"
     return (

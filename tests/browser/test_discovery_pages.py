@@ -40,6 +40,6 @@ def test_patching_by_head_and_by_an_edges_positions(tab, small_folder):
     assert "Each head's output" in tab.text()
     tab.page.get_by_text("One edge", exact=True).click()
     tab.settle().fill("Edge", "L0H1:L1H2:K").press("Run the patches")
-    assert "when the edge is ablated at one position" in tab.text()
+    assert "Below 0 the part helps there" in tab.text()
     tab.fill("Edge", "L0H1:L9H2:K").press("Run the patches")
     assert "has no head L9H2" in tab.errors()[0]

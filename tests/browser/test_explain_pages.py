@@ -80,6 +80,26 @@ def test_each_head_is_ablated_and_a_click_paints_its_tokens(tab, small, small_fo
     assert f"{expected.loss:.3f} → {expected.frame()['loss'][0]:.3f}" in metrics(tab)
 
 
+def test_a_click_on_a_mean_reaches_its_prompts_and_survives_a_reload(tab, small, small_folder):
+    expected = circuits.attention(small("gpt2"), task="induction")
+    tab.open("roles", model=small_folder("gpt2"), roles_view="Attention on the task")
+
+    tab.click_mark("L1H2:1").click_mark("corrupt:1").reload()
+
+    table = pd.read_csv(io.BytesIO(tab.download("Download CSV")))
+    behind = expected.by_prompt("L1H2", expected.keys[1], corrupt=True)
+    assert table["attention"].tolist() == pytest.approx(behind["attention"].tolist(), abs=1e-6)
+
+
+def test_from_a_heads_share_of_the_metric_to_what_it_writes(tab, small_folder):
+    tab.open("output", model=small_folder("gpt2"), text_source="task").click_mark("L2H3")
+    assert "The prompts behind the mean of L2H3" in tab.text()
+
+    tab.press("See what it writes").mark("0").wait_for(state="attached")
+    assert any(text.startswith("What L2H3 writes at END") for text in drawn_text(tab))
+    assert "attention sink, is left out" in show(tab, "Why it attends").text()
+
+
 def test_bars_are_ranked_again_when_their_data_changes(tab, small, small_folder):
     def listed():
         chart = tab.page.locator('[data-testid="stVegaLiteChart"]').first
@@ -91,7 +111,9 @@ def test_bars_are_ranked_again_when_their_data_changes(tab, small, small_folder)
 
     tab.open("head", model=small_folder("gpt2"), head="L2H0")
     for head in ("L2H1", "L2H3"):
-        lifts = circuits.decompose(small("gpt2"), head).part_lifts()["query_lift"]
+        lifts = circuits.decompose(small("gpt2"), head, first_token=False).part_lifts()[
+            "query_lift"
+        ]
         ranked = lifts[lifts.abs().nlargest(8).index].sort_values(ascending=False)
         tab.fill("Head", head)
         assert listed() == list(ranked.index)

@@ -46,6 +46,19 @@ CASES = [  # a page, its choices, and the buttons to press
         for view in ("Channels", "Full circuit", "Paths between them", "Erasers")
     ),
     ("edge", {"edge": EDGE, "edge_view": "Ablate a channel"}, ["Ablate the channel"]),
+    ("patching", {"site": "path", "by_position": True, "patched_at": "END"}, ["Run the patches"]),
+    ("roles", {"roles_view": "Attention on the task", "pair": "corrupt"}, []),
+    *(
+        ("head", {"head_view": view, "text_source": "task"}, [])
+        for view in ("Why it attends", "What it writes")
+    ),
+    ("output", {"text_source": "task"}, []),
+    ("output", {"text_source": "typed"}, []),
+    (
+        "output",
+        {"output_view": "Ablate each head", "text_source": "task", "prompts_induction": 2},
+        [],
+    ),
     ("output", {}, []),
     ("output", {"output_view": "Ablate each head"}, []),
     ("output", {"output_view": "Ablate a set of heads", "together": "L1H0,L2H1"}, []),

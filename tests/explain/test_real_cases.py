@@ -48,7 +48,9 @@ def test_an_edge_is_patched_on_all_16_prompts_and_its_chart_says_so(gpt2, capita
 
 def test_tokyo_is_hurt_unless_the_texts_own_mean_leaks_it(gpt2, gpt2_twin):
     def tokyo(**options):
-        return circuits.ablate_heads(gpt2, MOVERS, TOKYO, **options).by_token()["loss_change"].iloc[-1]
+        return (
+            circuits.ablate_heads(gpt2, MOVERS, TOKYO, **options).by_token()["loss_change"].iloc[-1]
+        )
 
     def zeroed(layer, z):
         z[:, {8: [11], 9: [8], 10: [0]}.get(layer, [])] = 0
@@ -63,7 +65,9 @@ def test_tokyo_is_hurt_unless_the_texts_own_mean_leaks_it(gpt2, gpt2_twin):
 
 
 def test_a_bare_prompt_is_explained_by_who_writes_the_next_token(gpt2, gpt2_twin):
-    found = circuits.attribute_logits(gpt2, task="When Mary and John went to the store, John gave a drink to")
+    found = circuits.attribute_logits(
+        gpt2, task="When Mary and John went to the store, John gave a drink to"
+    )
 
     logits = observe(gpt2_twin, found.task.clean[0]).logits[-1]
     assert found.predictions()["token"][0] == " Mary"
