@@ -7,6 +7,7 @@ import streamlit as st
 from circuits.charts import style
 from circuits.core.parts import Node
 from circuits.dashboard import address, display, explaining, frame
+from circuits.dashboard.task_views import show_means
 from circuits.explain.paths import rank_paths
 from circuits.explain.token_circuits import TokenCircuit, weight_circuit
 from circuits.models.model import Model
