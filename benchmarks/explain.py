@@ -9,6 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
 import torch
 import transformers
 from torch.nn.utils.rnn import pad_sequence
@@ -47,12 +48,10 @@ def report(name: str, work: Callable[[], object], unit: float, repeats: int = 1)
     )
 
 
-def pass_seconds(twin: Any, task: circuits.Task, repeats: int = 3) -> float:
-    """Hugging Face's forward pass on the clean prompts, as one padded batch."""
+def forward_pass(twin: Any, task: circuits.Task) -> Callable[[], object]:
+    """Hugging Face's, on the clean prompts as one padded batch."""
     rows = [torch.tensor(ids) for ids in task.clean]
-    unit = seconds(partial(twin, pad_sequence(rows, batch_first=True), use_cache=False), repeats)
-    print(f"Hugging Face's forward pass on {task.name}, {len(task)} prompts: {unit:.2f} s")
-    return unit
+    return partial(twin, pad_sequence(rows, batch_first=True), use_cache=False)
 
 
 def costs(model: Model, twin: Any, ids: list[int]) -> None:
@@ -78,24 +77,31 @@ def costs(model: Model, twin: Any, ids: list[int]) -> None:
 
 
 def task_costs(model: Model, twin: Any, ids: list[int]) -> None:
-    """Each job includes its table, and so its bootstrap intervals."""
+    """Each job includes its table and intervals. The jobs take turns with the forward pass."""
     for name in ("ioi-abc", "capitals", "induction"):
         task = circuits.make_task(model, name)
-        unit = pass_seconds(twin, task)
-        jobs = {
+        verbs = {
             "attention, clean and corrupt": partial(circuits.attention, model, task),
             "attribution to the metric": partial(circuits.attribute_logits, model, task),
         }
         if name == "ioi-abc":
-            jobs["what L9H9 writes"] = partial(circuits.head_writes, model, "L9H9", task)
-            jobs["decompose L9H9"] = partial(circuits.decompose, model, "L9H9", task, query="END")
-        for job, verb in jobs.items():
-            report(job, partial(lambda verb: verb()._shown(), verb), unit, 3)
+            verbs["what L9H9 writes"] = partial(circuits.head_writes, model, "L9H9", task)
+            verbs["decompose L9H9"] = partial(circuits.decompose, model, "L9H9", task, query="END")
+        jobs: dict[str, Callable[[], object]] = {"forward pass": forward_pass(twin, task)}
+        jobs |= {job: partial(lambda verb: verb()._shown(), verb) for job, verb in verbs.items()}
+        memory = [extra_memory(work) / 1e6 for work in jobs.values()]
+        times = np.median([[seconds(work, 1, 0) for work in jobs.values()] for _ in range(3)], 0)
+        for job, taken, size in zip(jobs, times, memory, strict=True):
+            print(f"{name}: {job:<30} {taken:6.2f} s {taken / times[0]:5.1f} passes {size:6.0f} MB")
 
 
 def patching_costs(model: Model, twin: Any, ids: list[int]) -> None:
     task = circuits.make_task(model, "ioi-abc", n_prompts=8)
-    unit, patch = pass_seconds(twin, task), partial(circuits.patch_activations, model, task)
+    unit, patch = (
+        seconds(forward_pass(twin, task), 3),
+        partial(circuits.patch_activations, model, task),
+    )
+    print(f"Hugging Face's forward pass on 8 prompts of ioi-abc: {unit:.2f} s")
     movers = ["L9H9:Q", "L9H6:Q", "L10H0:Q"]
     jobs = {
         "one edge, by position": partial(patch, edge="L8H6:L9H9:Q"),

@@ -63,13 +63,16 @@ def pick_patches(experiment: experiments.Experiment, view: str) -> dict[str, Any
     return options
 
 
-def pick_prompts(count: int) -> dict[str, Any]:
+def pick_prompts(count: int, view: str) -> dict[str, Any]:
     with st.expander("Which prompts"), st.container(horizontal=True):
-        label = "Go token by token, lined up with this prompt (0: pool by named position)"
+        label = "Go token by token, lined up with this prompt (0: automatic)"
         first = address.choose_number(st.number_input, label, "row", 0, 0, count)
         label = "Most prompts (0: up to 32, or a few token by token)"
         most = address.choose_number(st.number_input, label, "patched", 0, 0, count)
-    return {"prompt": first - 1 if first else None, "max_prompts": most or None}
+        label = "Pool by named position, even if the prompts line up"
+        named = view not in (*HEAD_SITES, "path") and address.switch(st.checkbox, label, "named")
+    options = {"prompt": first - 1 if first else None, "max_prompts": most or None}
+    return options | ({"positions": True} if named else {})
 
 
 with frame.page(
@@ -89,7 +92,7 @@ with frame.page(
     )
     with st.container(horizontal=True, vertical_alignment="bottom"):
         options = pick_patches(experiment, view)
-    options |= pick_prompts(len(task))
+    options |= pick_prompts(len(task), view)
 
     result = jobs.compute(
         ("patching", model_key(model), task.name, task.digest, repr(options)),

@@ -2,6 +2,7 @@
 
 import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 import altair as alt
 import pandas as pd
@@ -12,6 +13,8 @@ from circuits.charts.parts import scale_for
 from circuits.core.parts import parse_head
 
 _MOST_POINTS = 4000
+EVERY_LABEL: dict[str, Any] = {"labelOverlap": False, "labelFlush": False, "labelFontSize": 11}
+"""For an axis of names, where a skipped label would leave its row to be taken for a neighbour."""
 
 
 def mean_bars(
@@ -20,7 +23,7 @@ def mean_bars(
     """The values largest in size, highest first, with their intervals. A click picks a label."""
     shown = table.loc[table[value].abs().nlargest(count).index].sort_values(value, ascending=False)
     shown = shown.assign(id=shown[label].astype(str).map(style.drawable))
-    axis = alt.Axis(labelLimit=220)
+    axis = alt.Axis(labelLimit=220, **EVERY_LABEL)
     y = alt.Y("id:N", title=_heading(label), sort=shown["id"].tolist(), axis=axis)
     colour = alt.when(alt.datum[value] < 0).then(alt.value(style.BLUE))
     base = alt.Chart(shown).encode(
@@ -53,7 +56,12 @@ def grouped_bars(
     shown[label] = shown[label].map(style.drawable)
     order, groups = [style.drawable(name) for name in labels], list(table[series].unique())
     base = alt.Chart(shown).encode(
-        x=alt.X(f"{label}:N", title=_heading(label), sort=order, axis=alt.Axis(labelAngle=-45)),
+        x=alt.X(
+            f"{label}:N",
+            title=_heading(label),
+            sort=order,
+            axis=alt.Axis(labelAngle=-45, **EVERY_LABEL),
+        ),
         xOffset=alt.XOffset(f"{series}:N", sort=groups),
         tooltip=[f"{label}:N", f"{series}:N", *_numbers(value)],
     )
@@ -78,13 +86,18 @@ def mean_grid(
     shown[columns] = shown[columns].map(style.drawable)
     order = [style.drawable(name) for name in labels]
     scale = scale_for(table[value].to_numpy()) if signed else style.sequential()
-    across = alt.Axis(labelAngle=-45, labelOverlap=len(order) > 48)
+    across = alt.Axis(labelAngle=-45, **EVERY_LABEL | {"labelOverlap": len(order) > 48})
     return (
         alt.Chart(style.rows(shown))
         .mark_rect(stroke="#D0D0D0", strokeWidth=0.3, cursor="pointer")
         .encode(
             x=alt.X(f"{columns}:N", title=_heading(columns), sort=order, axis=across),
-            y=alt.Y(f"{rows}:N", title=_heading(rows), sort=list(table[rows].unique())),
+            y=alt.Y(
+                f"{rows}:N",
+                title=_heading(rows),
+                sort=list(table[rows].unique()),
+                axis=alt.Axis(**EVERY_LABEL),
+            ),
             color=alt.Color(f"{value}:Q", scale=scale, title=value),
             tooltip=[f"{rows}:N", f"{columns}:N", *_numbers(value)],
             description="id:N",
@@ -107,12 +120,11 @@ def head_grid(table: pd.DataFrame, value: str, caption: str) -> style.Chart:
 
 
 def attention_and_logit(table: pd.DataFrame, keys: Sequence[str], caption: str) -> style.Chart:
-    """A point for each token of each prompt, coloured by its position. A click picks its `row`."""
+    """A point for each token of each prompt, coloured by its position."""
     shown = table.nlargest(_MOST_POINTS, "attention")[::-1]
     if len(shown) < len(table):
         caption += f"; the {len(shown):,} of {len(table):,} tokens that are attended to most"
     shown = shown.assign(
-        id=shown["row"].astype(str),
         token=shown["token"].map(style.token_label),
         key=shown["key"].map(style.drawable),
     )
@@ -123,22 +135,20 @@ def attention_and_logit(table: pd.DataFrame, keys: Sequence[str], caption: str) 
     numbers = [alt.Tooltip(f"{name}:Q", format=".3f") for name in ("attention", "logit")]
     return (
         alt.Chart(shown)
-        .mark_circle(size=45, opacity=0.75, cursor="pointer")
+        .mark_circle(size=45, opacity=0.75)
         .encode(
             x=alt.X("attention:Q", title="Attention to the token", scale=alt.Scale(domain=[0, 1])),
             y=alt.Y("logit:Q", title="Added to that token's logit"),
             color=alt.Color("key:N", scale=scale, title="Position"),
             tooltip=["row:O", "position:O", "token:N", "key:N", *numbers],
-            description="id:N",
         )
-        .add_params(style.pick())
         .properties(width=280, height=300, title=title(caption), autosize="pad")
     )
 
 
-def title(caption: str, width: int = 52) -> alt.Title:
+def title(caption: str) -> alt.Title:
     """In short lines, so that it is no wider than its chart."""
-    lines = textwrap.wrap(style.drawable(caption), width, max_lines=4, placeholder="…")
+    lines = textwrap.wrap(style.drawable(caption), 60, max_lines=4, placeholder="…")
     return alt.Title(lines, anchor="start", fontSize=12, fontWeight="normal")
 
 

@@ -1,12 +1,13 @@
 """Where in a prompt, and in which layer or head, a behaviour happens."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import altair as alt
 import pandas as pd
 
 from circuits.charts import style
-from circuits.charts.means import head_grid, title
+from circuits.charts.means import EVERY_LABEL, head_grid, title
 
 _MOST_HEADS = 24
 
@@ -22,8 +23,9 @@ def patching_chart(
     names = {"effect": "effect", "low": "95% from", "high": "95% to", "share": "share"}
     numbers = [alt.Tooltip(f"{name}:Q", format=".4f", title=text) for name, text in names.items()]
     numbers.append(alt.Tooltip("n:Q", title="prompts"))
-    if "position" not in table:
-        tooltip = [alt.Tooltip("id:N", title="head"), *numbers]
+    if "head" in table and ("position" not in table or table["position"].nunique() == 1):
+        caption += f", at {table['position'][0]}" if "position" in table else ""
+        tooltip: list[Any] = [alt.Tooltip("id:N", title="head"), *numbers]
         return head_grid(table, value, caption).encode(color=colour, tooltip=tooltip)
     if not pd.api.types.is_integer_dtype(table["position"]):
         places, pieces = pd.factorize(table["position"])
@@ -50,7 +52,12 @@ def _grid(table: pd.DataFrame, rows: str, colour: alt.Color) -> style.Chart:
         alt.Chart(style.rows(table.assign(id=table[rows].astype(str))))
         .mark_rect(stroke="#D0D0D0", strokeWidth=0.3)
         .encode(
-            y=alt.Y(f"{rows}:O", title=rows.title(), sort=order, axis=alt.Axis(labelOverlap=True)),
+            y=alt.Y(
+                f"{rows}:O",
+                title=rows.title(),
+                sort=order,
+                axis=alt.Axis(**EVERY_LABEL | {"labelOverlap": len(order) > 32}),
+            ),
             color=colour,
             description="id:N",
         )

@@ -64,12 +64,14 @@ def _show_shares(model: Model, prompt: Prompt, target: str, heads_only: bool) ->
         if token != top.index[0]:
             result, code = prompt.run(circuits.attribute_logits, model, token=token)
         st.markdown("It predicts " + ", ".join(map(literal, labels)) + ".")
-    summary = result.summary()
+    summary, what = result.summary(), sentence(result.quantity.replace("the", "The", 1))
+    if target == "prediction" and len(ids := result.tokens.unique()) == 1:
+        what = f"The logit of {literal(token_label(model.vocabulary.piece(int(ids))))}"
     whole, parts, heads = summary["mean"]
     over = ", over the vocabulary's mean," * (target == "prediction")
     spread = "" if single else " ({low:.3f} to {high:.3f}, {n:,} prompts)".format(**summary.iloc[0])
     st.caption(
-        f"{sentence(result.quantity.replace('the', 'The', 1))}{over} is {whole:.3f}{spread}. The "
+        f"{what}{over} is {whole:.3f}{spread}. The "
         f"shares of all parts add up to {parts:.3f}, and those of the heads to {heads:.3f}. "
         + " ".join([*result.notes, INTERVALS * (not single)])
     )

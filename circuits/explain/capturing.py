@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -17,6 +17,7 @@ from circuits.core.progress import Progress, silent, track
 from circuits.core.results import Chart, Result
 from circuits.engine.attention import pattern
 from circuits.engine.loop import LayerState, forward
+from circuits.explain.pooling import without_answers
 from circuits.models.loading import ModelLike, load
 from circuits.models.memory import check_memory
 from circuits.models.model import Model
@@ -112,8 +113,7 @@ def activations(
         progress: Called with a label and the share that is done.
     """
     model = load(model, progress=progress)
-    task = make_task(model, task, seed=seed, bos=bos)
-    task = replace(task, answers=None, wrong=None, metric="kl", function=None)
+    task = without_answers(make_task(model, task, seed=seed, bos=bos))
     if corrupt and task.corrupt is None:
         raise InputError(f"The task {task.name} has no corrupt prompts. Leave corrupt out.")
     listed = [names] if isinstance(names, str | Node) else list(names)
@@ -128,7 +128,8 @@ def activations(
         batch = batch.swap() if corrupt else batch
         for name, values in _run(experiment, batch, wanted, removed).items():
             values = _real_tokens(values, batch, wanted[name]).cpu()
-            tensors[name][batch.rows, *map(slice, values.shape[1:])] = values
+            filled: list[Any] = [batch.rows, *map(slice, values.shape[1:])]
+            tensors[name][tuple(filled)] = values
     tokens = tuple(tuple(model.vocabulary.pieces(list(ids))) for ids in prompts)
     return Activations(model.name, tokens, tensors)
 

@@ -22,6 +22,8 @@ Groups = Sequence[Sequence[Site]]
 Positions = Sequence[Position | None]
 """None stands for all positions at once."""
 
+_FEW_GROUPS = 4  # with more, a window for each named position repays its two forward passes
+
 
 def patch_sites(
     experiment: Experiment,
@@ -39,6 +41,8 @@ def patch_sites(
     sites = [site for group in groups for site in group]
     writers = {site.writer if isinstance(site, Edge) else site for site in sites}
     nodes = [writer for writer in writers if isinstance(writer, Node)]
+    apart = isinstance(positions[0], str) and len(groups) > _FEW_GROUPS
+    spans = [[name] for name in positions] if apart else [positions]
 
     def patch(plan: Plan) -> Columns:
         found = Columns()
@@ -55,7 +59,7 @@ def patch_sites(
                     both.read(torch.stack([both.clean, both.empty.resid]))
                 )
             patched, effects = batch.swap() if direction == "restore" else batch, []
-            for run, masks, own in _runs(experiment, plan, patched, nodes, positions, share):
+            for run, masks, own in _runs(experiment, plan, patched, nodes, spans, share):
                 readout = readout or run.readout
                 columns["start"] = readout.metric(run.readout.clean)
                 effects.append(_metrics(run, readout, groups, masks, own) - columns["start"])
@@ -70,14 +74,13 @@ def _runs(
     plan: Plan,
     batch: Batch,
     writers: Sequence[Node],
-    positions: Positions,
+    spans: Sequence[Positions],
     progress: Progress,
 ) -> Iterator[tuple[BatchRun, list[Tensor], Progress]]:
-    """Each named position has a window that starts at it, since nothing earlier can change."""
+    """Each span of positions has a window that starts at it, since nothing earlier can change."""
     inside = experiment.window(batch)
-    groups = [[name] for name in positions] if isinstance(positions[0], str) else [positions]
-    for group, share in shares(groups, progress):
-        masks = [batch.at(position) for position in group]
+    for span, share in shares(spans, progress):
+        masks = [batch.at(position) for position in span]
         begun = torch.stack(masks).any(0)
         begun[batch.read] = True
         window = Window(inside & (begun.cumsum(1) > 0))

@@ -57,8 +57,8 @@ def edge_share(
             own = lifts.select("QK".index(edge.kind), parts.index(str(edge.writer)))
             terms[:, row] = torch.stack([own.sum(), lifts.sum()]).cpu()
     low, high = np.quantile(_ratio(*resampled_means(terms.numpy())), [0.025, 0.975]).tolist()
-    ends = (low, high) if len(task) > 1 else (np.nan, np.nan)
-    return Share(float(_ratio(*terms.mean(-1).numpy())), *ends, len(task))
+    low, high = (low, high) if len(task) > 1 else (np.nan, np.nan)
+    return Share(float(_ratio(*terms.mean(-1).numpy())), low, high, len(task))
 
 
 def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:

@@ -77,6 +77,8 @@ class TaskAttention(TaskResult):
         values = self.values[self._run(corrupt), [self._index(each) for each in heads]]
         table = pooling.means(values, "attention", head=heads, key=self.keys)
         caption = f"{run.title()} attention {self._caption()}"
+        if len(heads) < len(self.arch.heads):
+            caption += f"; the {len(heads)} heads that lead at some position"
         return mean_grid(table, "head", "key", "attention", caption)
 
     def _leading(self, corrupt: bool) -> list[str]:

@@ -83,7 +83,9 @@ class TaskAttribution(TaskResult):
     def by_prompt(self, part: str) -> pd.DataFrame:
         """The prompts behind one part's mean, greatest share first."""
         share = self.shares[stream.part_index(self.parts, part)].numpy()
-        return pooling.ranked(self._by_prompt(share=share, of=self.explained.numpy()), "share")
+        return pooling.ranked(
+            self._by_prompt(share=share, explained=self.explained.numpy()), "share"
+        )
 
     def predictions(self) -> pd.DataFrame:
         """The model's ten top tokens after each prompt."""

@@ -34,7 +34,7 @@ class Text:
         return torch.tensor([self.ids], device=device)
 
     def as_task(self) -> Task:
-        return Task("text", (self.ids,), start_token=self.start_token)
+        return Task("the text", (self.ids,), start_token=self.start_token)
 
     def check_position(self, what: str, position: int) -> None:
         check_count(what, position, 0, len(self) - 1)

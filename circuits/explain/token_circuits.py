@@ -209,7 +209,7 @@ def _full_circuit(tables: Tables, edge: Edge, distance: int, progress: Progress)
 def _measured(
     name: str, axes: tuple[str, str], left: Table, right: Table, tables: Tables, progress: Progress
 ) -> TokenCircuit:
-    figures = {}
+    figures: dict[str, float] = {}
     for (end, rows), share in shares({"top": left, "bottom": -left}.items(), progress):
         ranks = own_ranks(rows, right, max(_PLACES), share)
         figures |= {f"{end}{n}": int((ranks < n).sum()) / len(ranks) for n in _PLACES}

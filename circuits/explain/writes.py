@@ -98,7 +98,7 @@ class Writes(TaskResult):
     def _attended(self) -> pd.DataFrame:
         aside = self.seen["attention"].where(self.seen["position"] > 0, -1)
         table = self.seen.loc[aside.groupby(self.seen["row"]).idxmax()].reset_index(drop=True)
-        ranks, raised, lowered = [], [], []
+        ranks, raised, lowered = list[int](), list[list[str]](), list[list[str]]()
         for chunk in torch.tensor(table[["row", "id"]].to_numpy()).split(_PROMPTS):
             logits = self.outputs[:, chunk[:, 0]].T @ self.unembedded.T
             ranks += (1 + (logits > logits.gather(1, chunk[:, 1:])).sum(-1)).tolist()

@@ -95,8 +95,7 @@ def test_from_a_heads_share_of_the_metric_to_what_it_writes(tab, small_folder):
     tab.open("output", model=small_folder("gpt2"), text_source="task").click_mark("L2H3")
     assert "The prompts behind the mean of L2H3" in tab.text()
 
-    tab.press("See what it writes").mark("0").wait_for(state="attached")
-    assert any(text.startswith("What L2H3 writes at END") for text in drawn_text(tab))
+    tab.press("See what it writes").page.get_by_text("What L2H3 writes at END").first.wait_for()
     assert "attention sink, is left out" in show(tab, "Why it attends").text()
 
 

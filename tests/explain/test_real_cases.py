@@ -29,6 +29,7 @@ def test_all_16_capitals_count_in_every_view(gpt2, gpt2_twin, capitals):
         circuits.decompose(gpt2, "L9H8", capitals, query="END", key="X1").part_lifts(),
         circuits.head_writes(gpt2, "L9H8", capitals).by_position(),
         circuits.ablate_heads(gpt2, MOVERS, capitals, position="END").frame(),
+        circuits.patch_activations(gpt2, capitals, edge="L9H8:logits", positions="END").frame(),
     ]
 
     assert [set(table["n"]) for table in tables] == [{16}] * len(tables)
@@ -39,10 +40,12 @@ def test_all_16_capitals_count_in_every_view(gpt2, gpt2_twin, capitals):
         assert ours == pytest.approx(float(own), abs=1e-5)
 
 
-def test_an_edge_is_patched_on_all_16_prompts_and_its_chart_says_so(gpt2, capitals):
-    found = circuits.patch_activations(gpt2, capitals, edge="MLP0:L9H8:V", positions="X1")
+def test_an_edge_is_patched_on_all_16_prompts_and_its_chart_says_so(gpt2):
+    task = TASKS / "capitals_one_token.csv"
+    found = circuits.patch_activations(gpt2, task, edge="MLP0:L9H8:V", max_prompts=16)
 
-    assert found.frame()["n"].tolist() == [16] and found.frame()["high"].item() < 0
+    table = found.frame().set_index("position")
+    assert set(table["n"]) == {16} and table["effect"].idxmin() == "X1"
     assert "16 of 16 prompts" in " ".join(found.chart().title["text"])
 
 
