@@ -5,13 +5,13 @@ from functools import partial
 
 import streamlit as st
 
+from circuits.ablation.removal import prompt_texts
 from circuits.charts.discovery import curve_chart
 from circuits.dashboard import address, display, experiments, frame
 from circuits.dashboard import discovery as parts
 from circuits.dashboard.models import require_model
 from circuits.dashboard.task_choice import require_task, show_task, show_task_check, task_source
-from circuits.dashboard.text import sentence
-from circuits.discovery.options import MAX_PROMPTS, STEPS, TARGET, search_prompts
+from circuits.discovery.options import MAX_PROMPTS, TARGET, default_steps, search_prompts
 from circuits.graph.queries import edge_table
 
 with frame.page(
@@ -21,7 +21,9 @@ with frame.page(
     "remove or add edges to see what each is worth.",
 ):
     model = require_model()
-    size = search_prompts(address.get("task", "induction"))
+    hint = "Keeps each edge only at the task's named positions that need it."
+    by_position = address.switch(st.toggle, "By position", "positions", help=hint)
+    size = search_prompts(address.get("task", "induction"), by_position)
     task = require_task(model, size)
     setup = replace(experiments.chosen_setup(), source=task_source(size))
     experiment = experiments.Experiment(setup, model, task)
@@ -30,27 +32,26 @@ with frame.page(
     show_task_check(model, task, whole=False)
     with st.expander("Search settings, and earlier searches"), st.container(horizontal=True):
         number = partial(address.choose_number, st.number_input)
+        steps = default_steps(None, by_position)
         options: dict = {
             "target": number("KL to recover", "target", TARGET, 0.01, 1.0, step=0.05),
             "steps": number(
-                "Steps (0 for a quick answer)", "search_steps", STEPS, 0, 5000, step=50
+                "Steps (0 for a quick answer)", "search_steps", steps, 0, 5000, step=50
             ),
             "max_prompts": number("Most prompts", "max_prompts", MAX_PROMPTS, 2, 10_000),
             "ablation": experiment.ablation,
         }
+        options |= {"positions": True} if by_position else {}
         parts.pick_earlier_search()
     search, found = parts.require_search(experiment, options)
 
     st.subheader("How much each size explains", anchor=False)
-    about = found.graphs[found.size].graph
     where = "held out from the search" if found.held_out else "that the search saw"
     st.caption(
         f"Each circuit is run with every other edge ablated ({experiment.ablation}), on "
         f"{len(found.judged_rows)} prompts {where}. Go by KL recovered: faithfulness passes 1 when "
         "opposing heads are left out."
     )
-    for note in about.get("notes", ()):
-        st.warning(sentence(note))
     plot = st.container()
 
     st.subheader("The circuit", anchor=False)
@@ -60,7 +61,8 @@ with frame.page(
     with plot:
         display.show_chart(curve_chart(found.curve, size), "curve", found.curve)
     circuit = parts.edited(experiment, search, found, size, edits)
-    parts.show_figures(circuit, found.graphs[size], edits)
+    judged = prompt_texts(model, task.take(found.judged_rows))
+    parts.show_figures(circuit, found.graphs[size], edits, judged)
     parts.show_circuit(experiment, circuit, edits)
     with st.expander("Its edges"):
         display.show_table(edge_table(circuit).drop(columns="strength"), "circuit-edges")

@@ -25,7 +25,9 @@ PAGES = {
     },
     "From a behaviour": {
         "task": "Task",
+        "report": "Report",
         "discover": "Discover a circuit",
+        "ablate": "Ablate",
         "patching": "Patching",
         "compare": "Compare",
     },

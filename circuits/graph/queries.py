@@ -51,6 +51,7 @@ def edge_table(graph: Graph, experiment: ExperimentKey | None = None) -> pd.Data
     for *key, data in graph.edges(keys=True, data=True):
         record = verification_in(data, experiment) or {}
         row = dict(zip(("writer", "reader", "kind"), key, strict=True), strength=strength(data))
+        row |= {"at": ", ".join(data["at"])} if "at" in data else {}
         row |= {name: data[name] for name in own if name in data}
         rows.append(row | {name: record[name] for name in tested if name in record})
     table = pd.DataFrame(rows, columns=None if rows else ["writer", "reader", "kind", "strength"])
