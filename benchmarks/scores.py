@@ -51,8 +51,8 @@ def run(name: str, with_peer: bool, rate: float) -> None:
         their_time, their_memory, difference = peer(model, work())
         print(
             f"  TransformerLens: {their_time:.3f} s and {their_memory / 1e6:.0f} MB, so "
-            f"{their_time / elapsed:.0f} times as long, or {their_time / first:.0f} times the first "
-            f"call; scores differ by at most {difference:.1e}"
+            f"{their_time / elapsed:.0f} times as long ({their_time / first:.0f} for the first "
+            f"call); scores differ by at most {difference:.1e}"
         )
 
 

@@ -1,4 +1,4 @@
-"""Where a mechanism's boxes, arrows and tokens go: positions across, and depth upward. In pixels."""
+"""Where a mechanism's boxes, arrows and tokens go, in pixels: positions across, depth upward."""
 
 import math
 from collections import Counter, defaultdict
@@ -152,7 +152,7 @@ def _arrows(graph: Graph, boxes: list[Box]) -> list[Arrow]:
 
 
 def _strongest(arrows: list[Arrow]) -> list[Arrow]:
-    """Each box's strongest arrow out and, of each kind that matters to it, in. Then the strongest."""
+    """Each box's strongest arrow out, and in of each kind that matters. Then the strongest left."""
     upward = sorted((a for a in arrows if a.source.depth < a.target.depth), key=lambda a: -a.weight)
     best_in: dict[str, float] = {}
     kept, served = [], set()

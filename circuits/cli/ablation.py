@@ -1,4 +1,4 @@
-"""`circuits ablate`, `circuits generate`, `circuits verify`, `circuits sweep` and `circuits trust`."""
+"""The commands that ablate: `ablate`, `generate`, `verify`, `sweep` and `trust`."""
 
 import argparse
 import sys

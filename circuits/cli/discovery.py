@@ -64,7 +64,7 @@ def add_search_flags(
         type=int,
         default=steps,
         metavar="N",
-        help=f"of gate learning; 0 gives a quick answer (default: {STEPS}, or {STEPS_BY_POSITION} by position)",
+        help=f"of gate learning; 0 is quick (default: {STEPS}, or {STEPS_BY_POSITION} by position)",
     )
     parser.add_argument(
         "--max-prompts",
@@ -122,7 +122,8 @@ def _headline(result: "Discovery") -> str:
     prompts = "searched" if result.held_out is None else "held-out"
     line = (
         f"A circuit of {describe_size(result.graph)} recovers {result.kl_recovered:.3f} of the KL, "
-        f"with faithfulness {result.faithfulness:.3f}, on {len(result.judged_on)} {prompts} prompts."
+        f"with faithfulness {result.faithfulness:.3f}, on {len(result.judged_on)} {prompts} "
+        "prompts."
     )
     return "\n".join([line, preview(result.summary().drop(columns="n")), *result.notes])
 

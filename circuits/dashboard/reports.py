@@ -94,15 +94,13 @@ def show_group(file_id: str, report: Report) -> None:
     for name in group["members"]:
         for role in report.graph.nodes[name].get("roles", ()):
             if role["at"] == group["at"]:
-                st.text(
-                    f"{name}: {role['role']}; its direct effect is {estimate(role['direct'], True)}."
-                )
+                st.text(f"{name}: {role['role']}; direct effect {estimate(role['direct'], True)}.")
 
 
 def show_evidence(report: Report) -> None:
     count = report.graph.graph["n_held_out"]
     st.caption(
-        f"On {count} prompts that neither the search nor the choice of size saw, with 95% intervals."
+        f"On {count} prompts unseen by the search and the choice of size, with 95% intervals."
     )
     for claim, finding in claims(report.graph):
         st.markdown(f"**{claim}.** {sentence(finding)}")

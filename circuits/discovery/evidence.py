@@ -1,4 +1,4 @@
-"""The tests of a circuit. Each gives a record for its graph, from prompts that the search never saw."""
+"""The tests of a circuit, on prompts that the search never saw. Each gives a graph's record."""
 
 import random
 from collections.abc import Sequence

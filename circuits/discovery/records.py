@@ -89,7 +89,7 @@ def caveats(experiment: Experiment, figures: Figures, target: float = TARGET) ->
 def _shortfall(figures: Figures) -> str | None:
     means = figures.means
     if means["accuracy"] < LEAST_ACCURACY * means["accuracy_full"]:
-        return f"it is right {means['accuracy']:.0%} of the time, the model {means['accuracy_full']:.0%}"
+        return "it is right {accuracy:.0%} of the time, against {accuracy_full:.0%}".format(**means)
     if means["agreement"] < LEAST_AGREEMENT:
         return f"its top token is the model's only {means['agreement']:.0%} of the time"
     if means["faithfulness"] < LEAST_FAITHFULNESS:

@@ -44,7 +44,7 @@ def uses(graph: Graph) -> Iterator[Use]:
 
 
 def add_roles(graph: Graph, profiles: Profiles) -> None:
-    """Gives each head its `roles`, and the graph its `groups`. Names of groups that last are kept."""
+    """Gives each head its `roles`, and the graph its `groups`, the deepest first."""
     outputs: dict[tuple[Node, str], list[Use]] = defaultdict(list)
     moved: dict[Node, set[str]] = defaultdict(set)
     for use in uses(graph):

@@ -1,4 +1,4 @@
-"""From prompts to a tested mechanism: the search, the choice of size, the roles and the evidence."""
+"""From prompts to a tested mechanism: the search, its size, the roles and the evidence."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -39,7 +39,7 @@ _SEARCH, _CHOICE, _TEST = range(3)
 
 @dataclass(frozen=True)
 class _Parts:
-    """Half of the prompts are searched, a quarter choose the size, and a quarter are reported on."""
+    """Half of the prompts are searched, a quarter choose the size, and a quarter test it."""
 
     search: Task
     choice: Task
@@ -53,7 +53,7 @@ def find_mechanism(
     on_draft: Callable[[Graph], None] | None,
     progress: Progress,
 ) -> Graph:
-    """The circuit's graph, with all that a report shows. `repeats` is the searches for stability."""
+    """The circuit's graph, with all of a report. `repeats` more searches test stability."""
     task, wiring = experiment.task, wiring_of(experiment, by_position=True)
     parts, main = _split(task, options), portion(progress, 0, 1 / (1 + 0.6 * repeats))
     searched = Evaluator(experiment.on(parts.search), wiring, portion(main, 0, 0.05))

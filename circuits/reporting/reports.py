@@ -37,7 +37,7 @@ SUFFIXES = (".html", ".htm", ".json", ".svg", ".pdf", ".png")
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Report(Result):
-    """Its graph holds all of it, so `Report(circuits.load_graph("report.json"))` opens one again."""
+    """Its graph holds all of it, so `Report(circuits.load_graph("report.json"))` opens one."""
 
     graph: Graph
 
@@ -61,7 +61,7 @@ class Report(Result):
         return list(self.graph.graph["backups"])
 
     def frame(self) -> pd.DataFrame:
-        """A row for each group, with what the circuit loses without it, and that loss's interval."""
+        """A row for each group, with what the circuit loses without it, and its interval."""
         rows = []
         for group in self.graph.graph["groups"]:
             removed = group["removed"]["kl_recovered"]
@@ -85,7 +85,7 @@ class Report(Result):
     def rename(
         self, names: Mapping[str, str] | None = None, roles: Mapping[str, str] | None = None
     ) -> "Report":
-        """A copy with your own names, or your own words for the roles, by each group's id or name."""
+        """A copy with your own names, or words for the roles, by each group's id or name."""
         renamed = Report(copy.deepcopy(self.graph))
         for field, changes in (("name", names), ("role", roles)):
             for key, text in (changes or {}).items():
