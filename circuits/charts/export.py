@@ -65,11 +65,11 @@ def chart_bytes(
         chart = _with_width(chart, width)
     spec = chart_spec(chart)
     spec["datasets"] = {name: records(table) for name, table in spec["datasets"].items()}
-    if caption is not None:
-        title = spec.get("title", {"text": "", "anchor": "start"})
-        spec["title"] = (title if isinstance(title, dict) else {"text": title}) | {
-            "subtitle": caption
-        }
+    if caption is not None and (title := spec.get("title")):
+        title = title if isinstance(title, dict) else {"text": title}
+        spec["title"] = title | {"subtitle": caption}
+    elif caption is not None:
+        spec["title"] = {"text": caption, "anchor": "start", "fontSize": 12}
     spec = _drawable(spec)
     if form == "html":
         return spec_to_html(

@@ -53,3 +53,9 @@ def test_each_result_of_the_main_verbs_has_a_chart(small):
 def test_text_is_never_a_formula_and_numbers_stay_numbers():
     table = pd.DataFrame({"token": ["=1+1", " @cmd", "plain"], "effect": [-1.5, 2.0, 3.0]})
     assert csv_bytes(table) == b"token,effect\n'=1+1,-1.5\n' @cmd,2.0\nplain,3.0\n"
+
+
+@pytest.mark.parametrize("title", [alt.Undefined, "Its own title"])
+def test_a_caption_is_written_on_a_figure_with_or_without_a_title(title):
+    chart = alt.Chart(pd.DataFrame({"x": [1]}), title=title).mark_tick().encode(x="x:Q")
+    assert b">gpt2: ioi<" in chart_bytes(chart, "svg", caption="gpt2: ioi")
