@@ -11,6 +11,7 @@ import streamlit as st
 from circuits.core.errors import InputError
 from circuits.core.verdicts import ABLATIONS
 from circuits.dashboard import address, jobs
+from circuits.dashboard.job_queue import JOBS
 from circuits.dashboard.study.task_source import OWN_KINDS, TaskSource, kind_of
 from circuits.dashboard.text import sentence
 from circuits.tasks.registry import TASKS
@@ -93,7 +94,7 @@ def page(name: str, title: str, purpose: str) -> Iterator[None]:
     address.read_address(name)
     if (destination := st.session_state.pop("_go_to", name)) != name:
         st.switch_page(script(destination), query_params=address.choices())
-    job_list = _sidebar()
+    job_list, earlier = _sidebar(), JOBS.active()
     st.title(title, anchor=False)
     st.markdown(purpose)
     notices = st.empty()
@@ -101,7 +102,7 @@ def page(name: str, title: str, purpose: str) -> Iterator[None]:
         yield
     _show_notices(notices)
     with job_list.container():
-        jobs.show_list(_link_to_job)
+        jobs.show_list(earlier, _link_to_job)
 
 
 @contextmanager

@@ -154,12 +154,16 @@ def stop(job: Job) -> None:
         JOBS.stop(job)
 
 
-def show_list(link: Callable[[str, dict[str, str], str], None]) -> None:
+def show_list(earlier: list[Job], link: Callable[[str, dict[str, str], str], None]) -> None:
     """Every job on the server. `link` draws a way back to a job's page and choices.
 
-    The end of one that was asked for on another page is announced.
+    `earlier` are those that were active when the page began. If one has ended since, the page may
+    have read the study too soon, so it runs again. The end of another page's job is announced.
     """
     listed = JOBS.active()
+    if missed := [job for job in earlier if job.asked and job not in listed]:
+        st.session_state["_ended_jobs"] = missed
+        st.rerun()
     for job in st.session_state.pop("_ended_jobs", ()):
         if (
             job.asked

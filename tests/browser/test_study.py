@@ -111,6 +111,7 @@ def test_a_study_outlives_a_restart_and_opens_on_another_machine(browser, tab, m
         tab.follow("Verify an edge").press("Verify").page.get_by_role("status").first.inner_text()
     )
     tab.follow("Discover a circuit").press("Find the circuit").fill("Remove edges", "embed:MLP0:in")
+    tab.page.keyboard.press("Escape")
     circuit = tab.download("Download JSON")
     file = tab.follow("Model and study").download("Download the study")
 
