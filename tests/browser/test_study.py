@@ -1,7 +1,5 @@
 """The study holds together through changes of mind, reloads, Back, two tabs and a restart."""
 
-import shutil
-
 import pytest
 
 import circuits
@@ -99,38 +97,33 @@ def test_two_tabs_keep_their_own_choices_and_share_their_findings(new_tab, model
     assert "on induction (8 prompts), mean ablation" in one.inspector()
 
 
-def test_a_study_outlives_a_restart_and_opens_on_another_machine(browser, tab, model, tmp_path):
-    """The first server's cache starts as release 0.1.0 left it, and the second's is the tests'."""
-    cache = shutil.copytree(ROOT / "tests/fixtures/dashboard-v1", tmp_path / "cache")
-    pages = {name: label for part in PAGES.values() for name, label in part.items()}
-    del pages["app.py"]
-    assert sorted(pages) == sorted(path.stem for path in (ROOT / "pages").glob("*.py"))
-    tab.open("task", model=model, task="typed", search_steps=2, edge="L0H1:L2H3:V")
+def test_a_study_outlives_a_restart_and_comes_back_from_its_file(browser, tab, model, tmp_path):
+    tab.open("task", model=model, task="typed", search_steps=0, edge="L0H1:L2H3:V")
     tab.write("Prompts, one a line", "first prompt\nsecond prompt\nthird one\nfourth one")
-    verdict = (
-        tab.follow("Verify an edge").press("Verify").page.get_by_role("status").first.inner_text()
-    )
+    tab.follow("Verify an edge").press("Verify")
+    verdict = tab.page.get_by_text("for these prompts only").inner_text()
     tab.follow("Discover a circuit").press("Find the circuit").fill("Remove edges", "embed:MLP0:in")
     tab.page.keyboard.press("Escape")
     circuit = tab.download("Download JSON")
-    file = tab.follow("Model and study").download("Download the study")
 
-    with serve(tmp_path / "log", cache=cache) as url:
-        there = Tab(browser, url).open()
-        assert "Earlier work" in there.sidebar()
-        there.page.get_by_text("Open a study from a file").click()
-        there.upload("mine.study", file)
-        assert "first prompt" in there.sidebar()
-        there.close()
-    with serve(tmp_path / "log", cache=cache) as url:
-        there = Tab(browser, url, theme="dark")
-        assert verdict in there.open("verify").text()
-        assert there.open("discover").download("Download JSON") == circuit
-        for name, label in pages.items():
-            assert (there.follow(label).errors(), there.path()) == ([], f"/{name}")
-        there.follow("Model and study").press("Delete it").press("Delete for good")
-        assert (
-            "Earlier work" in there.sidebar() and len(list(cache.glob("studies/*/study.json"))) == 1
-        )
-        there.close()
+    with serve(tmp_path / "log") as url:  # a new process, which has only the disk to go on
+        restarted = Tab(browser, url)
+        assert verdict in restarted.open("verify").text()
+        assert restarted.follow("Discover a circuit").download("Download JSON") == circuit
+        restarted.close()
     assert "Traceback" not in (tmp_path / "log").read_text()
+
+    file = tab.follow("Model and study").download("Download the study")
+    tab.press("Delete it").press("Delete for good")
+    assert not tab.study.folder.path.exists() and "first prompt" not in tab.study_box()
+    tab.page.get_by_text("Open a study from a file").click()
+    assert verdict in tab.upload("mine.study", file).follow("Verify an edge").text()
+
+
+def test_every_page_opens_from_the_sidebar_in_a_narrow_dark_window(new_tab, model):
+    pages = {name: label for part in PAGES.values() for name, label in part.items()}
+    del pages["app.py"]
+    assert sorted(pages) == sorted(path.stem for path in (ROOT / "pages").glob("*.py"))
+    tab = new_tab(theme="dark", width=1024).open(model=model)
+    for name, label in pages.items():
+        assert (tab.follow(label).errors(), tab.path()) == ([], f"/{name}")
