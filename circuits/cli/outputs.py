@@ -29,8 +29,9 @@ _INPUTS = ("FILE", "GRAPH", "T", "TASK", "FIRST", "SECOND")
 
 _MODELS = ("MODEL", "RUN")
 _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth")
-_MODEL_FILES = (*_WEIGHTS, "config.json", "run.json", "*.index.json", "chat_template.jinja")
-_MODEL_FILES += ("tokenizer*", "*tokens.json", "*tokens_map.json", "vocab.json", "merges.txt")
+_MODEL_FILES = {*_WEIGHTS, "config.json", "run.json", "*.index.json", "chat_template.jinja"}
+_MODEL_FILES |= {"tokenizer.*", "tokenizer_config.json", "vocab.json", "merges.txt"}
+_MODEL_FILES |= {"added_tokens.json", "special_tokens_map.json"}
 _GRAPH_BYTES = 512_000_000  # a larger file does not open as a graph
 
 

@@ -18,8 +18,8 @@ PathLike = str | os.PathLike[str]
 
 _DRAFT = re.compile(r"\.[0-9a-f]{32}\.part")
 _ABANDONED = 600  # seconds since a draft was last written to
-_FORMATS = ("csv", "tsv", "xlsx", "parquet", "json", "graphml", "dot", "gv", "html", "htm")
-_FORMATS += ("svg", "png", "pdf", "pt")
+_FORMATS = {"csv", "tsv", "xlsx", "parquet", "json", "graphml", "dot", "gv", "html", "htm"}
+_FORMATS |= {"svg", "png", "pdf", "pt"}
 
 
 class WriteError(InputError):

@@ -80,8 +80,9 @@ def _file_scores(graph: Graph) -> dict[Key, float]:
 def _order(graph: Graph) -> list[Key]:
     """A search's ranking. It is stored as indices into the model's edges, reader by reader."""
     order = graph.graph.get("order")
-    if not isinstance(order, list) or not order or any(type(index) is not int for index in order):
+    if not isinstance(order, list) or not order or any(finite(index) is None for index in order):
         return []  # in a version 1 file, this may be a key of the user's own
+    order = [int(index) for index in order]  # some editors write whole numbers with a point
     wiring = _searched_wiring(graph, graph.graph.get("n_edges", len(order)))
     if not 0 <= min(order) <= max(order) < wiring.n_edges:
         raise _damaged("order", f"a model of its shape has only {wiring.n_edges:,} edges")

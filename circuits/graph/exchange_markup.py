@@ -18,7 +18,7 @@ from circuits.graph.queries import strength
 
 _NOT_IN_XML = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\ud800-\udfff\ufffe\uffff]")
 _RESERVED = ("id", "node_default", "edge_default")  # graph attributes that networkx acts on
-_GRAPHML_TYPES = {"boolean": {bool}, "long": {int}, "double": {int, float}}
+_GRAPHML_TYPES: dict[str, set[type]] = {"boolean": {bool}, "long": {int}, "double": {int, float}}
 _GRAPHML_START = (
     '<?xml version="1.0" encoding="utf-8"?>\n'
     '<graphml xmlns="http://graphml.graphdrawing.org/xmlns">'
@@ -125,7 +125,7 @@ def _edges(graph: Graph) -> Iterator[tuple[Key, Record]]:
 
 def _flat(data: Record) -> Record:
     """Text, numbers and booleans only. Missing values are left out."""
-    flat = {}
+    flat: Record = {}
     for name in sorted(data, key=str):
         value = data[name]
         if type(value) not in (str, float, type(None)):  # most are, and `_plain` is slow

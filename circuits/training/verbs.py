@@ -86,12 +86,25 @@ def timeline(
     dtype: str | torch.dtype = "float32",
     progress: Progress = silent,
 ) -> Timeline:
-    """Loss, head behaviour and scores at each checkpoint of `toy`, a run, a folder or a hub model.
+    """Measures loss, head behaviour and scores at each of a model's checkpoints.
 
-    `edge` is ablated on `task` at each step; by default it is the last checkpoint's induction
-    edge. A function as `task` is given the last checkpoint, to make a task with options for it.
-    `at_most` thins the checkpoints. They are measured one at a time, or by an `executor`, or by
-    the Dask cluster at the address `scheduler`. Results are saved, so a second call resumes.
+    Results are saved as they come, so a second call resumes.
+
+    Args:
+        run: `toy`, a training run, a folder of checkpoints, or a hub model with revisions.
+        measure: The composition score to follow.
+        edge: The edge to ablate at each step. The default is the last checkpoint's induction edge.
+        task: The task for that ablation, or anything that `make_task` takes. A function is given
+            the last checkpoint, to make a task with options for it.
+        ablation: `resample` (the default where the task has pairs), `mean` or `zero`.
+        at_most: Uses this many checkpoints, spread through the list.
+        executor: Measures the checkpoints side by side. Without it they go one at a time.
+        scheduler: The address of a Dask cluster, in place of an `executor`.
+        seed: Which random prompts are drawn.
+        bos: Whether prompts begin with the start token.
+        device: `cpu`, `cuda`, `cuda:N` or `mps`. By default each worker chooses its own.
+        dtype: `float32`, or `bfloat16` to hold the weights in half the memory.
+        progress: Called with a label and the share that is done.
     """
     _check_options(measure, ablation, seed, executor, scheduler)
     followed = None if edge is None else Edge.parse(edge)

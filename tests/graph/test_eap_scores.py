@@ -58,6 +58,7 @@ def scored_file(sign=1):
 @pytest.mark.parametrize(("mlps", "listed"), [(True, None), (False, None), (True, 9), (False, 9)])
 def test_mibs_ranking_of_an_export_is_the_searchs_order(absolute, mlps, listed):
     graph, order = searched(mlps, listed)
+    graph.graph["order"][0] += 0.0  # as some editors write it
     expected = order[:listed]
     assert mib_oracle.ranking(exported(graph), absolute)[: len(expected)] == expected
 
