@@ -36,6 +36,8 @@ def here(tmp_path, monkeypatch):
 def least_arguments(command):
     """With no model of that name, any work would end in another message."""
     needed = [action for action in COMMANDS[command]._actions if action.required]
+    groups = COMMANDS[command]._mutually_exclusive_groups
+    needed += [group._group_actions[0] for group in groups if group.required]
     return [command, *(word for each in needed for word in [*each.option_strings[:1], "./none"])]
 
 

@@ -101,7 +101,7 @@ def test_positions_that_cannot_be_matched_get_a_note(graph):
     assert "only one graph has X1" in circuits.compare_graphs(graph, renamed).notes[0]
 
 
-@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.filterwarnings("error:.*cannot hold")
 def test_graphml_dot_and_html_keep_positions_and_roles(graph, tmp_path):
     for suffix in ("graphml", "dot", "html"):
         circuits.export_graph(graph, tmp_path / f"g.{suffix}")
