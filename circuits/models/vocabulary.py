@@ -83,7 +83,8 @@ class Vocabulary:
         encoding = self.tokenizer(text, add_special_tokens=False, verbose=False, **wanted)
         ids, offsets = encoding["input_ids"], encoding.get("offset_mapping", [])
         unknown = self.tokenizer.unk_token_id
-        for token, (begin, end) in zip(ids, offsets, strict=False):
+        suspect = unknown in ids or max(ids, default=0) >= self.size
+        for token, (begin, end) in zip(ids, offsets, strict=False) if suspect else ():
             word = text[begin:end]
             if token >= self.size or (
                 token == unknown and word.strip() != self.tokenizer.unk_token

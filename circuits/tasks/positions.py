@@ -21,10 +21,10 @@ def stretches(clean: Ids, corrupt: Ids) -> list[Stretch]:
         return [(range(span[0], span[-1] + 1),) * 2 for span in spans]
     before = _shared_start(clean, corrupt)
     after = _shared_start(clean[before:][::-1], corrupt[before:][::-1])
-    middles = (prompt[before : len(prompt) - after] for prompt in (clean, corrupt))
+    ours, theirs = (prompt[before : len(prompt) - after] for prompt in (clean, corrupt))
     return [
         (range(before + a, before + b), range(before + c, before + d))
-        for tag, a, b, c, d in SequenceMatcher(None, *middles, autojunk=False).get_opcodes()
+        for tag, a, b, c, d in SequenceMatcher(None, ours, theirs, autojunk=False).get_opcodes()
         if tag != "equal"
     ]
 
@@ -56,8 +56,9 @@ def token_names(task: Task, row: int) -> list[str]:
     """A token has one name: `END`, else the first of the user's, else `NAME+1`, else `other`."""
     names = [OTHER] * len(task.clean[row])
     spans = list(_spans(task, row))
-    following = [(f"{name}+1", (after,)) for name, _, after in spans]
-    for name, tokens, *_ in reversed([*spans, *following]):
+    named = [(name, tokens) for name, tokens, _ in spans]
+    named += [(f"{name}+1", (after,)) for name, _, after in spans]
+    for name, tokens in reversed(named):
         for at in tokens:
             if at < len(names):
                 names[at] = name

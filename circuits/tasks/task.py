@@ -85,7 +85,8 @@ class Task:
     def digest(self) -> str:
         """Identifies the prompts and the metric, whatever the task is called."""
         metric = self.metric if self.cacheable else uuid.uuid4().hex
-        content = [self.clean, self.corrupt, self.answers, self.wrong, metric, self.first_scored]
+        content: list[object] = [self.clean, self.corrupt, self.answers, self.wrong]
+        content += [metric, self.first_scored]
         content += [] if self.positions is None else [self.positions]
         return hashlib.sha256(repr(tuple(content)).encode()).hexdigest()[:16]
 
