@@ -46,10 +46,11 @@ def show_ways_in() -> None:
     with behaviour:
         st.markdown("**Start from a behaviour**")
         st.caption(
-            "How does the model do this? Give your prompts or take a built-in task, find the "
-            "circuit behind it, and see where in the prompt it happens."
+            "How does the model do this? Give your prompts or take a built-in task, and get a "
+            "report: its circuit, what each group of heads does, the evidence and the figure."
         )
         frame.link("task", "Choose the prompts")
+        frame.link("report", "Make a report")
 
 
 with frame.page(

@@ -4,7 +4,7 @@ import streamlit as st
 
 from circuits.dashboard import address, display, experiments, frame, jobs, pickers, verdict_view
 from circuits.dashboard.task_choice import show_task
-from circuits.explain.verbs import edge_share
+from circuits.explain.share import edge_share
 
 SCOPES = {"edge": "Only this edge", "head": "The whole writer"}
 
@@ -24,6 +24,7 @@ with frame.page(
         with st.popover("Cut-offs"):
             experiments.pick_cutoffs()
     show_task(task, setup.source, experiment.ablation)
+    display.name_results(model.name, experiment.about(scope=scope))
     if record := experiment.found(edge, scope):
         verdict_view.show_verdict(record, setup.cutoffs)
     one_pass, asked = experiments.pass_seconds(model, setup, task), address.was_asked_for("verify")
@@ -33,7 +34,9 @@ with frame.page(
 
     share = None
     if edge.between_heads:
-        share = jobs.compute(setup.key("share", edge), lambda _: edge_share(model, edge, task))
+        share = jobs.compute(
+            setup.key("share", edge), lambda job: edge_share(model, edge, task, progress=job)
+        )
     verdict_view.show_figures(result, edge, share)
     with st.container(horizontal=True):
         frame.link("graph", "Back to the graph")
@@ -53,7 +56,7 @@ with frame.page(
     st.subheader(f"Control: {edge.reader}'s other writers", anchor=False)
     st.caption(f"The same ablation of each earlier writer, in this input of {edge.reader} alone.")
     quick = edge.between_heads and one_pass < experiments.QUICK_SECONDS
-    with frame.section():
+    with frame.section(), display.results_of(model.name, experiment.about()):
         button = None if quick else "Ablate each other writer"
         if (table := experiments.controls(experiment, edge, "edge", button)) is not None:
             verdict_view.show_controls(table, edge)
@@ -63,6 +66,7 @@ with frame.page(
         st.caption("Each head in turn is ablated for everything downstream, so all paths count.")
         table = experiments.controls(experiment, edge, "head", "Ablate each earlier head")
         if table is not None:
+            display.name_results(model.name, experiment.about(scope="head"))
             verdict_view.show_each_head(table, result, edge)
 
     display.show_code(

@@ -8,7 +8,7 @@ import pandas as pd
 import vl_convert
 from altair.utils.html import spec_to_html
 
-from circuits.charts.style import Chart, drawable, records
+from circuits.charts.style import INERT_BRACKET, Chart, drawable, records
 from circuits.core.errors import check_choice
 
 MIME_TYPES = {
@@ -53,13 +53,23 @@ def chart_spec(chart: Chart) -> dict[str, Any]:
     return spec | {"datasets": {f"table_{i}": table for i, table in enumerate(tables.values())}}
 
 
-def chart_bytes(chart: Chart, form: str, width: int | None = None) -> bytes:
-    """`width` is the plot's, in pixels; for a row of panels it is shared among them."""
+def chart_bytes(
+    chart: Chart, form: str, width: int | None = None, caption: str | None = None
+) -> bytes:
+    """`width` is the plot's, in pixels; for a row of panels it is shared among them.
+
+    `caption` goes above the figure, and under any title that it has.
+    """
     check_choice("figure format", form, MIME_TYPES)
     if width is not None:
         chart = _with_width(chart, width)
     spec = chart_spec(chart)
     spec["datasets"] = {name: records(table) for name, table in spec["datasets"].items()}
+    if caption is not None:
+        title = spec.get("title", {"text": "", "anchor": "start"})
+        spec["title"] = (title if isinstance(title, dict) else {"text": title}) | {
+            "subtitle": caption
+        }
     spec = _drawable(spec)
     if form == "html":
         return spec_to_html(
@@ -86,7 +96,8 @@ def _drawable(value: Any) -> Any:
         return {name: _drawable(inner) for name, inner in value.items()}
     if isinstance(value, list):
         return [_drawable(inner) for inner in value]
-    return drawable(value) if isinstance(value, str) else value
+    # These files need no inert bracket, so text that is copied from them is exact.
+    return drawable(value).replace(INERT_BRACKET, "<") if isinstance(value, str) else value
 
 
 def _with_width(chart: Chart, width: int) -> Chart:

@@ -17,12 +17,21 @@ from circuits.dashboard.study import findings, searches
 from circuits.dashboard.study.searches import Edits, Search
 from circuits.dashboard.task_choice import text_options
 from circuits.dashboard.text import sentence
+from circuits.discovery.figures import figure_table
 from circuits.graph import queries
 from circuits.graph.build import Graph, Key, add_edges
+from circuits.graph.circuit_graphs import circuit_parts
 from circuits.graph.drawing import MAX_DRAWN
 
 DRAWN = 40
 _OFFERED = 300
+_FIGURES = {
+    "kl_recovered": "KL recovered",
+    "faithfulness": "Faithfulness",
+    "kl": "KL, in nats",
+    "agreement": "Agreement",
+    "accuracy": "Accuracy",
+}
 _FOLDINGS = {"none": "Each head", "role": "Heads by role", "layer": "Heads by layer"}
 
 
@@ -37,7 +46,7 @@ def pick_earlier_search() -> None:
     if found:
         labels = {search: f"{n}. {found[search]['name']}" for n, search in enumerate(found, 1)}
         bound = address.show_value("earlier_search", None, reopen)
-        st.selectbox("Circuits found before", list(labels), format_func=labels.get, **bound)
+        st.selectbox("Circuits found before", list(labels), format_func=labels.__getitem__, **bound)
 
 
 def require_search(experiment: Experiment, options: dict[str, Any]) -> tuple[str, Search]:
@@ -71,17 +80,23 @@ def _show_quick_answer(shortlist: pd.DataFrame) -> None:
     display.show_table(shortlist, "shortlist")
 
 
+def _is_addressed(search: str) -> bool:
+    """Whether the size and edits in the address are for this search, and not for another."""
+    named = address.get("search")
+    return named == search or named not in address.study().index["circuits"]
+
+
 def pick_size(search: str, found: Search) -> int:
-    """A size in the address counts only for the search that the address names."""
     sizes = list(found.graphs)
     size = address.option("size", sizes, found.size)
-    size = size if address.get("search", search) == search else found.size
+    size = size if _is_addressed(search) else found.size
 
     def chosen(new: int) -> None:
         address.put(search=search, size=new, edited=None, add=None, remove=None)
 
+    unit = "pairs" if "positions" in found.graphs[size].graph else "edges"
     bound = address.show_value("choice_size", size, chosen)
-    st.selectbox("Size", sizes, format_func="{:,} edges".format, width=150, **bound)
+    st.selectbox("Size", sizes, format_func=f"{{:,}} {unit}".format, width=150, **bound)
     return size
 
 
@@ -89,9 +104,16 @@ def pick_edits(search: str, found: Search, size: int) -> Edits:
     """Each size has its own edits. The address holds them, so Back undoes one."""
     study, graph = address.study(), found.graphs[size]
     edits = searches.edits(study, search, size)
-    if address.get("edited") == str(size) and address.get("search", search) == search:
+    shown, here = (
+        st.session_state.setdefault("_edits_shown", {}),
+        str(sorted(address.choices().items())),
+    )
+    if address.get("edited") == str(size) and _is_addressed(search):
         edits = {name: (address.get(name) or "").split() for name in ("remove", "add")}
-        searches.keep_edits(study, search, size, edits)
+    elif address.came_back():  # to before the first edit, when the address held none
+        edits = shown.get(here, edits)
+    shown[here] = edits
+    searches.keep_edits(study, search, size, edits)
     present = _names(queries.edge_table(graph))
     edits = {
         "remove": [n for n in edits.get("remove", []) if n in present],
@@ -140,7 +162,8 @@ def edited(experiment: Experiment, search: str, found: Search, size: int, edits:
         graph = circuits.evaluate_circuit(
             experiment.model, found.graphs[size], task, **options
         ).graph
-        ranked = found.shortlist.set_index(["writer", "reader", "kind"]).to_dict("index")
+        summed = found.shortlist.groupby(["writer", "reader", "kind"]).sum(numeric_only=True)
+        ranked = summed.to_dict("index")
         add_edges(graph, [(key, ranked[key]) for key in _added(edits) if key in ranked])
         return graph
 
@@ -149,22 +172,36 @@ def edited(experiment: Experiment, search: str, found: Search, size: int, edits:
 
 
 def _added(edits: Edits) -> list[Key]:
-    return [Edge.parse(name).key for name in edits.get("add", [])]
+    return [Edge.parse(name.partition("@")[0]).key for name in edits.get("add", [])]
 
 
-def show_figures(now: Graph, before: Graph, edits: Edits) -> None:
-    """The circuit's size and figures, and how far the edits have moved them."""
+def show_figures(now: Graph, before: Graph, edits: Edits, prompts: list[str]) -> None:
+    """The circuit's size and figures, and how far the edits have moved them.
+
+    `prompts` are those that it was judged on.
+    """
 
     def figures(graph: Graph) -> list[float]:
-        measured = (graph.graph[name] for name in ("kl_recovered", "faithfulness"))
-        return [len(graph.edges), *(float("nan") if x is None else x for x in measured)]
+        measured = (graph.graph.get(name) for name in _FIGURES)
+        return [len(circuit_parts(graph)), *(float("nan") if x is None else x for x in measured)]
 
-    labels = {"Edges": ",d", "KL recovered": ".3f", "Faithfulness": ".3f"}
+    labels = {"Pairs" if "positions" in now.graph else "Edges": ",d"}
+    labels |= dict.fromkeys(_FIGURES.values(), ".3f")
     with st.container(horizontal=True):
         for label, new, old in zip(labels, figures(now), figures(before), strict=True):
             form = labels[label] if abs(new - old) >= 5e-4 or new == old else ".1e"
             moved = f"{new - old:+{form}}" if edits else None
-            st.metric(label, f"{new:{labels[label]}}", moved, delta_color="off", width=170)
+            st.metric(label, f"{new:{labels[label]}}", moved, delta_color="off", width=140)
+    with st.expander(
+        f"Intervals, and the {len(now.graph.get('failing', ()))} prompts where it fails"
+    ):
+        display.show_table(figure_table(now.graph), "figures")
+        failing = [prompts[row] for row in now.graph.get("failing", ())]
+        display.show_table(
+            pd.DataFrame({"its top token is not the model's on": failing}), "failing"
+        )
+    for note in now.graph.get("notes", ()):
+        st.warning(sentence(note))
     fed, heard = _connected(now.edges(keys=True))
     for writer, reader, kind in filter(lambda key: now.has_edge(*key), _added(edits)):
         needs = [f"a path into {writer} from embed"] * (writer not in fed)
@@ -226,4 +263,9 @@ def _label_heads(experiment: Experiment) -> None:
 
 
 def _names(table: pd.DataFrame) -> list[str]:
-    return [queries.edge_name(key) for key in table[["writer", "reader", "kind"]].to_numpy()]
+    """By position, a name for each of an edge's positions."""
+    keys = table[["writer", "reader", "kind"]].to_numpy()
+    if "at" not in table:
+        return [queries.edge_name(key) for key in keys]
+    pairs = zip(keys, table["at"], strict=True)
+    return [f"{queries.edge_name(key)}@{at}" for key, names in pairs for at in names.split(", ")]

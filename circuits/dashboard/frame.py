@@ -25,7 +25,9 @@ PAGES = {
     },
     "From a behaviour": {
         "task": "Task",
+        "report": "Report",
         "discover": "Discover a circuit",
+        "ablate": "Ablate",
         "patching": "Patching",
         "compare": "Compare",
     },
@@ -87,6 +89,7 @@ def page(name: str, title: str, purpose: str) -> Iterator[None]:
         page_title=f"{title} · Head Circuits", layout="wide", initial_sidebar_state=240
     )
     drawing = st.session_state.setdefault("_drawing", threading.Lock())
+    st.session_state.pop("_results_of", None)
     address.read_address(name)
     if (destination := st.session_state.pop("_go_to", name)) != name:
         st.switch_page(script(destination), query_params=address.choices())

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from circuits.core.errors import InputError, check_count
 from circuits.core.progress import Progress, silent, track
-from circuits.engine.weights import widen
+from circuits.engine.weights import Linear, widen
 from circuits.models.model import Model
 from circuits.models.vocabulary import Vocabulary
 
@@ -88,3 +88,16 @@ def find_token(vocabulary: Vocabulary, token: str | int) -> int:
         f"{token[:60]!r} is {len(ids)} tokens{f' ({pieces})' if ids else ''}. Give exactly one; "
         "most words are one token when they begin with a space."
     )
+
+
+def token_readers(
+    linear: Linear, targets: Tensor, n_tokens: int
+) -> tuple[Float[Tensor, "pos 2 d_model"], Float[Tensor, "pos 2"]]:
+    """Each target's row of the unembedding and its bias: as they are, and less the mean token's."""
+
+    def both(table: Tensor) -> Tensor:
+        own = widen(table[targets])
+        return torch.stack([own, own - table[:n_tokens].mean(0, dtype=own.dtype)], 1)
+
+    bias = linear.weight.new_zeros(len(linear.weight)) if linear.bias is None else linear.bias
+    return both(linear.weight), both(bias)

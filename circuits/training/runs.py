@@ -122,6 +122,27 @@ def write_state(run: Run, state: dict[str, Tensor]) -> None:
     write_file(run.folder / STATE, save(tensors | {"history": history}))
 
 
+def damaged_steps(run: Run) -> list[int]:
+    """The checkpoints with a file that is cut off or gone, and the latest if it is missing.
+
+    An earlier one that is missing as a whole may have been deleted to save room.
+    """
+    saved = {step: path for step, path in run.checkpoints.items() if step <= run.step}
+    due = set(run.recipe.checkpoint_steps)
+    damaged = [step for step, path in saved.items() if step in due and not _is_whole(path)]
+    return damaged + [run.step] * (run.step not in saved) if run.history else []
+
+
+def _is_whole(checkpoint: Path) -> bool:
+    try:
+        load((checkpoint / "model.safetensors").read_bytes())
+        for name in ("config.json", *language.tokenizer_files()):
+            read_json(checkpoint / name)
+    except (InputError, OSError, SafetensorError):
+        return False
+    return True
+
+
 def write_checkpoint(run: Run, weights: dict[str, Tensor]) -> None:
     files = native_files(_settings(run.recipe), weights, language.sample_texts(run.recipe.data))
     draft, target = run.folder / ".draft", run.folder / f"step-{run.step}"

@@ -23,6 +23,8 @@ def test_a_circuit_is_found_edited_folded_and_downloaded(tab, small_folder):
     edited = figures(tab)
     assert edited[0] == edges - 1 and edited[1] < recovered and edited[2] != faithfulness
     size = tab.choices()["size"]
+    assert figures(tab.back()) == [edges, recovered, faithfulness]
+    tab.page.go_forward()
     assert figures(tab.reload()) == edited
     assert figures(tab.fill("Size", "3 edges"))[0] <= 3
     assert figures(tab.fill("Size", f"{size} edges")) == edited
@@ -40,6 +42,6 @@ def test_patching_by_head_and_by_an_edges_positions(tab, small_folder):
     assert "Each head's output" in tab.text()
     tab.page.get_by_text("One edge", exact=True).click()
     tab.settle().fill("Edge", "L0H1:L1H2:K").press("Run the patches")
-    assert "when the edge is ablated at one position" in tab.text()
+    assert "Below 0 the part helps there" in tab.text()
     tab.fill("Edge", "L0H1:L9H2:K").press("Run the patches")
     assert "has no head L9H2" in tab.errors()[0]

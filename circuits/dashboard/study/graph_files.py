@@ -15,10 +15,15 @@ def keep(study: Study, name: str, data: bytes) -> str:
     """Returns the choice that stands for the file. One that cannot be read changes nothing."""
     graph = graph_from_bytes(name, data)
     file_id = _file_id(hashlib.sha256(data).hexdigest()[:16])
+    put(study, file_id, name, graph, merged=False)
+    return file_id
+
+
+def put(study: Study, file_id: str, name: str, graph: Graph, merged: bool = True) -> None:
+    """Also for a graph that was made here, which has nothing to merge."""
     study.folder.write(f"graphs/{file_id}.json", graph_bytes(graph, check=False), graph)
     with study.editing() as index:
-        index["graphs"][file_id] = {"name": name, "merged": False}
-    return file_id
+        index["graphs"][file_id] = {"name": name, "merged": merged}
 
 
 def read(study: Study, choice: str | None) -> Graph | None:
