@@ -57,7 +57,9 @@ def pick_options(model: Model, source: TaskSource) -> None:
         if answered or "answer" in options:
             bound = bind_option("answer", "first" if "answer" in options else "whole", "whole")
             label = "Of an answer, score"
-            st.selectbox(label, list(_ANSWERS), format_func=lambda n: _ANSWERS[n], width=180, **bound)
+            st.selectbox(
+                label, list(_ANSWERS), format_func=lambda n: _ANSWERS[n], width=180, **bound
+            )
     chats = getattr(model.vocabulary.tokenizer, "chat_template", None)
     with st.container(horizontal=True):
         if answered or "only_correct" in options:

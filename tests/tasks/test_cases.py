@@ -2,6 +2,8 @@
 
 import csv
 import json
+import math
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ import transformers as tf
 import circuits
 from circuits.cli import main
 from tests.support.plain_answers import log_probability
+from tests.support.small_models import small_model
 
 pytestmark = pytest.mark.real
 CASES = Path(__file__).parents[1] / "fixtures" / "tasks"
@@ -120,3 +123,14 @@ def test_unread_answers_get_a_warning_and_the_mapping_and_never_a_pass(model, tm
     assert "".join(capsys.readouterr()).count("--column answer=expected") == 1
     mapped = circuits.make_task(model, path, columns={"answer": "expected"})
     assert circuits.check_task(model, mapped).warnings == ()
+
+
+@pytest.mark.parametrize("chat", [False, True])
+def test_every_row_of_capitals_goes_through_discovery(smol, chat):
+    """On random weights, behind SmolLM2's tokenizer and chat template."""
+    weights = small_model("llama", vocab_size=smol.vocabulary.size)
+    model = replace(circuits.load(weights), vocabulary=smol.vocabulary)
+    task = circuits.make_task(model, CASES / "capitals.csv", chat=chat)
+    found = circuits.discover(model, task, edges=30, steps=1, baselines=False)
+    assert (len(task), len(found.judged_on), found.graph.graph["n_prompts"]) == (16, 8, 16)
+    assert math.isfinite(found.kl_recovered) and found.graph.number_of_edges() > 0
