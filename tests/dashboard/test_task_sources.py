@@ -25,13 +25,16 @@ def prompts(page):
     return page.app.get_by_key("task_prompts").dataframe[0].value
 
 
-def test_unread_answers_never_get_a_green_check_and_any_page_offers_the_mapping(toy):
-    lines = [f"{text},{text.split()[0]}" for text in toy.own_text[:4]]
-    source = TaskSource("file", b"mine.csv\0" + "\n".join(["Prompt,Expected", *lines]).encode())
-    page = opened("toy", source)
+def test_unread_answers_get_no_green_check_and_any_page_offers_the_mapping(
+    small_folder, monkeypatch
+):
+    monkeypatch.setattr("circuits.tasks.check._judge", lambda *_: (True, "It does well."))
+    model, source = small_folder("gpt2"), TaskSource("file", b"a.csv\0Prompt,Expected\nUnread (,b")
+    page = opened(model, source)
     assert "not used: expected" in page.said("warning") and not page.app.success
-    assert "The model can do this task" in page.set("unread_answers", "(none)").said("success")
-    page = opened("toy", source, "patching")
+    page.set("unread_answers", "(none)")
+    assert "The model can do this task" in page.said("success") and not page.app.warning
+    page = opened(model, source, "patching")
     assert "judged by log-probability" in page.set("unread_answers", "expected").said("caption")
 
 
