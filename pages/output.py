@@ -7,24 +7,22 @@ import streamlit as st
 
 import circuits
 from circuits.core.verdicts import ABLATIONS
-from circuits.dashboard import address, display, explaining, frame, pickers
+from circuits.dashboard import address, display, explaining, frame, pickers, text_choice
 from circuits.dashboard.attribution_views import show_attribution
 from circuits.dashboard.models import require_model
 from circuits.dashboard.task_views import INTERVALS, pick_position, show_means
-from circuits.explain.damage import ENOUGH_PROMPTS
 from circuits.models.model import Model
 
 
 def ablate(model: Model, heads: list[str] | None) -> tuple[Any, str]:
-    prompt, options = explaining.pick_text(model, pooled=True), dict[str, Any]()
+    prompt = text_choice.pick_text(model, pooled=True)
     task = prompt.task
     paired = "text" not in prompt.options if task is None else task.corrupt is not None
     offered = [name for name in ABLATIONS if paired or name != "resample"]
     how = address.option("ablation", offered, offered[-1])
     about = " There is no corrupt pair to resample from." * (address.get("ablation", how) != how)
-    if how == "mean" and (task is None or len(set(task.clean)) < ENOUGH_PROMPTS):
-        options["reference"] = explaining.reference_for(model, prompt)
-        about += " The mean is over other prompts, since this one's own would leak its answer."
+    if options := text_choice.reference_for(model, prompt, how):
+        about += " The mean is over other prompts, since one over these would leak the answer."
     if task is not None:
         options["position"] = pick_position("Ablate at", "ablated_at", task, "every token", None)
     st.caption(f"Ablation: {how}.{about}")

@@ -5,7 +5,7 @@ from typing import Any
 import streamlit as st
 
 import circuits
-from circuits.dashboard import address, display, experiments, frame, jobs, pickers
+from circuits.dashboard import address, display, experiments, frame, jobs, pickers, text_choice
 from circuits.dashboard.models import model_key
 from circuits.dashboard.task_choice import show_task, show_task_check
 from circuits.dashboard.task_views import pick_position, show_means
@@ -60,6 +60,9 @@ def pick_patches(experiment: experiments.Experiment, view: str) -> dict[str, Any
     )
     if by_edges and options["direction"] == "corrupt":
         options["ablation"] = experiment.ablation
+        options |= text_choice.reference_for(
+            model, text_choice.Prompt({}, 0, task=task), experiment.ablation
+        )
     return options
 
 
@@ -103,6 +106,7 @@ with frame.page(
         jobs.halt()
     table, how = result.frame(), options.get("ablation", "resample")
     ablated = "corrupt" if how == "resample" else f"with every node under {how} ablation"
+    ablated += ", with the mean taken over other prompts" * ("reference" in options)
     by_token = "position" in table and table["position"].dtype.kind == "i"
     tokens = f", which line up with prompt {result.rows[0] + 1}" * by_token
     st.caption(

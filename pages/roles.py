@@ -8,7 +8,7 @@ import streamlit as st
 from circuits.charts import heatmaps, style
 from circuits.charts.parts import position_lines
 from circuits.core.parts import parse_head
-from circuits.dashboard import address, display, explaining, frame, pickers, task_views
+from circuits.dashboard import address, display, explaining, frame, pickers, task_views, text_choice
 from circuits.dashboard.models import require_model
 from circuits.dashboard.study import findings
 from circuits.explain.roles import RESPELLED, head_roles
@@ -26,7 +26,7 @@ MEANINGS = {
 
 
 def show_roles(model: Model) -> None:
-    options = explaining.pick_settings()
+    options = text_choice.pick_settings()
     button = explaining.if_slow("Find the roles", model, 816)
     roles, code = explaining.run_small(head_roles, model, button=button, **options)
     findings.record_roles(address.study(), model.fingerprint, roles.labels(), options)
@@ -69,7 +69,7 @@ def show_roles(model: Model) -> None:
 
 
 def read(model: Model) -> tuple[Patterns, str]:
-    viewer, code = explaining.pick_text(model).run(attention, model, button="Read the text")
+    viewer, code = text_choice.pick_text(model).run(attention, model, button="Read the text")
     return viewer, f"viewer = {code}"
 
 

@@ -7,7 +7,7 @@ import altair as alt
 import pandas as pd
 
 from circuits.charts import style
-from circuits.charts.means import EVERY_LABEL, head_grid, title
+from circuits.charts.intervals import head_grid, name_axis, title
 
 _MOST_HEADS = 24
 
@@ -56,7 +56,7 @@ def _grid(table: pd.DataFrame, rows: str, colour: alt.Color) -> style.Chart:
                 f"{rows}:O",
                 title=rows.title(),
                 sort=order,
-                axis=alt.Axis(**EVERY_LABEL | {"labelOverlap": len(order) > 32}),
+                axis=name_axis(crowded=len(order) > 32),
             ),
             color=colour,
             description="id:N",

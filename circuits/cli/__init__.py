@@ -19,7 +19,7 @@ from circuits.cli import (
     tasks,
     tools,
     training,
-    weights,
+    weight_commands,
 )
 from circuits.core.errors import InputError
 from circuits.core.files import name_as_text
@@ -36,7 +36,7 @@ def build_parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
-    analyses = scores, ablation, explain, weights, tasks, discovery, evaluation, reports
+    analyses = scores, ablation, explain, weight_commands, tasks, discovery, evaluation, reports
     for group in (*analyses, exchange, training, tools):
         group.register(commands)
     return parser

@@ -45,7 +45,9 @@ def _add_measure_flags(parser: argparse.ArgumentParser) -> None:
 def scores(args: argparse.Namespace) -> None:
     """Score how every pair of heads composes, through Q, K and V."""
     with common.progress_bar() as progress:
-        result = _score(args, _weights(args, MEASURES[args.measure].needs_text, progress), progress)
+        result = _score(
+            args, load_weights(args, MEASURES[args.measure].needs_text, progress), progress
+        )
     table = result.frame()
     summary = [
         f"{result.model}: {len(table):,} edges, {result.measure}, baseline {result.baseline:.4f}",
@@ -65,7 +67,9 @@ def graph(args: argparse.Namespace) -> None:
     rules = {name: getattr(args, name) for name in names}
     ablates = args.effects or args.verify
     with common.progress_bar() as progress:
-        model = _weights(args, ablates or args.roles or MEASURES[args.measure].needs_text, progress)
+        model = load_weights(
+            args, ablates or args.roles or MEASURES[args.measure].needs_text, progress
+        )
         if ablates:
             task = task_from_args(args, model)  # type: ignore[arg-type]
             options = common.ablation_options(args, model)  # type: ignore[arg-type]
@@ -91,7 +95,7 @@ def graph(args: argparse.Namespace) -> None:
     print(common.preview(table, 20))
 
 
-def _weights(args: argparse.Namespace, must_run: bool, progress: Progress) -> "Weights":
+def load_weights(args: argparse.Namespace, must_run: bool, progress: Progress) -> "Weights":
     from circuits.core.devices import describe_device
     from circuits.models.loading import open_weights
 

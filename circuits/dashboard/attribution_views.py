@@ -6,11 +6,11 @@ import circuits
 from circuits.charts.parts import matrix_heatmap, ranked_bars
 from circuits.charts.style import token_label
 from circuits.core.parts import is_head
-from circuits.dashboard import address, display, explaining, pickers
-from circuits.dashboard.explaining import Prompt
+from circuits.dashboard import address, display, explaining, pickers, text_choice
 from circuits.dashboard.score_views import largest_rows
 from circuits.dashboard.task_views import INTERVALS, show_means
 from circuits.dashboard.text import literal, sentence
+from circuits.dashboard.text_choice import Prompt
 from circuits.models.model import Model
 
 _TARGETS = {
@@ -22,7 +22,7 @@ _BUTTON = "Attribute the logits"
 
 
 def show_attribution(model: Model) -> None:
-    prompt = explaining.pick_text(model, pooled=True)
+    prompt = text_choice.pick_text(model, pooled=True)
     if prompt.task is None:  # random tokens hold their own answers
         offered = ["prediction", "tokens"]
         usual = "prediction" if "text" in prompt.options else "tokens"

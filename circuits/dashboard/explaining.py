@@ -1,7 +1,7 @@
-"""What the pages that explain share: the text, its tokens, and maps over them."""
+"""What the pages that explain share: running a verb, choosing tokens, and maps over them."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import altair as alt
 import numpy as np
@@ -9,58 +9,14 @@ import pandas as pd
 import streamlit as st
 
 from circuits.charts import heatmaps, style, token_views
-from circuits.dashboard import address, display, frame, jobs
+from circuits.dashboard import address, display, jobs
 from circuits.dashboard.models import model_key
-from circuits.dashboard.study.task_source import MAX_SEED, kind_of
-from circuits.dashboard.task_choice import require_task, show_task, task_source, text_options
-from circuits.explain.text import read_text
-from circuits.models.model import Model, Weights
-from circuits.tasks.prose import calibration_texts, task_texts
-from circuits.tasks.registry import DEFAULT_TASK
+from circuits.models.model import Weights
 from circuits.tasks.task import Task
 
 _QUICK_OPERATIONS = 4e11  # a few seconds on a laptop
 _GRID_CELLS = 16_000
 _PAINTED_TOKENS = 512
-_PROSE_TOKENS = 200
-_ADDRESS_LETTERS = 500
-_SOURCES = {
-    "task": "The task",
-    "random": "Random tokens, twice",
-    "prose": "Built-in prose",
-    "typed": "Your own",
-}
-_POSITIONS = dict.fromkeys(address.OF_ONE_TEXT)
-_EXAMPLE = "Pilot Ingrid Valtonen came aboard, and pilot Ingrid Valtonen took the helm."
-
-
-class Prompt(NamedTuple):
-    """What a view explains: one text, or all of the study's task."""
-
-    options: dict[str, Any]  # for a verb that takes a text
-    length: int  # in tokens, of all the prompts
-    pieces: Sequence[str] = ()  # of a text
-    task: Task | None = None
-    task_code: str = ""
-
-    def run(
-        self,
-        verb: Callable[..., Any],
-        model: Model,
-        *arguments: Any,
-        button: str | None = None,
-        passes: int = 1,
-        **options: Any,
-    ) -> tuple[Any, str]:
-        """As `run`. It asks with `button` only if so many forward passes take a while."""
-        button = button and if_slow(button, model, passes * self.length)
-        size = "large result" if passes <= 3 else "result"  # ablations are slow, and small
-        options |= self.options | {"task": self.task, "button": button, "size": size}
-        return run(verb, model, *arguments, **options)
-
-    def assign(self, name: str, call: str) -> str:
-        """The code that gives a call's result this name, after any that makes the task."""
-        return f"{self.task_code}\n{name} = {call}".lstrip()
 
 
 def show_view(name: str, views: Mapping[str, Callable[[], None]]) -> None:
@@ -105,108 +61,6 @@ def if_slow(button: str, model: Weights, tokens: int) -> str | None:
     """The button to ask with, if running the model on this many tokens takes a while."""
     operations = 24 * model.arch.n_layers * model.arch.d_model**2 * tokens
     return button if operations > _QUICK_OPERATIONS else None
-
-
-def pick_settings() -> dict[str, Any]:
-    """The seed and the start token, as options, where they are not the defaults."""
-    with st.popover("Settings"):
-        address.choose_number(st.number_input, "Seed", "task_seed", 0, 0, MAX_SEED)
-        address.switch(st.checkbox, "Add the start token", "bos", True)
-    return text_options()
-
-
-def pick_text(model: Model, pooled: bool = False) -> Prompt:
-    """With `pooled`, the task stands for all of its prompts. Otherwise the user picks one."""
-    sources = list(_SOURCES)[: None if model.vocabulary.tokenizer is not None else 2]
-    usual = "random" if kind_of(address.choices()) == DEFAULT_TASK else "task"
-    with st.container(horizontal=True, vertical_alignment="bottom"):
-        source = address.option("text_source", sources, usual)
-        bound = address.show_value(
-            "choice_text_source", source, lambda new: address.put(text_source=new, **_POSITIONS)
-        )
-        st.radio("On", sources, format_func=_SOURCES.get, horizontal=True, **bound)
-        options = {} if source == "task" else pick_settings()
-    if source == "task":
-        whole = use_task(model)
-        if pooled:
-            return whole
-        options["text"] = _pick_prompt(model, require_task(model))
-    elif source != "random":
-        options["text"] = _prose(model) if source == "prose" else _typed_text(model)
-    text = read_text(model, options.get("text"), options.get("bos", True), options.get("seed", 0))
-    return Prompt(options, len(text), text.pieces)
-
-
-def use_task(model: Model) -> Prompt:
-    """The study's task, with the line that names it."""
-    task, source = require_task(model), task_source()
-    show_task(task, source)
-    return Prompt({}, sum(map(len, task.clean)), (), task, source.code(model))
-
-
-def _pick_prompt(model: Model, task: Task) -> list[int]:
-    def bound(name: str, value: object) -> dict[str, Any]:
-        return address.show_value(
-            f"choice_{name}", value, lambda new: address.put(**{name: new}, **_POSITIONS)
-        )
-
-    runs, last = ["clean", "corrupt"][: 1 + (task.corrupt is not None)], len(task) - 1
-    with st.container(horizontal=True, vertical_alignment="bottom"):
-        row = address.number("shown_prompt", 0, 0, last)
-        st.number_input("Prompt, from 0", 0, last, width=140, **bound("shown_prompt", row))
-        pair = address.option("pair", runs)
-        st.radio("Run", runs, horizontal=True, **bound("pair", pair))
-        ids = list(getattr(task, pair)[row])
-        st.text(model.vocabulary.decode(ids)[:200])
-    return ids
-
-
-def reference_for(model: Model, prompt: Prompt) -> str | list[str]:
-    """Prompts to take a mean over, other than those that are explained."""
-    if model.vocabulary.tokenizer is None or not (prompt.task or "text" in prompt.options):
-        return "induction"
-    prose = task_texts(model)[0]
-    own = prompt.task.name == "text" if prompt.task else prose in prompt.options["text"]
-    return list(calibration_texts(model)[:4]) if own else "text"
-
-
-def pick_first_token() -> bool:
-    hint = (
-        "Heads rest their attention on position 0, and the parts that mark it can swamp the rest."
-    )
-    return address.switch(st.checkbox, "Count the first token", "sink", help=hint)
-
-
-def sink_note(first_token: bool) -> str:
-    return f"The first token, the attention sink, is {'counted' if first_token else 'left out'}."
-
-
-def _prose(model: Model) -> str:
-    """As many of the built-in paragraphs as make a text of moderate length."""
-    first, *others = task_texts(model)
-    for paragraph in others:
-        longer = f"{first} {paragraph}"
-        if len(model.vocabulary.encode(longer)) > min(model.context, _PROSE_TOKENS):
-            break
-        first = longer
-    return first
-
-
-def _typed_text(model: Model) -> str:
-    """The study keeps it. The address also holds a short one, so that a link works anywhere."""
-
-    def keep(text: str) -> None:
-        short = text if len(text) <= _ADDRESS_LETTERS else None
-        address.put_input("text_id", text.encode(errors="replace"), text=short, **_POSITIONS)
-
-    text = address.get("text")
-    with frame.section():
-        if text is None and (kept := address.get_input("text_id")) is not None:
-            text = kept.decode(errors="replace")
-        elif text is None:
-            text = task_texts(model)[0] if model.own_text else _EXAMPLE
-    st.text_area("Your text", height=80, **address.show_value("own_text", text or "", keep))
-    return jobs.halt() if text is None else text
 
 
 def pick_token(label: str, name: str, pieces: Sequence[str], default: int, first: int = 0) -> int:

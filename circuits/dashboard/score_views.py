@@ -6,7 +6,7 @@ import streamlit as st
 from circuits.charts.parts import matrix_heatmap, ranked_bars
 from circuits.charts.style import token_label
 from circuits.core.parts import Node
-from circuits.dashboard import address, display, explaining, pickers, task_views
+from circuits.dashboard import address, display, explaining, pickers, task_views, text_choice
 from circuits.dashboard.text import literal
 from circuits.explain.decomposition import Decomposition, decompose
 from circuits.models.model import Model
@@ -16,7 +16,7 @@ _STRONGEST, _MOST_PARTS, _POSITIONS, _GRID = 24, 150, 52, 6
 
 
 def show_pairs(model: Model, head: Node) -> None:
-    prompt = explaining.pick_text(model, pooled=True)
+    prompt = text_choice.pick_text(model, pooled=True)
     if prompt.task is not None:
         task_views.show_lifts(model, head, prompt)
         return
@@ -67,7 +67,7 @@ def show_pairs(model: Model, head: Node) -> None:
 
 
 def show_cell(model: Model, head: Node) -> None:
-    result, code = _decomposed(model, head, explaining.pick_text(model))
+    result, code = _decomposed(model, head, text_choice.pick_text(model))
     pieces, pattern = result.text.pieces, result.pattern.numpy().copy()
     pattern[~result.visible.numpy()] = float("nan")
     query, key = explaining.pick_cell(pieces, pattern)
@@ -90,7 +90,7 @@ def show_cell(model: Model, head: Node) -> None:
 
 
 def show_norms(model: Model, head: Node) -> None:
-    result, code = _decomposed(model, head, explaining.pick_text(model))
+    result, code = _decomposed(model, head, text_choice.pick_text(model))
     every = _pick_every_part()
     positions = explaining.pick_window("First token", "first_token", len(result.text), _POSITIONS)
     rows = explaining.pick_window(
@@ -112,8 +112,8 @@ def largest_rows(matrix: pd.DataFrame) -> pd.DataFrame:
     return matrix[matrix.index.isin(matrix.abs().mean(axis=1).nlargest(_STRONGEST).index)]
 
 
-def _decomposed(model: Model, head: Node, prompt: explaining.Prompt) -> tuple[Decomposition, str]:
-    first_token = explaining.pick_first_token()
+def _decomposed(model: Model, head: Node, prompt: text_choice.Prompt) -> tuple[Decomposition, str]:
+    first_token = text_choice.pick_first_token()
     result, code = prompt.run(
         decompose, model, str(head), button="Decompose", passes=3, first_token=first_token
     )
@@ -121,7 +121,7 @@ def _decomposed(model: Model, head: Node, prompt: explaining.Prompt) -> tuple[De
     st.caption(
         f"{len(result.parts)} parts on {len(result.text)} tokens. Their pairs add up to {head}'s "
         f"own scores with a remainder of {result.remainder:.1e} of the largest score.{cap} "
-        + explaining.sink_note(first_token)
+        + text_choice.sink_note(first_token)
     )
     return result, f"result = {code}"
 

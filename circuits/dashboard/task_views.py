@@ -9,9 +9,9 @@ import streamlit as st
 import circuits
 from circuits.charts.style import token_label
 from circuits.core.parts import Node
-from circuits.dashboard import address, display, explaining, frame, pickers
-from circuits.dashboard.explaining import Prompt
+from circuits.dashboard import address, display, explaining, frame, pickers, text_choice
 from circuits.dashboard.text import literal
+from circuits.dashboard.text_choice import Prompt
 from circuits.explain.pooling import FIRST_TOKEN
 from circuits.models.model import Model
 from circuits.tasks.batching import Batch
@@ -47,7 +47,7 @@ def show_means(table: pd.DataFrame, name: str, whole: display.Table | None = Non
 
 def show_attention(model: Model) -> None:
     """Every head, then one head's means, then the prompts behind one of them."""
-    prompt = explaining.use_task(model)
+    prompt = text_choice.use_task(model)
     assert prompt.task is not None
     with st.container(horizontal=True, vertical_alignment="bottom"):
         query = pick_position("From the position", "from_position", prompt.task)
@@ -128,14 +128,14 @@ def show_lifts(model: Model, head: Node, prompt: Prompt) -> None:
     with st.container(horizontal=True, vertical_alignment="bottom"):
         query = pick_position("From the position", "lift_from", prompt.task, "every token", usual)
         key = pick_position("To the position", "lift_to", prompt.task, "where it attends", None)
-        first_token = explaining.pick_first_token()
+        first_token = text_choice.pick_first_token()
     options: dict[str, Any] = {"query": query, "key": key, "first_token": first_token}
     result, code = prompt.run(circuits.decompose, model, str(head), button="Decompose", **options)
     total = result.total().iloc[0]
     st.caption(
         f"Lift is how far a part raises the score there, over the row's mean. The parts add up to "
         f"{total['lift']:.2f}, over {total['n']:,} of {len(prompt.task):,} prompts. "
-        f"{explaining.sink_note(first_token)} {INTERVALS}"
+        f"{text_choice.sink_note(first_token)} {INTERVALS}"
     )
     for column, side, kind in zip(st.columns(2), ("query", "key"), "QK", strict=True):
         with column:
@@ -161,7 +161,7 @@ def _part_chooser(side: str) -> display.OnPick:
 
 
 def show_writes(model: Model, head: Node) -> None:
-    prompt = explaining.pick_text(model, pooled=True)
+    prompt = text_choice.pick_text(model, pooled=True)
     position: str | int | None
     if prompt.task is None:
         position = explaining.pick_token("At the token", "query", prompt.pieces, prompt.length - 1)

@@ -1,6 +1,5 @@
 """`ablate_heads`: what ablating heads does to the loss on each token of a text."""
 
-import warnings
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -17,6 +16,7 @@ from circuits.core.progress import Progress, silent
 from circuits.core.results import Chart, Result
 from circuits.core.verdicts import Ablation
 from circuits.explain.head_sets import Heads, find_run, head_sets, set_name
+from circuits.explain.leaks import warn_of_leak
 from circuits.explain.losses import in_context_score, token_losses
 from circuits.explain.task_damage import TaskDamage, pool_effects
 from circuits.explain.text import Text, TextLike, read_task, read_text
@@ -24,12 +24,7 @@ from circuits.models.loading import ModelLike, load
 from circuits.tasks.making import TaskLike, make_task
 
 _CONTEXT_SHOWN = 8
-ENOUGH_PROMPTS = 8  # for no one prompt to be much of their mean
 _LEAST_HURT = 1e-5  # a smaller change in a loss is float32's rounding
-
-
-class LeakWarning(UserWarning):
-    """The mean that replaces a head was taken from the very text that it is tested on."""
 
 
 @dataclass(frozen=True, repr=False)
@@ -155,25 +150,12 @@ def ablate_heads(
         if text is None:
             made = make_task(model, "induction", seed=seed, bos=bos, n_prompts=1)
     experiment = Experiment.of(model, made, ablation, reference, seed, bos or made.start_token)
-    for note in (notes := _leak_notes(experiment)):
-        warnings.warn(note, LeakWarning, stacklevel=3)
+    notes = warn_of_leak(experiment)
     if tokens is None:
         return pool_effects(experiment, sets, position, notes, progress)
     losses = _losses(experiment, sets, progress)
     runs = tuple(map(set_name, sets))
     return Damage(model.name, tokens, experiment.ablation, runs, losses[0], losses[1:], notes)
-
-
-def _leak_notes(experiment: Experiment) -> tuple[str, ...]:
-    count = len(set(experiment.task.clean))
-    if experiment.ablation != "mean" or experiment.reference is not None or count >= ENOUGH_PROMPTS:
-        return ()
-    source = "this text alone" if count == 1 else f"only these {count} prompts"
-    return (
-        f"The mean that replaces a head comes from {source}, so it leaks what the head wrote "
-        "about the answer, and can hide or reverse its effect. Give reference prompts, such as the "
-        "built-in task text, or use the ablation zero.",
-    )
 
 
 def _losses(

@@ -19,6 +19,7 @@ from circuits.core.progress import Progress, silent
 from circuits.core.results import Chart, Result
 from circuits.core.statistics import NO_DIFFERENCE
 from circuits.engine.replacement import Input, Residual, Site
+from circuits.explain.leaks import warn_of_leak
 from circuits.explain.patched_runs import Positions, patch_sites
 from circuits.explain.pooling import Position, means
 from circuits.explain.sites import DIRECTIONS, HEAD_SITES, SITES
@@ -43,7 +44,8 @@ class Patching(Result):
     direction: str
     n_prompts: int  # in the whole task
     task: str  # its name
-    into: tuple[str, ...] = ()  # the only inputs in which each head's output was patched
+    into: tuple[str, ...]  # the only inputs in which each head's output was patched
+    notes: tuple[str, ...]
 
     def __repr__(self) -> str:
         return f"<{self._caption()}>"
@@ -128,6 +130,7 @@ def patch_activations(
     rows, columns = _rows_and_positions(experiment, chosen, positions, prompt, max_prompts)
     inputs = [] if into is None else _inputs(experiment.model, into)
     sites = _paths(experiment.model, inputs) if inputs else _sites(experiment.model, chosen)
+    notes = warn_of_leak(experiment)
     found = patch_sites(experiment, rows, list(sites.values()), columns, direction, progress, True)
     ends, effects = found["ends"].double(), found["effects"].flatten(0, 1)
     pieces = tuple(experiment.model.vocabulary.pieces(list(task.clean[rows[0]])))
@@ -148,6 +151,7 @@ def patch_activations(
         len(task),
         task.name,
         names,
+        notes,
     )
 
 

@@ -24,7 +24,7 @@ Position = str | int
 """A position's name, or a token's index."""
 
 FIRST_TOKEN = "first token"
-_ROWS = 4096  # bootstrapped at once
+_ROWS, _NUMBERS = 4096, 2**24  # the most that are bootstrapped at once
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -102,7 +102,8 @@ def means(values: Tensor, name: str, **axes: Sequence) -> pd.DataFrame:
     It holds the mean as `name`, its `stderr`, its 95% interval from `low` to `high`, and `n`.
     """
     labels = pd.MultiIndex.from_product(list(axes.values()), names=list(axes)).to_frame(index=False)
-    chunks = values.reshape(-1, values.shape[-1]).split(_ROWS)
+    count = values.shape[-1]
+    chunks = values.reshape(-1, count).split(min(_ROWS, 1 + _NUMBERS // count))
     return labels.join(pd.concat([summarise(x.numpy(), name) for x in chunks], ignore_index=True))
 
 

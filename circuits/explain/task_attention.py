@@ -68,7 +68,7 @@ class TaskAttention(TaskResult):
 
     def chart(self, head: str | Node | None = None, corrupt: bool = False) -> Chart:
         """One head's means in both runs, or the heads that attend most to each named position."""
-        from circuits.charts.means import grouped_bars, mean_grid
+        from circuits.charts.intervals import grouped_bars, mean_grid
 
         if head is not None:
             caption = f"{self.arch.head(head)} {self._caption()}"

@@ -97,13 +97,13 @@ class TaskAttribution(TaskResult):
 
     def chart(self, heads_only: bool = False) -> Chart:
         """The parts whose shares are largest in size."""
-        from circuits.charts.means import mean_bars
+        from circuits.charts.intervals import mean_bars
 
         return mean_bars(self.frame(heads_only), "part", "share", f"Shares of {self._caption()}")
 
     def head_chart(self) -> Chart:
         """Every head, by layer."""
-        from circuits.charts.means import head_grid
+        from circuits.charts.intervals import head_grid
 
         table = self.frame(heads_only=True).rename(columns={"part": "head"})
         return head_grid(table, "share", f"Heads' shares of {self._caption()}")

@@ -49,7 +49,7 @@ class TaskDamage(TaskResult):
 
     def chart(self, head: Heads | None = None) -> Chart:
         """One run prompt by prompt; or, if there are several, the largest effects."""
-        from circuits.charts.means import mean_bars
+        from circuits.charts.intervals import mean_bars
         from circuits.charts.prompts import before_and_after
 
         if head is None and len(self.runs) > 1:
@@ -58,7 +58,7 @@ class TaskDamage(TaskResult):
 
     def head_chart(self) -> Chart:
         """Every head that was ablated alone, by layer."""
-        from circuits.charts.means import head_grid
+        from circuits.charts.intervals import head_grid
 
         table = self.frame()
         return head_grid(

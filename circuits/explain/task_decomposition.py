@@ -86,7 +86,7 @@ class TaskDecomposition(TaskResult):
 
     def chart(self, side: str | None = None, heads_only: bool = False) -> Chart:
         """The strongest pairs, or the strongest parts of the `query` or of the `key`."""
-        from circuits.charts.means import mean_bars, mean_grid
+        from circuits.charts.intervals import mean_bars, mean_grid
 
         if side is not None:
             caption = f"Parts of the {side} of {self._caption()}"

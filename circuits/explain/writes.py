@@ -85,12 +85,12 @@ class Writes(TaskResult):
 
     def chart(self) -> Chart:
         """Each token's logit against the attention paid to it. Copying rises, suppression falls."""
-        from circuits.charts.means import attention_and_logit
+        from circuits.charts.intervals import attention_and_logit
 
         return attention_and_logit(self.seen, self.keys, f"What {self._caption()}")
 
     def token_chart(self, count: int = 8) -> Chart:
-        from circuits.charts.means import token_bars
+        from circuits.charts.intervals import token_bars
 
         return token_bars(self.tokens(count), "logit", f"What {self._caption()}")
 

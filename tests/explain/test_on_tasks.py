@@ -9,7 +9,7 @@ import torch
 
 import circuits
 from circuits.charts.export import chart_bytes
-from circuits.explain.damage import LeakWarning
+from circuits.explain.leaks import LeakWarning
 from circuits.tasks.task import Task
 from tests.support.hooked import Hooked
 from tests.support.observed import observe
@@ -167,6 +167,17 @@ def test_a_share_of_any_other_metric_is_its_slope_as_the_parts_logits_are_scaled
     slopes = [(metric(row, 1e-4) - metric(row, -1e-4)) / 2e-4 for row in range(len(task))]
     np.testing.assert_allclose(found.shares[found.parts.index("L2H0")], slopes, atol=2e-5)
     assert "first order" in found.notes[0]
+
+
+def test_a_function_of_the_logits_is_split_as_the_metric_that_it_spells_out(small):
+    def difference(logits, batch):
+        rows = zip(logits[:, -1], batch.answers, batch.wrong, strict=True)
+        return torch.stack([row[right[0]] - row[wrong[0]] for row, right, wrong in rows])
+
+    own = circuits.make_task(small("opt"), PAIRED, metric=difference)
+
+    ours, theirs = (circuits.attribute_logits(small("opt"), task).shares for task in (PAIRED, own))
+    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
 
 
 def test_an_unembeddings_bias_has_its_share_too():

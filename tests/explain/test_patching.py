@@ -163,7 +163,8 @@ def test_an_uneven_pair_is_restored_at_its_own_tokens_of_each_name(small, twin):
 
 def test_without_pairs_an_edge_is_mean_ablated_and_patching_is_refused(small, twin):
     edge = ("L0H1", "L2H0", "V")
-    found = circuits.patch_activations(small("llama"), PLAIN, edge=edge, prompt=0)
+    with pytest.warns(UserWarning, match="only these 3 prompts, so it leaks"):
+        found = circuits.patch_activations(small("llama"), PLAIN, edge=edge, prompt=0)
     expected = [ablated_at(twin("llama"), PLAIN, edge, p) for p in (0, 3)]
     assert found.frame()["effect"][[0, 3]].tolist() == pytest.approx(expected, abs=2e-5)
     with pytest.raises(circuits.InputError, match="no corrupt prompts"):

@@ -2,7 +2,6 @@
 
 import textwrap
 from collections.abc import Sequence
-from typing import Any
 
 import altair as alt
 import pandas as pd
@@ -13,8 +12,6 @@ from circuits.charts.parts import scale_for
 from circuits.core.parts import parse_head
 
 _MOST_POINTS = 4000
-EVERY_LABEL: dict[str, Any] = {"labelOverlap": False, "labelFlush": False, "labelFontSize": 11}
-"""For an axis of names, where a skipped label would leave its row to be taken for a neighbour."""
 
 
 def mean_bars(
@@ -23,7 +20,7 @@ def mean_bars(
     """The values largest in size, highest first, with their intervals. A click picks a label."""
     shown = table.loc[table[value].abs().nlargest(count).index].sort_values(value, ascending=False)
     shown = shown.assign(id=shown[label].astype(str).map(style.drawable))
-    axis = alt.Axis(labelLimit=220, **EVERY_LABEL)
+    axis = name_axis()
     y = alt.Y("id:N", title=_heading(label), sort=shown["id"].tolist(), axis=axis)
     colour = alt.when(alt.datum[value] < 0).then(alt.value(style.BLUE))
     base = alt.Chart(shown).encode(
@@ -60,7 +57,7 @@ def grouped_bars(
             f"{label}:N",
             title=_heading(label),
             sort=order,
-            axis=alt.Axis(labelAngle=-45, **EVERY_LABEL),
+            axis=name_axis(-45),
         ),
         xOffset=alt.XOffset(f"{series}:N", sort=groups),
         tooltip=[f"{label}:N", f"{series}:N", *_numbers(value)],
@@ -86,7 +83,7 @@ def mean_grid(
     shown[columns] = shown[columns].map(style.drawable)
     order = [style.drawable(name) for name in labels]
     scale = scale_for(table[value].to_numpy()) if signed else style.sequential()
-    across = alt.Axis(labelAngle=-45, **EVERY_LABEL | {"labelOverlap": len(order) > 48})
+    across = name_axis(-45, crowded=len(order) > 48)
     return (
         alt.Chart(style.rows(shown))
         .mark_rect(stroke="#D0D0D0", strokeWidth=0.3, cursor="pointer")
@@ -96,7 +93,7 @@ def mean_grid(
                 f"{rows}:N",
                 title=_heading(rows),
                 sort=list(table[rows].unique()),
-                axis=alt.Axis(**EVERY_LABEL),
+                axis=name_axis(),
             ),
             color=alt.Color(f"{value}:Q", scale=scale, title=value),
             tooltip=[f"{rows}:N", f"{columns}:N", *_numbers(value)],
@@ -143,6 +140,13 @@ def attention_and_logit(table: pd.DataFrame, keys: Sequence[str], caption: str) 
             tooltip=["row:O", "position:O", "token:N", "key:N", *numbers],
         )
         .properties(width=280, height=300, title=title(caption), autosize="pad")
+    )
+
+
+def name_axis(angle: int = 0, crowded: bool = False) -> alt.Axis:
+    """It shows every label, since a row without one would be taken for its neighbour."""
+    return alt.Axis(
+        labelAngle=angle, labelOverlap=crowded, labelFlush=False, labelFontSize=11, labelLimit=220
     )
 
 

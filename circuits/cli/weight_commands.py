@@ -4,6 +4,7 @@ import argparse
 
 import circuits
 from circuits.cli import common
+from circuits.cli.scores import load_weights
 from circuits.cli.task_flags import add_task_flags, task_from_args
 from circuits.core.errors import InputError
 from circuits.core.parts import Edge, parse_head
@@ -89,7 +90,7 @@ def paths(args: argparse.Namespace) -> None:
     """Rank the paths into a head that pass through one other head."""
     reader, writer = parse_head(args.reader), args.writer and parse_head(args.writer)
     with common.progress_bar() as progress:
-        model = common.load_model(args, progress)
+        model = load_weights(args, False, progress)
         result = circuits.rank_paths(
             model, reader, writer, distance=args.distance, progress=progress
         )
