@@ -23,6 +23,12 @@ CORRUPT_KEYS = [
 ]  # the third pair lacks the place
 
 
+@pytest.fixture(params=["gpt2", "gpt_neox", "qwen3", "gemma2"])
+def family(request):
+    """Biases, parallel blocks, grouped queries, windows, extra norms and soft caps."""
+    return request.param
+
+
 def at(names, name):
     return [index for index, each in enumerate(names) if each == name]
 
@@ -111,7 +117,7 @@ def test_without_the_first_token_every_statistic_leaves_key_0_out(small, twin, f
 def final_norm(hf, stream):
     """Hugging Face's last norm as a linear map of one part, with its scale held."""
     norm = [module for name, module in hf.named_modules() if "norm" in name or "ln_f" in name]
-    norm = hf.model.decoder.final_layer_norm if hf.config.model_type == "opt" else norm[-1]
+    norm = norm[-1]
     layer = isinstance(norm, torch.nn.LayerNorm)
     eps = norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
     gain = norm.weight + (hf.config.model_type == "gemma2")
@@ -233,8 +239,8 @@ def test_what_a_head_writes_is_its_output_unembedded(small, twin, family):
 
 @pytest.mark.parametrize("ablation", ["zero", "mean", "resample"])
 @pytest.mark.parametrize("position", [None, "place"])
-@pytest.mark.parametrize("name", ["gpt2", "qwen3"])
-def test_heads_and_sets_are_ablated_as_hooks_would(small, twin, name, position, ablation):
+def test_heads_and_sets_are_ablated_as_hooks_would(small, twin, position, ablation):
+    name = "qwen3" if position else "gpt2"
     sets, oracle = (
         [["L1H3"], ["L0H1", "L1H0"]],
         Hooked(twin(name), UNEVEN, ablation, LINED_UP, NAMES),

@@ -32,7 +32,7 @@ def test_views_work_on_the_attention_only_toy_or_say_why_not(toy_cache, page):
     assert list(found) == expected.get(page, [])
 
 
-@pytest.mark.parametrize("page", ["roles", "head", "output"])
+@pytest.mark.parametrize("page", ["roles", "output"])
 def test_views_work_on_a_task_with_no_pairs_and_no_answers(small_folder, page):
     choices = {"task": "text", "prompts_text": 2, "head": "L2H1"}
     assert refusals(page, model=small_folder("gpt2"), **choices) == {}

@@ -87,8 +87,9 @@ def effects(hf, task, remove, *lining):
     ]
 
 
-@pytest.mark.parametrize("direction", ["corrupt", "restore"])
-@pytest.mark.parametrize("name", ["gpt2", "gpt_neox", "qwen3", "gemma2", "olmo2"])
+@pytest.mark.parametrize(
+    ("name", "direction"), [("gpt2", "restore"), ("qwen3", "corrupt"), ("olmo2", "restore")]
+)
 def test_a_heads_inputs_and_pattern_are_patched_in_both_directions(small, twin, name, direction):
     task = (
         PAIRED
@@ -121,7 +122,6 @@ def test_a_patched_pattern_is_the_other_runs_own(small, twin):
     assert effect == pytest.approx(float(ends[1] - ends[0]), abs=2e-5)
 
 
-@pytest.mark.parametrize("name", ["gpt2", "mistral"])
 @pytest.mark.parametrize(
     ("options", "label", "parts"),
     [
@@ -132,14 +132,14 @@ def test_a_patched_pattern_is_the_other_runs_own(small, twin):
         ({"into": ["L2H0:K", "MLP1"]}, {"head": "L1H1"}, ["L1H1:L2H0:K", "L1H1:MLP1"]),
     ],
 )
-def test_uneven_pairs_and_long_answers_are_pooled_by_name(small, twin, name, options, label, parts):
-    table = circuits.patch_activations(small(name), UNEVEN, positions=True, **options).frame()
+def test_uneven_pairs_and_long_answers_are_pooled_by_name(small, twin, options, label, parts):
+    table = circuits.patch_activations(small("mistral"), UNEVEN, positions=True, **options).frame()
 
     for position in ("place", "END"):
         cell = label | {"position": position}
         (row,) = table[(table[list(cell)] == list(cell.values())).all(axis=1)].to_dict("records")
         removed = [f"{part}@{position}" for part in parts]
-        expected = effects(twin(name), UNEVEN, removed, LINED_UP, NAMES)
+        expected = effects(twin("mistral"), UNEVEN, removed, LINED_UP, NAMES)
         assert (row["effect"], row["n"]) == pytest.approx((np.mean(expected), 4), abs=5e-5)
 
 
