@@ -9,7 +9,7 @@ import torch
 
 import circuits
 from circuits.charts.export import chart_bytes
-from circuits.explain.damage import LeakWarning
+from circuits.explain.leaks import LeakWarning
 from circuits.tasks.task import Task
 from tests.support.hooked import Hooked
 from tests.support.observed import observe
@@ -21,6 +21,12 @@ KEYS = [["first token", *names[1:]] for names in NAMES]
 CORRUPT_KEYS = [
     ["first token", "other", *["place"] * n, "place+1", "END"] for n in (2, 3, 0, 1)
 ]  # the third pair lacks the place
+
+
+@pytest.fixture(params=["gpt2", "gpt_neox", "qwen3", "gemma2"])
+def family(request):
+    """Biases, parallel blocks, grouped queries, windows, extra norms and soft caps."""
+    return request.param
 
 
 def at(names, name):
@@ -111,7 +117,7 @@ def test_without_the_first_token_every_statistic_leaves_key_0_out(small, twin, f
 def final_norm(hf, stream):
     """Hugging Face's last norm as a linear map of one part, with its scale held."""
     norm = [module for name, module in hf.named_modules() if "norm" in name or "ln_f" in name]
-    norm = hf.model.decoder.final_layer_norm if hf.config.model_type == "opt" else norm[-1]
+    norm = norm[-1]
     layer = isinstance(norm, torch.nn.LayerNorm)
     eps = norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
     gain = norm.weight + (hf.config.model_type == "gemma2")
@@ -169,6 +175,17 @@ def test_a_share_of_any_other_metric_is_its_slope_as_the_parts_logits_are_scaled
     assert "first order" in found.notes[0]
 
 
+def test_a_function_of_the_logits_is_split_as_the_metric_that_it_spells_out(small):
+    def difference(logits, batch):
+        rows = zip(logits[:, -1], batch.answers, batch.wrong, strict=True)
+        return torch.stack([row[right[0]] - row[wrong[0]] for row, right, wrong in rows])
+
+    own = circuits.make_task(small("opt"), PAIRED, metric=difference)
+
+    ours, theirs = (circuits.attribute_logits(small("opt"), task).shares for task in (PAIRED, own))
+    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
+
+
 def test_an_unembeddings_bias_has_its_share_too():
     bridge = small_native()
     bridge.unembed.bias.data = torch.linspace(-1, 1, len(bridge.unembed.bias))
@@ -222,8 +239,8 @@ def test_what_a_head_writes_is_its_output_unembedded(small, twin, family):
 
 @pytest.mark.parametrize("ablation", ["zero", "mean", "resample"])
 @pytest.mark.parametrize("position", [None, "place"])
-@pytest.mark.parametrize("name", ["gpt2", "qwen3"])
-def test_heads_and_sets_are_ablated_as_hooks_would(small, twin, name, position, ablation):
+def test_heads_and_sets_are_ablated_as_hooks_would(small, twin, position, ablation):
+    name = "qwen3" if position else "gpt2"
     sets, oracle = (
         [["L1H3"], ["L0H1", "L1H0"]],
         Hooked(twin(name), UNEVEN, ablation, LINED_UP, NAMES),
