@@ -24,6 +24,7 @@ with frame.page(
     experiment = experiments.require_experiment()
     model, task, study = experiment.model, experiment.task, experiment.setup.study
     show_task(task, experiment.setup.source, experiment.ablation)
+    display.name_results(model.name, experiment.about())
     graphs = {WHOLE: WHOLE} | {
         name: each["name"] for name, each in study.index["graphs"].items() if each["name"]
     }

@@ -105,6 +105,7 @@ with frame.page(
     if result is None:
         jobs.halt()
     table, how = result.frame(), options.get("ablation", "resample")
+    display.name_results(model.name, experiment.about(ablation=how))
     ablated = "corrupt" if how == "resample" else f"with every node under {how} ablation"
     ablated += ", with the mean taken over other prompts" * ("reference" in options)
     by_token = "position" in table and table["position"].dtype.kind == "i"

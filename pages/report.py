@@ -24,6 +24,7 @@ with frame.page(
     experiment = experiments.Experiment(setup, model, task)
     show_task(task, setup.source, experiment.ablation)
     show_task_check(model, task, whole=False)
+    display.name_results(model.name, experiment.about())
     with st.expander("Settings"), st.container(horizontal=True):
         number = partial(address.choose_number, st.number_input)
         searches = defaults.SEARCHES_ON_A_GPU * (model.device.type == "cuda")

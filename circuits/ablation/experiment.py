@@ -106,7 +106,8 @@ class BatchRun:
         groups = [
             each[at : at + size] for each in by_layer.values() for at in range(0, len(each), size)
         ]
-        nowhere, results = torch.zeros_like(self.where), {}
+        nowhere = torch.zeros_like(self.where)
+        results: dict[int, Tensor] = {}
         for group in track(groups, progress, "Running ablations"):
             used = dict.fromkeys(site for index in group for site in runs[index])
             masks = {

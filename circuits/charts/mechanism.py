@@ -75,13 +75,13 @@ def _arrows(placed: Placed, layer: Any) -> list[Any]:
         ]
         tip = {"angle": heading(arrow.points), "size": 35 + 22 * thickness}
         tips.append(dict(zip("xy", arrow.points[-1].tolist(), strict=True)) | tip | shared)
-    colour, about = alt.Color("colour:N", scale=None), alt.Tooltip("about:N", title="edges")
+    colour, tooltip = alt.Color("colour:N", scale=None), alt.Tooltip("about:N", title="edges")
     widths = alt.StrokeWidth("thickness:Q", scale=None)
     curves = layer(lines).mark_line(opacity=0.85, strokeCap="round")
     points = layer(tips).mark_point(shape="triangle-up", filled=True, opacity=1)
     return [
         curves.encode(
-            detail="arrow:N", order="step:Q", color=colour, strokeWidth=widths, tooltip=about
+            detail="arrow:N", order="step:Q", color=colour, strokeWidth=widths, tooltip=tooltip
         ),
         points.encode(
             angle=alt.Angle("angle:Q", scale=None),

@@ -16,6 +16,7 @@ LETTER = 7  # the width of one, in the example prompt
 PER_LINE = 3  # heads listed on one line of a box
 MOST_LINES = 3
 LEAST_SHARE = 0.012  # of the groups' weight, for one to be drawn
+LARGE_SHARE = 0.05  # drawn even if its removal costs little, as with a head that opposes the answer
 ARROWS_A_BOX = 1.7
 BOTTOM = 58  # for the example prompt
 
@@ -93,12 +94,10 @@ def place(graph: Graph, opened: Collection[str] = (), whole: bool = False) -> Pl
 
 def _matters(group: Record, total: float) -> bool:
     """By its attribution, or by what the circuit was seen to lose without it."""
-    lost = -group.get("removed", {}).get("kl_recovered", {}).get("mean", 0)
-    return (
-        group["weight"] >= LEAST_SHARE * total
-        if "removed" not in group
-        else abs(lost) >= LEAST_SHARE
-    )
+    if "removed" not in group:
+        return group["weight"] >= LEAST_SHARE * total
+    lost = group["removed"]["kl_recovered"]["mean"]
+    return abs(lost) >= LEAST_SHARE or group["weight"] >= LARGE_SHARE * total
 
 
 def _boxes(group: Record, opened: bool) -> list[Box]:
@@ -155,10 +154,12 @@ def _strongest(arrows: list[Arrow]) -> list[Arrow]:
     """Each box's strongest arrow out, and in of each kind that matters. Then the strongest left."""
     upward = sorted((a for a in arrows if a.source.depth < a.target.depth), key=lambda a: -a.weight)
     best_in: dict[str, float] = {}
-    kept, served = [], set()
+    kept = []
+    served: set[tuple[str, ...]] = set()
     for arrow in upward:
         needs = {("out", arrow.source.id)} if arrow.source.sort != "embed" else set()
-        if arrow.weight >= 0.2 * best_in.setdefault(arrow.target.id, arrow.weight):
+        least = 0.02 if arrow.source.sort == arrow.target.sort == "heads" else 0.2
+        if arrow.weight >= least * best_in.setdefault(arrow.target.id, arrow.weight):
             needs.add((arrow.kind, arrow.target.id))
         if needs - served:
             kept.append(arrow)
@@ -173,8 +174,8 @@ def _assign_levels(boxes: list[Box], arrows: list[Arrow]) -> None:
     for box in sorted(boxes, key=lambda box: box.depth):
         if box.sort != "embed":
             box.level = 1 + max((a.source.level for a in arrows if a.target is box), default=0)
-            below = [b.level for b in boxes if b.at == box.at and b.depth < box.depth - 1.5]
-            box.level = max([box.level, *below])
+            below = [b for b in boxes if b.at == box.at and b.depth < box.depth]
+            box.level = max([box.level, *(b.level + (b.depth < box.depth - 1.2) for b in below)])
             while filled[box.at, box.level] + box.width > 2 * WIDTH:
                 box.level += 1
             filled[box.at, box.level] += box.width  # type: ignore[assignment]

@@ -38,7 +38,8 @@ class Cutoffs:
         task += f"{effect:+.3g}" + ("" if stderr is None else f" ± {stderr:.2g}")
         if exact and large and steady:
             support = "on one prompt, so with no error" if stderr is None else "beyond noise"
-            return "confirmed", f"{task}, {support}. The task depends on this edge."
+            use = "The task depends on this edge" if effect < 0 else "This edge lowers the metric"
+            return "confirmed", f"{task}, {support}. {use}."
         if not large:
             task += f", under the cut-off of {self.effect:g}."
         elif not exact:

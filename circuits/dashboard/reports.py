@@ -84,7 +84,7 @@ def show_group(file_id: str, report: Report) -> None:
             st.selectbox, "Group", "group", [*groups], format_func=labels.get, width=300
         )
         group = groups[chosen]
-        for field, width in (("name", 220), ("role", "stretch")):
+        for field, width in (("name", 220), ("role", 560)):
             bound = address.show_value(f"group_{field}", group[field], partial(rename, field))
             st.text_input(
                 field.title(), width=width, help="Clear it to get the measured one back.", **bound

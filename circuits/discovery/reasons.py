@@ -8,6 +8,7 @@ norms' scales held, the lift is linear in the stream, so one gradient gives ever
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import torch
 from jaxtyping import Bool, Float
@@ -44,7 +45,8 @@ def leading_parts(
         by_layer[role.writer.layer].append(role)
 
     def work(run: BatchRun, _: Progress) -> Columns:
-        n, slopes = len(run.batch), {}
+        n = len(run.batch)
+        slopes: dict[Part, Tensor] = {}
         for layer, own in by_layer.items():
             attention, resid = model.attention(layer), run.clean.resids[layer][:n]
             queries = [(run.batch.at(role.at) & run.batch.after_first)[:n] for role in own]
@@ -75,7 +77,7 @@ def _slopes(
     queries: list[Bool[Tensor, "prompt pos"]],
 ) -> list[Float[Tensor, "2 prompt pos d_model"]]:
     """For each head and its queries: the lift's gradient at the stream, through q and through k."""
-    norms = {
+    norms: dict[str, Any] = {
         name: _HeldNorm(**vars(getattr(attention, name))) for name in ("norm", "q_norm", "k_norm")
     }
     length, slopes = resid.shape[1], []
@@ -83,7 +85,7 @@ def _slopes(
         stream = resid.detach().requires_grad_()
         qkv = project_all(
             replace(attention, **norms), stream, torch.arange(length, device=resid.device)
-        )  # type: ignore[arg-type]
+        )
         for head, rows in zip(heads, queries, strict=True):
             q, k = qkv.q[:, head], qkv.k[:, head]
             paid, even = (

@@ -60,7 +60,7 @@ def add_roles(graph: Graph, profiles: Profiles) -> None:
             role = _role(profiles, head, at, moved[head], own)
             members[role].append(head)
             graph.nodes[str(head)]["roles"].append(_describe(profiles, [head], role, own))
-    groups = []
+    groups: list[Record] = []
     for role, heads in members.items():
         own = [use for head in heads for use in outputs[head, role.at]]
         described = _describe(profiles, heads, role, own)
@@ -89,7 +89,9 @@ def _role(profiles: Profiles, head: Node, at: str, moved: set[str], own: list[Us
     if _main_use(own) != "logits":
         return Role(at, target, relation, "", False)
     cell = profiles.cell(head, at)
-    if looks[ANSWER] >= MOSTLY * looks[target]:
+    # The attended logit is a mean over all that the head attends to, so one place must stand out.
+    rivals = [looks[name] for name in profiles.positions if name not in (target, OTHER)]
+    if looks[ANSWER] >= MOSTLY * looks[target] > max(rivals, default=0):
         writes = "raises it" if profiles.attended_logit[cell].nanmean() > 0 else "lowers it"
     else:
         writes = (

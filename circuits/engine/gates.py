@@ -193,7 +193,8 @@ class CircuitPass(Pass):
         return recorded
 
     def final(self) -> Resid:
-        return torch.cat(self._compute(self._route.steps[LOGITS], self.resid, lambda *x: x), 1)[0]
+        read = self._compute(self._route.steps[LOGITS], self.resid, lambda *x: x)
+        return torch.cat([*read], 1)[0]
 
     def gradient(self, objective: Tensor, against: list[Tensor] | None = None) -> EdgeValues:
         """For each edge between computed nodes, the gradient at its reader's input dotted with

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -232,7 +233,7 @@ def _example(model: Model, task: Task) -> Record:
         "tokens": vocabulary.pieces(list(task.clean[row]))[first:],
         "names": names[row][first:],
     }
-    texts = {"corrupt": task.corrupt and task.corrupt[row][first:]}
+    texts: dict[str, Any] = {"corrupt": task.corrupt and task.corrupt[row][first:]}
     for name, column in (("answer", task.answers), ("wrong", task.wrong)):
         texts[name] = column and tokens_of(column[row][0])
     return example | {name: vocabulary.decode(list(ids)) for name, ids in texts.items() if ids}

@@ -39,8 +39,16 @@ def score(
     """The Q, K and V composition scores of every pair of heads, with their baseline.
 
     Given a name or a folder, it reads the checkpoint's files and does not load the model.
-    `distance` is that from key to query, for rotary models. `text` is what `calibrated` is
-    calibrated on: prompts or a file of them, in place of the built-in prose.
+
+    Args:
+        model: A loaded model, or anything that `load` takes.
+        measure: How composition is measured, such as `frobenius` or `calibrated`.
+        distance: The distance from key to query, for rotary models.
+        text: What `calibrated` is calibrated on: prompts or a file, in place of the built-in prose.
+        bos: Whether those prompts begin with the start token.
+        device: Where to compute. By default, a GPU if there is one.
+        cache: Whether to read and write the scores in the cache folder.
+        progress: Called with a label and the share that is done.
     """
     check_choice("measure", measure, MEASURES)
     chosen = MEASURES[measure]

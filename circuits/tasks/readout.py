@@ -61,7 +61,7 @@ class Readout:
         if (
             final.requires_grad and len(spans) > 1
         ):  # recompute the logits, rather than keep them all
-            chunk = partial(checkpoint, chunk, use_reentrant=False)  # type: ignore[assignment]
+            chunk = partial(checkpoint, chunk, use_reentrant=False)
         chunks = [chunk(final[..., span, :], span) for span in spans]
         picked, kls, same, chosen = (torch.cat(column, -1) for column in zip(*chunks, strict=True))
         divergence = self._prompt_means(kls) if kl else kls

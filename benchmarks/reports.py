@@ -1,0 +1,48 @@
+"""The IOI report on GPT-2, beside the paper's circuit: `python -m benchmarks.reports [SEED ...]`.
+
+Each seed draws its own prompts. The report and its figure are saved in the current folder.
+"""
+
+import resource
+import sys
+import time
+
+import circuits
+from benchmarks.discovery import IOI_CLASSES
+
+PAIRS = 300
+POSITIONS = {"previous token": "S1+1", "duplicate token": "S2", "induction": "S2"}  # else END
+
+
+def timed_report(seed: int) -> circuits.Report:
+    start = time.perf_counter()
+
+    def on_draft(_: object) -> None:
+        print(f"seed {seed}: first figure at {time.perf_counter() - start:.0f} s", flush=True)
+
+    report = circuits.report(
+        "gpt2", "ioi-abc", edges=PAIRS, seed=seed, cache=False, on_draft=on_draft
+    )
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    print(f"done at {time.perf_counter() - start:.0f} s, process peak {peak:.2f} GB")
+    return report
+
+
+def compare(report: circuits.Report) -> None:
+    """A published head counts only at the position that the paper gives its class."""
+    groups, held = report.graph.graph["groups"], 0
+    for name, heads in IOI_CLASSES.items():
+        there = [group for group in groups if group["at"] == POSITIONS.get(name, "END")]
+        found = {h: g["name"] for g in there for h in g["members"] if h in heads.split()}
+        held += len(found)
+        print(f"{name}: {found}; missing {[head for head in heads.split() if head not in found]}")
+    print(f"{held} of {len(' '.join(IOI_CLASSES.values()).split())}; backups {report.backups}")
+
+
+if __name__ == "__main__":
+    for seed in map(int, sys.argv[1:] or "012"):
+        report = timed_report(seed)
+        for ending in ("json", "html", "png"):
+            report.save(f"ioi-{seed}.{ending}")
+        print(report.summary().to_string(index=False))
+        compare(report)
