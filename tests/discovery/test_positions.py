@@ -164,7 +164,8 @@ def test_attention_and_lifts_are_those_of_the_models_own_scores(family, small):
         {name: float(x) for name, x in expected.items()}, abs=1e-5
     )
     split = circuits.decompose(model, "L2H1", prompt)
-    weights = own[1:] / own[1:].sum() - 1 / 6
+    seen = own[1:] > 0  # a sliding window hides some keys
+    weights = own[1:] / own[1:].sum() - seen / seen.sum()
     terms = split.scale * torch.einsum("am,bjm,j->ab", split.q[:, -1], split.k[:, 1:], weights)
     (found,) = leading_parts(experiment, [Part(head, "END")], lambda *_: None).values()
     for side, lifts in (("query", terms.sum(1)), ("key", terms.sum(0))):
