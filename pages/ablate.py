@@ -57,6 +57,8 @@ with frame.page(
         )
         or jobs.halt()
     )
+    for note in result.notes:
+        st.warning(note)
     display.show_table(result.summary(), "means")
     display.show_chart(result.chart(), "ablated", result.frame())
     table = result.frame()

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from circuits.ablation.circuit import circuit_batches, route, wiring_of
 from circuits.ablation.experiment import BatchRun, Columns, Experiment
+from circuits.ablation.leaks import warn_of_leak
 from circuits.core.devices import analysis_mode
 from circuits.core.errors import check_count
 from circuits.core.parts import Part, parse_parts
@@ -42,6 +43,7 @@ class Ablated(Result):
     kept: int | None  # the size of the circuit that was kept, if one was
     settings: dict[str, Any]  # the task and the ablation
     per_prompt: pd.DataFrame
+    notes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         parts = [] if self.kept is None else [f"all but {self.kept:,} edges"]
@@ -133,7 +135,8 @@ def ablate(
     for name, values in columns.items():
         table[name] = (values.double() if values.is_floating_point() else values).numpy()
     names, size = tuple(map(str, removed)), None if kept is None else len(kept)
-    return Ablated(model.name, model.fingerprint, names, size, experiment.record(), table)
+    notes = warn_of_leak(experiment)
+    return Ablated(model.name, model.fingerprint, names, size, experiment.record(), table, notes)
 
 
 @analysis_mode()

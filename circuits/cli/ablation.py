@@ -52,10 +52,11 @@ def register(commands: common.Commands) -> None:
 def ablate(args: argparse.Namespace) -> None:
     """Remove nodes and edges together, or keep only a circuit, and measure each prompt."""
     removed = parse_parts(args.remove)
-    with common.progress_bar() as progress:
+    with common.progress_bar() as progress, common.leaks_as_notes():
         model = common.load_model(args, progress)
         task, options = task_from_args(args, model), common.ablation_options(args, model)
         result = circuits.ablate(model, removed, task, keep=args.keep, progress=progress, **options)
+    common.print_notes(result)
     summary = f"{repr(result)[1:-1]}\n{common.preview(result.summary())}"
     common.write_table(args, result.frame(), summary)
     if args.output is not None:

@@ -3,6 +3,7 @@
 import argparse
 import json
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
@@ -150,3 +151,15 @@ def preview(table: "pd.DataFrame", rows: int = 10) -> str:
     if table.empty:
         return "(none)"
     return table.head(rows).to_string(index=False, float_format="{:.4f}".format, na_rep="")
+
+
+def leaks_as_notes() -> warnings.catch_warnings:
+    """The result's notes say it, without Python's file and line."""
+    from circuits.ablation.leaks import LeakWarning
+
+    return warnings.catch_warnings(action="ignore", category=LeakWarning)
+
+
+def print_notes(result: object) -> None:
+    for note in getattr(result, "notes", ()):
+        print(f"Note: {note}", file=sys.stderr)

@@ -1,8 +1,6 @@
 """The commands that explain heads on a text or a task."""
 
 import argparse
-import sys
-import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -156,7 +154,7 @@ def writes(args: argparse.Namespace) -> None:
 def ablate_heads(args: argparse.Namespace) -> None:
     """Ablate heads, one at a time or in sets, on a task's metric or a text's loss."""
     sets = args.heads and [[parse_head(head) for head in each] for each in args.heads]
-    with _leaks_as_notes():
+    with common.leaks_as_notes():
         result = _explain(args, circuits.ablate_heads, sets, position=args.position)
     table = result.frame()
     largest = table.sort_values("effect" if "effect" in table else "loss_change", key=abs)[::-1]
@@ -171,7 +169,7 @@ def patch(args: argparse.Namespace) -> None:
     names = "by", "edge", "into", "direction", "prompt", "max_prompts"
     options = {name: getattr(args, name) for name in names}
     options["positions"] = args.positions or args.positions is not None or None
-    with common.progress_bar() as progress, _leaks_as_notes():
+    with common.progress_bar() as progress, common.leaks_as_notes():
         model = common.load_model(args, progress)
         task, options = task_from_args(args, model), options | common.ablation_options(args, model)
         result = circuits.patch_activations(model, task, progress=progress, **options)
@@ -198,16 +196,8 @@ def _explain(
         return verb(model, *given, progress=progress, **options)
 
 
-def _leaks_as_notes() -> warnings.catch_warnings:
-    """The result's notes say it, without Python's file and line."""
-    from circuits.explain.leaks import LeakWarning
-
-    return warnings.catch_warnings(action="ignore", category=LeakWarning)
-
-
 def _write(args: argparse.Namespace, result: Any, table: "pd.DataFrame", *lines: str) -> None:
-    for note in getattr(result, "notes", ()):
-        print(f"Note: {note}", file=sys.stderr)
+    common.print_notes(result)
     common.write_table(args, table, "\n".join([repr(result)[1:-1], *lines]))
 
 

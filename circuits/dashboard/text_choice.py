@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 import streamlit as st
 
+from circuits.ablation.leaks import ENOUGH_PROMPTS
 from circuits.dashboard import address, explaining, frame, jobs
 from circuits.dashboard.study.task_source import MAX_SEED, kind_of
 from circuits.dashboard.task_choice import require_task, show_task, task_source, text_options
-from circuits.explain.leaks import ENOUGH_PROMPTS
 from circuits.explain.text import read_text
 from circuits.models.model import Model
 from circuits.tasks.prose import calibration_texts, task_texts

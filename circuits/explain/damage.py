@@ -9,6 +9,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits.ablation.experiment import BatchRun, Columns, Experiment
+from circuits.ablation.leaks import warn_of_leak
 from circuits.core.devices import analysis_mode
 from circuits.core.errors import InputError, check_count
 from circuits.core.parts import Node, is_head
@@ -16,7 +17,6 @@ from circuits.core.progress import Progress, silent
 from circuits.core.results import Chart, Result
 from circuits.core.verdicts import Ablation
 from circuits.explain.head_sets import Heads, find_run, head_sets, set_name
-from circuits.explain.leaks import warn_of_leak
 from circuits.explain.losses import in_context_score, token_losses
 from circuits.explain.task_damage import TaskDamage, pool_effects
 from circuits.explain.text import Text, TextLike, read_task, read_text

@@ -12,6 +12,7 @@ import pandas as pd
 import torch
 
 from circuits.ablation.experiment import Experiment
+from circuits.ablation.leaks import warn_of_leak
 from circuits.core.devices import analysis_mode
 from circuits.core.errors import InputError, check_choice, check_count
 from circuits.core.parts import KINDS, Edge, EdgeLike, Node
@@ -19,7 +20,6 @@ from circuits.core.progress import Progress, silent
 from circuits.core.results import Chart, Result
 from circuits.core.statistics import NO_DIFFERENCE
 from circuits.engine.replacement import Input, Residual, Site
-from circuits.explain.leaks import warn_of_leak
 from circuits.explain.patched_runs import Positions, patch_sites
 from circuits.explain.pooling import Position, means
 from circuits.explain.sites import DIRECTIONS, HEAD_SITES, SITES

@@ -240,3 +240,9 @@ def test_discovery_on_a_real_pythia_runs_its_circuit_as_hooks_do(real):
         kl = np.mean([row[2] for row in Hooked(hf, found.held_out, "resample").rows(keep=keep)])
     assert found.kl_recovered == pytest.approx(1 - kl / found.graph.graph["kl_empty"], abs=0.01)
     assert found.kl_recovered > 0.5
+
+
+def test_a_mean_over_one_text_is_said_to_leak(small):
+    with pytest.warns(UserWarning, match="this text alone, so it leaks"):
+        assert circuits.ablate(small("gpt2"), "L0H0", [[3, 4, 5, 6]]).notes
+    assert not circuits.ablate(small("gpt2"), "L0H0", [[3, 4, 5, 6]], ablation="zero").notes

@@ -8,8 +8,8 @@ import pytest
 import torch
 
 import circuits
+from circuits.ablation.leaks import LeakWarning
 from circuits.charts.export import chart_bytes
-from circuits.explain.leaks import LeakWarning
 from circuits.tasks.task import Task
 from tests.support.hooked import Hooked
 from tests.support.observed import observe

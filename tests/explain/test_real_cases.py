@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import circuits
-from circuits.explain.leaks import LeakWarning
+from circuits.ablation.leaks import LeakWarning
 from tests.support.observed import observe
 
 pytestmark = pytest.mark.real
