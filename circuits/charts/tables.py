@@ -1,5 +1,7 @@
 """Tables as CSV that a spreadsheet opens as data."""
 
+import csv
+
 import pandas as pd
 
 _FORMULA_STARTS = ("=", "+", "-", "@")
@@ -10,7 +12,10 @@ def csv_bytes(table: pd.DataFrame) -> bytes:
     safe = table.rename(columns=_as_text)
     for column in safe.select_dtypes(exclude=["number", "bool"]):
         safe[column] = safe[column].map(_as_text)
-    return safe.to_csv(index=False, lineterminator="\n").encode()
+    text = safe.to_csv(index=False, lineterminator="\n")
+    if "\r" in text:  # Python 3.11 leaves such a cell unquoted, and readers split its row there
+        text = safe.to_csv(index=False, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
+    return text.encode()
 
 
 def _as_text(cell: object) -> object:

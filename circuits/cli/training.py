@@ -77,8 +77,6 @@ def timeline(args: argparse.Namespace) -> None:
     options["task"] = deferred_task(args)
     with progress_bar() as progress:
         result = timeline(args.source, args.measure, **options, progress=progress)
-    for message in result.warnings:
-        print(f"circuits: warning: {message}", file=sys.stderr)
     table = result.frame()
     if args.edge is not None:
         table = table.join(result.edge_frame().set_index("step").add_prefix("edge_"), on="step")

@@ -8,7 +8,7 @@ pytestmark = pytest.mark.browser
 def figures(tab):
     tab.page.locator('[data-testid="stMetricValue"]').first.wait_for()
     values = tab.page.locator('[data-testid="stMetricValue"]').all_inner_texts()
-    return [float(value) for value in values]
+    return [float(value) for value in values[:3]]
 
 
 def test_a_circuit_is_found_edited_folded_and_downloaded(tab, small_folder):

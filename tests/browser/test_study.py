@@ -24,10 +24,9 @@ def test_experiments_a_then_b_then_a_each_show_their_own_verdicts(tab, model, sm
 
     def check(ablation):
         assert effects(tab) == pytest.approx(expected[ablation], rel=2e-3, abs=1e-5)
-        assert (
-            f"induction (8 prompts), {ablation} ablation"
-            in tab.page.locator(".role-title-text").text_content()
-        )
+        title = " ".join(tab.page.locator(".role-title-text tspan").all_text_contents())
+        whole = title or tab.page.locator(".role-title-text").text_content()  # it may be wrapped
+        assert f"induction (8 prompts), {ablation} ablation" in whole
 
     tab.open("graph", model=model, edges=8, weak=True, missed=False).press("Verify 8 edges")
     check("resample")

@@ -121,3 +121,8 @@ def test_exports_keep_text_as_text(seed):
     graph.edges[key]["note"] = formula = f"={graph.edges[key]['note']}"
     table = csv.DictReader(io.StringIO(csv_bytes(edge_table(graph)).decode(), newline=""))
     assert f"'{formula}" in [row["note"] for row in table]
+
+
+def test_a_carriage_return_in_a_cell_does_not_split_its_row():
+    table = pd.DataFrame({"prompt": ["one\rtwo", "three"], "effect": [0.5, float("nan")]})
+    pd.testing.assert_frame_equal(pd.read_csv(io.BytesIO(csv_bytes(table))), table)

@@ -20,7 +20,7 @@ def fetch(key, value, size=1):
     return int(cache.cached(key, lambda: {"x": torch.full((size,), value)})["x"][0])
 
 
-def disk_full(*_):
+def disk_full(*_, **__):
     raise OSError(errno.ENOSPC, "No space left on device")
 
 
@@ -44,7 +44,7 @@ def test_a_full_or_unusable_disk_is_survived(monkeypatch):
     cache.results_folder().parent.write_text("a file is in the way")
     assert [fetch("a", 1), fetch("a", 2)] == [1, 2]
     cache.results_folder().parent.unlink()
-    monkeypatch.setattr(Path, "write_bytes", disk_full)
+    monkeypatch.setattr(Path, "open", disk_full)
     assert [fetch("a", 3), fetch("a", 4)] == [3, 4]
 
 
