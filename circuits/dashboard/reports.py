@@ -35,7 +35,7 @@ def require_report(
 
     title = f"Reporting on {experiment.setup.source.describe()}"
     jobs.action(("report", study.id, file_id), run, "Make the report", title, _show_draft)
-    st.caption("On GPT-2 and two cores: a first figure in about a minute, and the rest in a few.")
+    st.caption("On GPT-2 and two cores: a first figure in about two minutes, and the rest in five.")
     return jobs.halt()
 
 
