@@ -76,7 +76,7 @@ def time_sweep(network: Network, device: torch.device) -> None:
     def work() -> None:
         done = forward(network, tokens, lambda state: (state.resid, state.heads.written))
         resids, written = (dict(enumerate(each)) for each in zip(*done.captured, strict=True))
-        clean = Outputs(heads=written)
+        clean = Outputs(resids, written)
         zeros = clean.map(torch.zeros_like, torch.zeros_like)
         changes = Changes.of(network, clean, zeros, counted)
         for found in backward(network, resids, torch.ones_like(done.resid), stop=1):

@@ -138,19 +138,25 @@ def visible(
 
 
 def raw_scores(
-    attention: Attention, q: Float[Tensor, "... query d_head"], k: Float[Tensor, "... key d_head"]
+    attention: Attention,
+    q: Float[Tensor, "... query d_head"],
+    k: Float[Tensor, "... key d_head"],
+    out: Tensor | None = None,
 ) -> Float[Tensor, "... query key"]:
     """Scaled q·k, before the soft cap and the mask."""
-    return (q @ k.mT).mul_(attention.scale)
+    return torch.matmul(q, k.mT, out=out).mul_(attention.scale)
 
 
 def softmax(
-    attention: Attention, scores: Float[Tensor, "*cells"], seen: Bool[Tensor, "..."]
+    attention: Attention,
+    scores: Float[Tensor, "*cells"],
+    seen: Bool[Tensor, "..."],
+    out: Tensor | None = None,
 ) -> Float[Tensor, "*cells"]:
     """The pattern from raw scores whose last axis is the key. Overwrites `scores`."""
     # Only −∞ is a safe mask: Pythia's real scores reach −170,000.
     mask = torch.zeros_like(seen, dtype=scores.dtype).masked_fill_(~seen, -torch.inf)
-    return soft_cap(scores, attention.cap).add_(mask).softmax(-1)
+    return torch.softmax(soft_cap(scores, attention.cap).add_(mask), -1, out=out)
 
 
 def pattern(

@@ -5,6 +5,8 @@ scale that follows from `‖r‖²`, `⟨r, Δ⟩` and `‖Δ‖²`. Then only t
 (writer, head) pair in a result is an edge ablated on its own.
 """
 
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -23,14 +25,20 @@ from circuits.engine.weights import Attention, Linear, widen
 
 PerEdge = Float[Tensor, "batch head writer"]
 
+_STREAMS = 8  # of a batch, the most that `_growth` copies at once
+
 
 @dataclass(frozen=True)
 class Changes:
-    """Ablating writer `w` adds `delta[w] @ rows[w]` to the residual stream."""
+    """Ablating writer `w` adds `delta[w] @ rows[w]` to the residual stream.
 
-    delta: Float[Tensor, "writer batch pos d_head"]
+    Positions come before prompts. A head's rows for all writers and positions are then evenly
+    spaced in memory, and its attention reads them where they are.
+    """
+
+    delta: Float[Tensor, "writer pos batch d_head"]
     rows: Float[Tensor, "writer d_head d_model"]  # centred, if the readers' norm centres
-    squared_size: Float[Tensor, "writer batch pos"]
+    growth: Float[Tensor, "writer layer pos batch"]  # of `‖r‖²`; unspecified up to its own layer
 
     @classmethod
     def of(
@@ -41,23 +49,43 @@ class Changes:
         where: Bool[Tensor, "batch pos"],
     ) -> "Changes":
         """For the layers from 0 whose heads `clean` holds, ablated at the tokens in `where`."""
-        first, count = clean.heads[0], len(clean.heads)
-        delta = first.new_empty(count, *first.transpose(0, 1).shape)
-        rows = first.new_empty(count, *source.block(0).attention.output_weights().shape)
-        sizes = first.new_empty(delta.shape[:-1])
+        first, count, depth = clean.heads[0], len(clean.heads), source.n_layers
+        batch, n_heads, length, d_head = first.shape
+        delta = first.new_empty(count, n_heads, length, batch, d_head)
+        rows = first.new_empty(count, n_heads, d_head, clean.resids[0].shape[-1])
+        growth = first.new_empty(depth, count, n_heads, length, batch)
         for layer, written in clean.heads.items():
             attention = source.block(layer).attention
-            delta[layer] = (replacement.heads[layer] - written).transpose(0, 1) * where[..., None]
+            change = (replacement.heads[layer] - written).transpose(0, 1) * where[..., None]
+            delta[layer] = change.transpose(1, 2)
             rows[layer] = attention.norm.centre(attention.output_weights())
-            weighted = delta[layer].flatten(1, 2) @ (rows[layer] @ rows[layer].mT)
-            sizes[layer] = weighted.view_as(delta[layer]).mul_(delta[layer]).sum(-1)
-        return cls(*(x.flatten(0, 1) for x in (delta, rows, sizes)))
+            if later := [clean.resids[each].flatten(0, 1) for each in range(layer + 1, depth)]:
+                grown = _growth(change.flatten(1, 2), rows[layer], later)
+                growth[layer + 1 :, layer] = grown.unflatten(-1, (batch, length)).mT
+        return cls(delta.flatten(0, 1), rows.flatten(0, 1), growth.flatten(1, 2).transpose(0, 1))
 
     def __len__(self) -> int:
         return len(self.delta)
 
     def __getitem__(self, writers: slice | Tensor) -> "Changes":
-        return Changes(self.delta[writers], self.rows[writers], self.squared_size[writers])
+        return Changes(self.delta[writers], self.rows[writers], self.growth[writers])
+
+
+def _growth(
+    change: Float[Tensor, "head token d_head"],
+    rows: Float[Tensor, "head d_head d_model"],
+    resids: Sequence[Float[Tensor, "token d_model"]],
+) -> Float[Tensor, "layer head token"]:
+    """`2⟨r, Δ⟩ + ‖Δ‖²`. Each `Δ` is formed once, and meets every later layer's `r`."""
+    n_heads, tokens, _ = change.shape
+    growth = change.new_empty(len(resids), n_heads, tokens)
+    step = max(1, _STREAMS * tokens // (n_heads + len(resids)))
+    for some in (slice(first, first + step) for first in range(0, tokens, step)):
+        added = change[:, some] @ rows
+        along = torch.stack([resid[some] for resid in resids], 1) @ added.permute(1, 2, 0)
+        size = torch.linalg.vector_norm(added, dim=-1).square()
+        growth[..., some] = 2 * along.permute(1, 2, 0) + size
+    return growth
 
 
 class Response(NamedTuple):
@@ -68,68 +96,82 @@ class Response(NamedTuple):
 
 
 class Readers:
-    """One layer's heads on a clean batch, ready to have their inputs changed."""
+    """One layer's heads on a clean batch, ready to have their inputs changed.
 
-    def __init__(self, attention: Attention, resid: Resid, qkv: QKV, fast: bool = False) -> None:
-        self.attention, self._qkv, self._fast = attention, qkv, fast
+    Two arrays take turns to hold each step's result, so a response lasts only until the next.
+    """
+
+    def __init__(
+        self, attention: Attention, layer: int, resid: Resid, qkv: QKV, fast: bool = False
+    ) -> None:
+        self.attention, self._layer, self._qkv, self._fast = attention, layer, qkv, fast
         self._pattern = heads.pattern(attention, qkv.q, qkv.k)
         self._positions = torch.arange(resid.shape[-2], device=resid.device)
-        self._centred = attention.norm.centre(resid)
-        self._mean_square = self._centred.square().mean(-1)
+        self._mean_square = attention.norm.centre(resid).square().mean(-1).T
         self._scale = attention.norm.scale_from(self._mean_square)
-        self._seen = heads.visible(attention, resid.shape[-2], resid.device)[:, None]
+        self._seen = heads.visible(attention, resid.shape[-2], resid.device)
         self._normed = attention.norm(resid)
-        self._inputs: dict[str, tuple[Tensor, Tensor, Tensor]] = {}
+        self._arrays = [resid.new_empty(0), resid.new_empty(0)]
 
-    def scales(self, changes: Changes) -> Float[Tensor, "writer batch pos"]:
-        """The norm's scale after each writer's change."""
-        along = linear(self._centred, changes.rows.flatten(0, 1)).unflatten(-1, (len(changes), -1))
-        cross = (along.permute(2, 0, 1, 3) * changes.delta).sum(-1)
-        growth = (2 * cross + changes.squared_size) / self._centred.shape[-1]
-        return self.attention.norm.scale_from((self._mean_square + growth).clamp(min=0))
-
-    def respond(
-        self, kind: str, changes: Changes, scales: Float[Tensor, "writer batch pos"]
-    ) -> Response:
-        attention, clean, count = self.attention, self._qkv, len(changes)
-        new = self._project(kind, changes, scales)  # writer batch head pos d_head
-        if kind == "V":
-            moved = _arranged(new.permute(1, 2, 3, 0, 4), minus=clean.v[..., None, :])
-            return Response(None, (self._pattern @ moved.flatten(-2)).view_as(moved))
-        if kind == "Q":
-            q, k = new.permute(1, 2, 3, 0, 4).flatten(2, 3), clean.k
-        else:
-            q, k = clean.q, new.permute(1, 2, 0, 3, 4).flatten(2, 3)
-        length = clean.q.shape[-2]
-        scores = heads.raw_scores(attention, q, k).view(*q.shape[:2], length, count, length)
-        pattern = heads.softmax(attention, scores, self._seen).sub_(self._pattern[..., None, :])
-        return Response(pattern, (pattern.flatten(2, 3) @ clean.v).unflatten(2, (length, count)))
+    def responses(self, kind: str, chunks: Iterable[Changes]) -> Iterator[Response]:
+        """To each chunk of writers, in one of the heads' inputs."""
+        attention, normed, positions = self.attention, self._normed, self._positions
+        folded = attention.norm.fold(attention.projection(kind).weight)
+        folded = folded.to(input_type(folded, min(folded.shape), self._fast))
+        projected = heads.project(attention, kind, normed, positions).transpose(0, 1).contiguous()
+        # What the norm's scale divides: all but the biases and any shortformer positions.
+        constant = heads.project(attention, kind, attention.norm(0 * normed[:1]), positions)
+        scaled_part = projected - constant.transpose(0, 1)
+        for changes in chunks:
+            new = self._project(changes, folded, projected, scaled_part)
+            by_head = heads.split_heads(attention, kind, new.transpose(1, 2), positions)
+            yield self._respond(kind, by_head.permute(1, 2, 0, 3, 4))
 
     def _project(
-        self, kind: str, changes: Changes, scales: Float[Tensor, "writer batch pos"]
-    ) -> Float[Tensor, "writer batch head pos d_head"]:
-        if kind not in self._inputs:
-            folded = self.attention.norm.fold(self.attention.projection(kind).weight)
-            folded = folded.to(input_type(folded, min(folded.shape), self._fast))
-            projected = heads.project(self.attention, kind, self._normed, self._positions)
-            # What the norm's scale divides: all but the biases and any shortformer positions.
-            nothing = self.attention.norm(0 * self._normed[:1])
-            constant = heads.project(self.attention, kind, nothing, self._positions)
-            self._inputs[kind] = folded, projected, projected - constant
-        folded, projected, scaled_part = self._inputs[kind]
-        new = torch.addcmul(projected, scaled_part, (self._scale / scales - 1)[..., None])
-        delta = (changes.delta / scales[..., None]).flatten(1, 2)
-        by_writer = new.view(len(delta), -1, new.shape[-1])
+        self,
+        changes: Changes,
+        folded: Float[Tensor, "width d_model"],
+        projected: Float[Tensor, "pos batch width"],
+        scaled_part: Float[Tensor, "pos batch width"],
+    ) -> Float[Tensor, "writer pos batch width"]:
+        mean_square = self._mean_square + changes.growth[:, self._layer] / folded.shape[-1]
+        scales = self.attention.norm.scale_from(mean_square.clamp(min=0))[..., None]
+        new = self._array(0, len(changes), *projected.shape)
+        torch.addcmul(projected, scaled_part, self._scale[..., None] / scales - 1, out=new)
+        delta, by_writer = (changes.delta / scales).flatten(1, 2), new.flatten(1, 2)
         if delta.shape[1] < delta.shape[2]:  # fewer tokens than a head is wide
             by_writer.add_(linear(delta @ changes.rows, folded, fast=self._fast))
         else:
             by_writer.baddbmm_(delta, linear(changes.rows, folded, fast=self._fast))
-        return heads.split_heads(self.attention, kind, new, self._positions)
+        return new
 
+    def _respond(self, kind: str, new: Float[Tensor, "batch head writer pos d_head"]) -> Response:
+        attention, clean = self.attention, self._qkv
+        batch, n_heads, count, length, d_head = new.shape
+        if kind == "V":
+            moved = self._array(1, batch, n_heads, length, count, d_head)
+            torch.sub(new.transpose(2, 3), clean.v[..., None, :], out=moved)
+            z = self._array(0, *moved.shape)
+            torch.matmul(self._pattern, moved.flatten(-2), out=z.flatten(-2))
+            return Response(None, z)
+        # The product leaves the writers before the queries for Q, and after them for K.
+        if kind == "Q":
+            q, k, axis, order = new.flatten(2, 3), clean.k, 2, (count, length)
+        else:
+            q, k, axis, order = clean.q, new.flatten(2, 3), 3, (length, count)
+        scores = self._array(1, batch, n_heads, q.shape[2], k.shape[2])
+        scores = heads.raw_scores(attention, q, k, scores).view(batch, n_heads, *order, length)
+        seen = self._seen.unsqueeze(axis - 2)
+        pattern = heads.softmax(attention, scores, seen, self._array(0, *scores.shape))
+        pattern -= self._pattern.unsqueeze(axis)
+        z = self._array(1, batch, n_heads, *order, d_head)
+        torch.matmul(pattern.flatten(2, 3), clean.v, out=z.flatten(2, 3))
+        return Response(pattern.movedim(axis, 3), z.movedim(axis, 3))
 
-def _arranged(x: Tensor, minus: Tensor) -> Tensor:
-    """`x − minus`, made contiguous in the same pass."""
-    return torch.sub(x, minus, out=x.new_empty(x.shape))
+    def _array(self, which: int, *shape: int) -> Tensor:
+        if len(self._arrays[which]) < math.prod(shape):
+            self._arrays[which] = self._pattern.new_empty(math.prod(shape))
+        return self._arrays[which][: math.prod(shape)].view(shape)
 
 
 class LocalEffects:
@@ -167,13 +209,16 @@ class LocalEffects:
         return gradient @ torch.linalg.solve_triangular(root, identity, upper=False).mT.to(gradient)
 
     def measure(self, response: Response) -> tuple[PerEdge, PerEdge]:
-        """(`pattern_change`, `output_change`) for each prompt. `response.z` is in our basis."""
+        """(`pattern_change`, `output_change`) for each prompt. `response.z` is in our basis.
+
+        It overwrites `response.pattern`.
+        """
         change = self._length(response.z)
         # A reader that was silent and now is not has changed wholly.
         output = torch.where(self._size > 0, change / self._size, change.sign())
         if response.pattern is None:
             return torch.zeros_like(output), output
-        return (response.pattern.abs().sum(-1) * self._row_weights).sum(2), output
+        return (response.pattern.abs_().sum(-1) * self._row_weights).sum(2), output
 
     def _length(self, z: Float[Tensor, "batch head query writer d_head"]) -> PerEdge:
         return (torch.linalg.vector_norm(z, dim=-1).square() * self._weights).sum(2).sqrt()

@@ -33,19 +33,19 @@ def layer_effects(
     resid, states = layer.state.resid, layer.state.heads
     local = LocalEffects(layer.state.block.attention, states.z, counted)
     attention, qkv = local.rebase(layer.state.block.attention, states.qkv)
-    readers = Readers(attention, resid, QKV(*(x.contiguous() for x in qkv)), fast)
+    qkv = QKV(*(x.contiguous() for x in qkv))
+    readers = Readers(attention, layer.state.layer, resid, qkv, fast)
     gradient = local.rebase_gradient(layer.at_z)[..., None, :]
     batch, heads, length, d_head = states.z.shape
     room = scratch // 6 if resid.is_cuda else min(scratch // 6, _CPU_CHUNK_BYTES)
     step = max(1, room // (4 * batch * heads * length * max(length, d_head)))
     effects = resid.new_empty(3, batch, len(changes), heads, len(KINDS))
-    for first in range(0, len(changes), step):
-        report(first / len(changes))
-        some = changes[first : first + step]
-        scales = readers.scales(some)
-        for index, kind in enumerate(KINDS):
-            response = readers.respond(kind, some, scales)
+    chunks = [slice(first, first + step) for first in range(0, len(changes), step)]
+    for index, kind in enumerate(KINDS):
+        responses = readers.responses(kind, (changes[some] for some in chunks))
+        for some, response in zip(chunks, responses, strict=True):
+            report((index + some.start / len(changes)) / len(KINDS))
             sizes = local.measure(response)
             estimate = response.z.mul_(gradient).sum(2).sum(-1)
-            effects[:, :, first : first + step, :, index] = torch.stack([*sizes, estimate]).mT
+            effects[:, :, some, :, index] = torch.stack([*sizes, estimate]).mT
     return effects

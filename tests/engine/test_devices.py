@@ -74,7 +74,7 @@ def effects(device):
     model, tokens = network(device), torch.arange(24, device=device).view(2, 12)
     done = forward(model, tokens, lambda state: state)
     resids = {state.layer: state.resid for state in done.captured}
-    clean = Outputs(heads={state.layer: state.heads.written for state in done.captured})
+    clean = Outputs(resids, heads={state.layer: state.heads.written for state in done.captured})
     changes = Changes.of(model, clean, clean.map(torch.zeros_like, torch.zeros_like), tokens >= 0)
     found = [
         sweep.layer_effects(each, changes[: 6 * each.state.layer], tokens % 12 > 0, 10**8)
