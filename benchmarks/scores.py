@@ -5,6 +5,8 @@ import statistics
 import subprocess
 import sys
 import time
+from collections.abc import Callable
+from functools import partial
 
 import torch
 from transformer_lens.model_bridge import TransformerBridge
@@ -22,7 +24,7 @@ print(time.perf_counter() - start)
 """
 
 
-def peer(model: Model, ours: Scores) -> tuple[float, float, float]:
+def peer(model: Model, ours: Scores, between: Callable[[], None]) -> tuple[float, float, float]:
     """Seconds, bytes, and the largest difference from ours. Folding is not timed."""
     if model.arch.family == "native":  # the toy has no norms to fold
         bridge = model.certify.args[1].args[0]  # type: ignore[union-attr]
@@ -30,39 +32,47 @@ def peer(model: Model, ours: Scores) -> tuple[float, float, float]:
         bridge = TransformerBridge.boot_transformers(model.name, device="cpu")
         bridge.enable_compatibility_mode(disable_warnings=True)
     found: list[torch.Tensor] = []
-    start = time.perf_counter()
-    with torch.no_grad():
-        memory = extra_memory(
-            lambda: found.extend(bridge.all_composition_scores(k).scores for k in "QKV")
-        )
-    elapsed = time.perf_counter() - start
+    elapsed = memory = 0.0
+
+    def one(kind: str) -> None:
+        found.append(bridge.all_composition_scores(kind).scores)
+
+    for kind in "QKV":
+        start = time.perf_counter()
+        with torch.no_grad():
+            memory = max(memory, extra_memory(partial(one, kind)))
+        elapsed += time.perf_counter() - start
+        between()
     theirs = torch.stack(found, -1).view_as(ours.values)
     return elapsed, memory, float((theirs - ours.values).nan_to_num().abs().max())
 
 
-def first_call(name: str) -> float:
-    """The median of five fresh processes. It includes the imports that only `score` needs."""
-    command = [sys.executable, "-c", FIRST_CALL, name]
-    return statistics.median(float(subprocess.check_output(command)) for _ in range(5))
-
-
 def run(name: str, with_peer: bool, rate: float) -> None:
+    """The machine's speed drifts, so ours is timed before, between and after the peer's calls."""
     model = circuits.load(name, device="cpu")
-    arch = model.arch
+    arch, work = model.arch, partial(circuits.score, model, cache=False)
+    firsts, warm = list[float](), list[float]()
 
-    def work() -> Scores:
-        return circuits.score(model, cache=False)
+    def sample() -> None:
+        """A first call, in a fresh process, includes the imports that only `score` needs."""
+        for _ in range(3):
+            firsts.append(float(subprocess.check_output([sys.executable, "-c", FIRST_CALL, name])))
+            warm.append(seconds(work, 1, 0))
 
-    first, elapsed, memory = first_call(name), seconds(work, 7), extra_memory(work)
+    scores, memory = work(), extra_memory(work)
+    sample()
+    theirs = peer(model, scores, sample) if with_peer else None
+    first, elapsed = statistics.median(firsts), statistics.median(warm)
     share = (
         score_operations(arch.n_layers, arch.n_heads, arch.d_model, arch.d_head) / elapsed / rate
     )
     print(
         f"{name}: {arch.n_edges:,} edges in {elapsed:.3f} s and {memory / 1e6:.0f} MB, "
-        f"at {share:.0%} of that rate; the first call took {first:.3f} s"
+        f"at {share:.0%} of that rate; the first call took {first:.3f} s "
+        f"({min(firsts):.3f} to {max(firsts):.3f})"
     )
-    if with_peer:
-        their_time, their_memory, difference = peer(model, work())
+    if theirs is not None:
+        their_time, their_memory, difference = theirs
         print(
             f"  TransformerLens: {their_time:.3f} s and {their_memory / 1e6:.0f} MB, so "
             f"{their_time / elapsed:.0f} times as long ({their_time / first:.0f} for the first "

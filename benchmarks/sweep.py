@@ -2,6 +2,7 @@
 
 import gc
 import random
+import subprocess
 import sys
 import time
 from collections.abc import Callable
@@ -24,19 +25,29 @@ from circuits.models.model import Model
 from circuits.scores.table import cell_of
 from circuits.tasks.task import Task
 
+FIRST_CALL = """
+import sys, time, circuits
+from benchmarks.measuring import extra_memory
+model = circuits.load(sys.argv[1], device="cpu")
+task, start = circuits.make_task(model, n_prompts=int(sys.argv[2])), time.perf_counter()
+memory = extra_memory(lambda: circuits.sweep(model, task, exact=0, cache=False))
+print(time.perf_counter() - start, memory)
+"""
 
-def speed(model: Model, sizes: tuple[int, ...] = (8, 8, 8)) -> None:
+
+def speed(model: Model, prompts: int = 8, runs: int = 5) -> None:
+    """Each sweep is the first of a fresh process, and the peer is timed just before and after."""
     bridge = TransformerBridge.boot_transformers(model.name, device="cpu")
-    with torch.no_grad():
-        forward = seconds(partial(bridge, torch.tensor(circuits.make_task(model).clean)))
-    print(f"TransformerLens's forward pass on the 8 prompts: {forward:.2f} s")
-    for prompts in sizes:
-        task, start = circuits.make_task(model, n_prompts=prompts), time.perf_counter()
-        memory = extra_memory(partial(circuits.sweep, model, task, exact=0, cache=False))
-        elapsed = time.perf_counter() - start
+    forward = torch.no_grad()(partial(bridge, torch.tensor(circuits.make_task(model).clean)))
+    command = [sys.executable, "-c", FIRST_CALL, model.name, str(prompts)]
+    before = seconds(forward)
+    for _ in range(runs):
+        elapsed, memory = map(float, subprocess.check_output(command).split())
+        after = seconds(forward, warm_ups=0)
+        unit, before = (before + after) / 2, after
         print(
-            f"{prompts} prompts: {elapsed:.1f} s, or {elapsed / forward:.1f} of those; "
-            f"{memory / 1e6:.0f} MB"
+            f"{prompts} prompts: {elapsed:.1f} s and {memory / 1e6:.0f} MB, or {elapsed / unit:.1f} "
+            f"of TransformerLens's forward passes on 8 prompts ({unit:.2f} s)"
         )
 
 
@@ -127,7 +138,7 @@ def accuracy(model: Model, name: str) -> None:
 PARTS: dict[str, Callable[[Model], None]] = {
     "speed": speed,
     "exact": exact_runs,
-    "more": partial(speed, sizes=(80,)),
+    "more": partial(speed, prompts=80, runs=1),
     "long": long_prompt,
     "streamed": streamed,
     "ablate": ablation,

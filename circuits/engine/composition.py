@@ -23,6 +23,7 @@ class Rule(NamedTuple):
     compare: Callable[[pairs.Job], pairs.Table]
     prepare: Callable[[pairs.Writers], None] = lambda factors: None
     fast: bool = False
+    tiled: Callable[[pairs.Job], pairs.Table] | None = None
 
 
 class Composition(NamedTuple):
@@ -38,35 +39,29 @@ def compose(
     report: Callable[[float], None] = lambda done: None,
 ) -> Composition:
     """Holds as many layers' factors as `budget` bytes allow, and reads layers again if it must."""
-    heads = read(0)
-    n, m, d = heads.q.shape
-    scratch, layer_bytes = budget // 16, heads.q.element_size() * n * m * d
+    unused = {0: read(0)}  # its shape is needed first, and it is freed once it is factored
+    (n, m, d), like = unused[0].q.shape, unused[0].q.new_empty(0)
+    scratch, layer_bytes = budget // 16, like.element_size() * n * m * d
     room = int((budget - scratch) / layer_bytes / (1.5 if rule.fast else 1))  # a rounded copy too
     writer_room = max(1, min(n_layers - 1, room * 3 // 5))
     # Early readers have few writers, so doing them first saves much memory for little work.
-    reader_room = max(1, min(n_layers * 3 // 5, (room - writer_room) // 3))
-    writers, readers = (
-        heads.q.new_empty(writer_room, n, m, d),
-        heads.q.new_empty(reader_room, 3, n, m, d),
-    )
-    scores = heads.q.new_full((n_layers, n, n_layers, n, 3), torch.nan)
-    fourth_powers = heads.q.new_zeros(n_layers, n, 2)
+    reader_room = max(1, min(n_layers // 2, (room - writer_room) // 3))
+    writers, readers = like.new_empty(writer_room, n, m, d), like.new_empty(reader_room, 3, n, m, d)
+    scores = like.new_full((n_layers, n, n_layers, n, 3), torch.nan)
+    fourth_powers = like.new_zeros(n_layers, n, 2)
     total, finished = n_layers * (n_layers - 1) // 2, 0
 
     for first in range(0, n_layers - 1, writer_room):
         last = min(first + writer_room, n_layers - 1)
         waiting: list[int] = []
         for layer in range(first, n_layers):
-            heads = read(layer) if layer else heads
-            qk, ov = product(heads.q, heads.k), product(heads.v, heads.o)
-            fourth_powers[layer] = torch.stack([qk.fourth_powers(), ov.fourth_powers()], -1)
-            if layer < last:
-                rule.prepare(ov.side_b(writers[layer - first]))
+            fourth_powers[layer] = _factor(
+                unused.pop(0) if unused else read(layer),
+                rule,
+                writers[layer - first] if layer < last else None,
+                readers[len(waiting)] if layer > first else None,
+            )
             if layer > first:
-                for side, out in zip(
-                    (qk.side_a, qk.side_b, ov.side_a), readers[len(waiting)], strict=True
-                ):
-                    rule.prepare(side(out))
                 waiting.append(layer)
             if not waiting or (n_layers - 1 - layer) % reader_room:
                 continue
@@ -78,12 +73,29 @@ def compose(
                 scratch,
                 partial(_report_part, report, finished / total, sum(counts) / total),
                 rule.fast,
+                rule.tiled,
             )
             table = rule.compare(job).unflatten(0, (-1, n)).unflatten(2, (-1, 3, n))
             for index, (reader, count) in enumerate(zip(waiting, counts, strict=True)):
                 scores[first : first + count, :, reader] = table[:count, :, index].mT
             finished, waiting = finished + sum(counts), []
     return Composition(scores.view(n_layers * n, n_layers * n, 3), fourth_powers.flatten(0, 1))
+
+
+def _factor(
+    heads: FoldedHeads,
+    rule: Rule,
+    writers: pairs.Writers | None,
+    readers: Float[Tensor, "kind head d_head d_model"] | None,
+) -> Float[Tensor, "head 2"]:
+    """Fills in those of one layer's factors that are wanted, and returns its Σσ⁴."""
+    qk, ov = product(heads.q, heads.k), product(heads.v, heads.o)
+    if writers is not None:
+        rule.prepare(ov.side_b(writers))
+    if readers is not None:
+        for side, out in zip((qk.side_a, qk.side_b, ov.side_a), readers, strict=True):
+            rule.prepare(side(out))
+    return torch.stack([qk.fourth_powers(), ov.fourth_powers()], -1)
 
 
 def _report_part(report: Callable[[float], None], start: float, share: float, done: float) -> None:

@@ -53,6 +53,7 @@ class Job(NamedTuple):
     scratch: int  # bytes of working memory
     report: Callable[[float], None] = lambda done: None
     fast: bool = False
+    tiled: "Callable[[Job], Table] | None" = None  # in place of `tiled_squares`
 
 
 def frobenius(job: Job) -> Table:
@@ -61,7 +62,8 @@ def frobenius(job: Job) -> Table:
     tiled_cost = _TILE_OVERHEAD * d * d * (edges + m * (len(job.writers) + len(job.readers)))
     if 2 * d * m * m * edges <= tiled_cost:
         return direct(job, coupling_norms)
-    scores = _tiled_squares(job).clamp_(min=0).sqrt_()
+    squares = job.tiled(job) if job.tiled else tiled_squares(job)
+    scores = squares.clamp_(min=0).sqrt_()
     if not scores.is_meta:
         _redo_dead_edges(job, scores)
     return scores
@@ -130,7 +132,7 @@ def _largest_singular_values(couplings: Couplings) -> Table:
     return (at_unit_trace(power) * gram).sum((-2, -1)).clamp(min=0).sqrt()
 
 
-def _tiled_squares(job: Job) -> Table:
+def tiled_squares(job: Job) -> Table:
     """Twice the inner product of the upper triangles, in which a diagonal block counts as half."""
     d, exact = job.writers.shape[-1], job.writers.dtype
     writers, readers = (x.to(input_type(x, d, job.fast)) for x in (job.writers, job.readers))
