@@ -46,8 +46,8 @@ def speed(model: Model, prompts: int = 8, runs: int = 5) -> None:
         after = seconds(forward, warm_ups=0)
         unit, before = (before + after) / 2, after
         print(
-            f"{prompts} prompts: {elapsed:.1f} s and {memory / 1e6:.0f} MB, or {elapsed / unit:.1f} "
-            f"of TransformerLens's forward passes on 8 prompts ({unit:.2f} s)"
+            f"{prompts} prompts: {elapsed:.1f} s and {memory / 1e6:.0f} MB, or "
+            f"{elapsed / unit:.1f} of TransformerLens's forward passes on 8 prompts ({unit:.2f} s)"
         )
 
 

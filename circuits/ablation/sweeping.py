@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pandas as pd
 import torch
 
@@ -66,7 +67,7 @@ class Sweep(FromModel):
     def largest(self, count: int) -> list[Edge]:
         sizes = self.effect.abs().nan_to_num(-1).flatten()
         order = sizes.argsort(descending=True, stable=True)[: min(count, int((sizes >= 0).sum()))]
-        cells = torch.stack(torch.unravel_index(order, self.effect.shape), -1)
+        cells = np.stack(np.unravel_index(order.numpy(), self.effect.shape), -1)
         return [edge_at(cell, self.n_heads) for cell in cells.tolist()]
 
     def verification(self, cell: Cell) -> dict[str, Any]:

@@ -4,6 +4,7 @@ These are pure functions of weights and activations, so threads can share a mode
 on the last axis but one, and heads on the axis before it. Any axes in front are carried along.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -120,8 +121,13 @@ def some_heads(
 
 def put_heads(x: PerHead, heads: Heads, new: PerHead) -> PerHead:
     """A copy of `x` with these heads replaced. `new` may have more leading axes."""
-    lead = torch.broadcast_shapes(x.shape[:-3], new.shape[:-3])
+    lead = _leading_shape((x, new), 3)
     return x.expand(*lead, -1, -1, -1).index_copy(-3, heads, new.expand(*lead, -1, -1, -1))
+
+
+def _leading_shape(tensors: Iterable[Tensor], last: int) -> torch.Size:
+    """Of all but their `last` axes, broadcast. `broadcast_shapes` would import SymPy."""
+    return torch.broadcast_tensors(*(x[..., *[slice(0)] * last] for x in tensors))[0].shape[:-last]
 
 
 def sees(attention: Attention, distance: Int[Tensor, "*cells"]) -> Bool[Tensor, "*cells"]:
@@ -189,7 +195,7 @@ def attend(attention: Attention, qkv: QKV, places: Places | None, fused: bool = 
 
 
 def _fused(attention: Attention, qkv: QKV, seen: Bool[Tensor, "... query key"] | None) -> Tensor:
-    lead = torch.broadcast_shapes(*(x.shape[:-2] for x in qkv))
+    lead = _leading_shape(qkv, 2)
     q, k, v = (x.expand(*lead, -1, -1).reshape(-1, lead[-1], *x.shape[-2:]) for x in qkv)
     mask = None if seen is None else seen.view(1, -1, *seen.shape[-2:])
     z = F.scaled_dot_product_attention(q, k, v, mask, is_causal=mask is None, scale=attention.scale)

@@ -196,7 +196,9 @@ def backward(
             resid = resids[layer].detach().requires_grad_()
             done = _one_layer(source, layer, resid)
             (state,) = done.captured
-            at_input, at_z = torch.autograd.grad(done.resid, (resid, state.heads.z), gradient)
+            # Given `gradient` itself, torch would spend a second importing SymPy.
+            total = (done.resid * gradient).sum()
+            at_input, at_z = torch.autograd.grad(total, (resid, state.heads.z))
         names = "resid", "heads", "mlp_in", "mlp_out"
         state = replace(state, **{x: map_tensors(getattr(state, x), Tensor.detach) for x in names})
         yield LayerGradients(state, at_z, gradient)
