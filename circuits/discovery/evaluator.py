@@ -39,10 +39,7 @@ class Evaluator:
         self.experiment, self.task = experiment, experiment.task
         self.wiring = wiring = wiring or experiment.model.wiring
         plan, self.batches = experiment.model.plan(self.task.longest), []
-        least = STEP_TOKENS if wiring.positions is None else STEP_TOKENS_BY_POSITION
-        tokens = step_tokens(plan, least) if searched else max(least, plan.circuit_tokens)
-        token_bytes = _gradient_bytes(plan) if searched else plan.circuit_bytes
-        batches, keep = _deal(experiment, wiring, plan, tokens, token_bytes)
+        batches, keep = deal(experiment, wiring, searched)
         for batch in track(batches, progress, "Running the prompts"):
             self.batches.append(CircuitBatch(experiment, plan, batch, wiring.positions))
             if keep:
@@ -122,12 +119,14 @@ def _gradient_bytes(plan: Plan) -> int:
     return 4 * plan.n_layers * plan.n_heads * (10 * width + 2 * plan.length)
 
 
-def _deal(
-    experiment: Experiment, wiring: Wiring, plan: Plan, tokens: int, token_bytes: int
-) -> tuple[list[Batch], bool]:
-    """Even batches of about this many window tokens, once it is known that all of them fit; and
-    whether there is room to keep the model's own log-probabilities too."""
+def deal(experiment: Experiment, wiring: Wiring, searched: bool) -> tuple[list[Batch], bool]:
+    """Even batches, once it is known that all of them fit in memory; and whether there is room
+    to keep the model's own log-probabilities too."""
     model, task, arch = experiment.model, experiment.task, experiment.model.arch
+    plan = model.plan(task.longest)
+    least = STEP_TOKENS if wiring.positions is None else STEP_TOKENS_BY_POSITION
+    tokens = step_tokens(plan, least) if searched else max(least, plan.circuit_tokens)
+    token_bytes = _gradient_bytes(plan) if searched else plan.circuit_bytes
     whole = Batch(task, range(len(task)), torch.device("cpu"))
     inside = experiment.window(whole)
     total = int(inside.sum())

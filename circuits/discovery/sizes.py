@@ -11,7 +11,7 @@ from circuits.ablation.circuit import wiring_of
 from circuits.ablation.experiment import Experiment
 from circuits.core.progress import Progress, portion, track
 from circuits.core.wiring import Circuit
-from circuits.discovery.evaluator import Evaluator
+from circuits.discovery.evaluator import Evaluator, deal
 from circuits.discovery.figures import Figures
 from circuits.discovery.options import SIZES, SIZES_IF_SHORT, Options
 from circuits.discovery.profiles import measure_profiles
@@ -37,12 +37,13 @@ def discover_sizes(
     task, wiring = experiment.task, wiring_of(experiment, options.positions)
     seen, held_out = split(task, options.max_prompts, options.seed)
     assert seen is not None
+    if held_out is not None:  # refused now if they cannot fit, but not held during the search
+        deal(experiment.on(held_out), wiring, searched=False)
     judge = searched = Evaluator(experiment.on(seen), wiring, portion(progress, 0, 0.02))
+    learnt = search(searched, options, on_shortlist, portion(progress, 0.02, 0.7))
     if held_out is not None:
-        judge = Evaluator(
-            experiment.on(held_out), wiring, portion(progress, 0.02, 0.04), searched=False
-        )
-    learnt = search(searched, options, on_shortlist, portion(progress, 0.04, 0.72))
+        running = portion(progress, 0.7, 0.72)
+        judge = Evaluator(experiment.on(held_out), wiring, running, searched=False)
     found = dict(_circuits(learnt, judge, options, portion(progress, 0.72, 0.88)))
     chosen = _choose(found, options)
     if options.positions:

@@ -120,7 +120,7 @@ def _attribute_text(model: Model, text: Text, progress: Progress) -> Attribution
     weight, bias = token_readers(unembedding.linear, tokens[0, 1:], model.vocabulary.size)
     rows = norm.fold(weight)
     read, resid = split_stream(
-        model.network, tokens[:, :-1], None, lambda x: (rows * x[0, :, None]).sum(-1), progress
+        model.network, tokens[:, :-1], None, lambda x: (x[0, :, None] @ rows.mT)[:, 0], progress
     )
     scale = norm.scale(resid[0])
     parts = {name: part / scale for name, part in read.items()}

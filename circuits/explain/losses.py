@@ -1,13 +1,12 @@
 """Next-token loss at every position, and the in-context score of Olsson et al. (2022)."""
 
-import torch
 import torch.nn.functional as F
 from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuits.engine.weights import Unembedding
 
-_LOGIT_ROWS = 256  # positions unembedded at once
+_LOGIT_ROWS = 128  # positions unembedded at once
 _EARLY, _LATE = 50, 500
 
 
@@ -18,13 +17,11 @@ def token_losses(
 ) -> Float[Tensor, "batch pos-1"]:
     """The loss on each token after the first, from the last layer's output."""
     targets = tokens[:, 1:].expand(len(resid), -1)
-    chunks = zip(
-        resid[:, :-1].flatten(0, 1).split(_LOGIT_ROWS),
-        targets.flatten().split(_LOGIT_ROWS),
-        strict=True,
-    )
-    losses = [F.cross_entropy(unembedding(rows), ids, reduction="none") for rows, ids in chunks]
-    return torch.cat(losses).view(targets.shape)
+    losses = resid.new_empty(targets.numel())  # first, or chunks would pin their logits' gaps
+    columns = resid[:, :-1].flatten(0, 1), targets.flatten(), losses
+    for rows, ids, out in zip(*(x.split(_LOGIT_ROWS) for x in columns), strict=True):
+        out.copy_(F.cross_entropy(unembedding(rows), ids, reduction="none"))
+    return losses.view(targets.shape)
 
 
 def in_context_score(losses: Float[Tensor, "*run pos-1"]) -> Float[Tensor, "*run"]:

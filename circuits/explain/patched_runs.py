@@ -58,6 +58,7 @@ def patch_sites(
                 columns["ends"] = readout.metric(
                     both.read(torch.stack([both.clean, both.empty.resid]))
                 )
+                del both  # and with it, two recorded runs
             patched, effects = batch.swap() if direction == "restore" else batch, []
             for run, masks, own in _runs(experiment, plan, patched, nodes, spans, share):
                 readout = readout or run.readout

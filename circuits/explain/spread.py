@@ -17,6 +17,7 @@ Pairs = Float[Tensor, "query_part key_part"]
 Seen = Bool[Tensor, "query key"]
 
 _BLOCK = 8  # queries that share one Gram matrix of keys; √d_head balances the two costs
+_WIDENED = 32  # parts or queries, copied to float64 at once
 
 
 def counted_cells(
@@ -45,25 +46,34 @@ def lifts(
     rows = attended.any(-1)
     pattern, even = wide(softmax(attention, scores[rows], attended[rows])), wide(counted[rows])
     weights = pattern / pattern.sum(-1, keepdim=True) - even / even.sum(-1, keepdim=True)
-    total = wide(q[:, rows]).flatten(1) @ (weights @ wide(k)).flatten(1).T
+    read = weights.new_empty(len(k), len(weights), k.shape[-1])
+    for some, out in zip(k.split(_WIDENED), read.split(_WIDENED), strict=True):
+        torch.matmul(weights, wide(some), out=out)
+    total = torch.cat([wide(x[:, rows]).flatten(1) @ read.flatten(1).T for x in q.split(_WIDENED)])
     return attention.scale * total / len(weights)
 
 
 def spreads(q: Split, k: Split, seen: Seen) -> tuple[Pairs, Pairs]:
     """The standard deviation over visible cells: of the term, and of the row-centred term."""
-    q, k = wide(q), wide(k)
-    seen = seen.to(q.device)
-    counts = seen.sum(-1)
-    key_sums = seen.to(k.dtype) @ k
-    total, between_rows = q.new_zeros(2, len(q), len(k))
-    for query, count in enumerate(counts):
-        row_sum = q[:, query] @ key_sums[:, query].T
-        total += row_sum
-        between_rows += row_sum.square() / count
-    squares, cells = _sum_of_squares(q, k, seen), counts.sum()
+    k = wide(k)
+    seen = seen.to(k.device)
+    total, between_rows = _row_sums(q, k, seen)
+    squares, cells = _sum_of_squares(q, k, seen), seen.sum()
     variances = torch.stack([squares - total.square() / cells, squares - between_rows]) / cells
     plain, centred = variances.clamp(min=0).sqrt()
     return plain, centred
+
+
+def _row_sums(q: Split, k: Split, seen: Seen) -> tuple[Pairs, Pairs]:
+    """Over the queries: each row's sum, and its square over the row's count."""
+    total, squares = k.new_zeros(2, len(q), len(k))
+    for block, rows in zip(q.split(_WIDENED, 1), seen.split(_WIDENED), strict=True):
+        key_sums = rows.to(k.dtype) @ k
+        for query, keys, row in zip(wide(block).unbind(1), key_sums.unbind(1), rows, strict=True):
+            row_sum = query @ keys.T
+            total += row_sum
+            squares += row_sum.square() / row.sum()
+    return total, squares
 
 
 def _sum_of_squares(q: Split, k: Split, seen: Seen) -> Pairs:
@@ -72,10 +82,10 @@ def _sum_of_squares(q: Split, k: Split, seen: Seen) -> Pairs:
     Over the keys that a whole block of queries sees, it is the inner product of the queries' and
     the keys' Gram matrices. Only the few keys at the mask's edges are multiplied out.
     """
-    squares = q.new_zeros(len(q), len(k))
+    squares = k.new_zeros(len(q), len(k))
     gram = k.new_zeros(len(k), k.shape[-1], k.shape[-1])
     held = torch.zeros_like(seen[0])
-    for block, rows in zip(q.split(_BLOCK, 1), seen.split(_BLOCK), strict=True):
+    for block, rows in zip(map(wide, q.split(_BLOCK, 1)), seen.split(_BLOCK), strict=True):
         shared = rows.all(0)
         entering, leaving = k[:, shared & ~held], k[:, held & ~shared]
         gram.baddbmm_(entering.mT, entering).baddbmm_(leaving.mT, leaving, alpha=-1)

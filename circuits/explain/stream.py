@@ -51,9 +51,16 @@ class LayerOutputs:
         return cls(state.layer, heads.written.transpose(1, 2)[at], bias, mlp)
 
     def add_to(self, parts: Parts, attention: Attention, read: Read) -> None:
-        """Each part is read as it is made, so no part is kept at the stream's full width."""
-        for head, weights in enumerate(attention.output_weights()):
-            parts[str(Node(self.layer, head))] = read(self.heads[..., head, :] @ weights)
+        """Each part is read as it is made, so no part is kept at the stream's full width.
+
+        `read` should make nothing of that width either. Small results would settle between the
+        gaps that it leaves on the heap, and the process would grow by one such array for each head.
+        """
+        by_head = attention.output_weights()
+        output = self.heads.new_empty(*self.heads.shape[:-2], by_head.shape[-1])
+        for head, weights in enumerate(by_head):
+            torch.matmul(self.heads[..., head, :], weights, out=output)
+            parts[str(Node(self.layer, head))] = read(output)
         if self.bias is not None:
             add_part(parts, BIAS, read(self.bias))
         if self.mlp is not None:

@@ -198,7 +198,7 @@ def _split(
     directions = norm.fold(reading.weight) / norm.scale(final)
 
     def read(x: Tensor) -> Tensor:
-        return (x * directions).sum(-1)
+        return torch.einsum("cd,cd->c", x, directions)
 
     parts = stream.embedding_parts(network, batch.tokens, read, cells)
     for outputs in layers:

@@ -6,7 +6,7 @@ its second moment for K, and the unembedding's covariance for V.
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 import torch
 from jaxtyping import Bool, Float, Int
@@ -16,9 +16,10 @@ from circuits.core.devices import GB, shrinking, wide
 from circuits.core.parts import KINDS
 from circuits.core.progress import Progress, portion, track
 from circuits.engine import pairs
+from circuits.engine.attention import Resid
 from circuits.engine.factors import psd_root
 from circuits.engine.folding import FoldedHeads, fold
-from circuits.engine.loop import forward
+from circuits.engine.loop import LayerState, forward
 from circuits.engine.moments import Moments
 from circuits.models.memory import memory_budget
 from circuits.models.model import Model
@@ -32,15 +33,15 @@ Sample = tuple[Int[Tensor, "batch pos"], Bool[Tensor, "batch pos"]]
 class _Usage:
     """At one reader layer: its normed input, and what each earlier head wrote, on that scale."""
 
-    inputs: Moments = field(default_factory=Moments)
-    written: Moments = field(default_factory=Moments)
+    inputs: Moments
+    written: list[Moments]  # by layer
 
 
 def score_calibrated(
     model: Model, samples: Sequence[Sample], distance: int, progress: Progress
 ) -> Float[Tensor, "writer reader kind"]:
     budget = min(room_for_factors(model), memory_budget(model.device, GB))
-    usage = [_Usage() for _ in range(model.arch.n_layers)]
+    usage = [_Usage(Moments(), [Moments() for _ in range(n)]) for n in range(model.arch.n_layers)]
     for sample in track(samples, portion(progress, 0, 0.5), "Reading the calibration text"):
         _observe(model, sample, usage)
     late = portion(progress, 0.5, 1)
@@ -50,15 +51,21 @@ def score_calibrated(
 def _observe(model: Model, sample: Sample, usage: list[_Usage]) -> None:
     tokens, counted = sample
     last = model.arch.n_layers - 1
-    done = forward(model.network, tokens, lambda state: (state.resid, state.heads.written), last)
-    resids = [*(resid for resid, _ in done.captured), done.resid]
-    written = torch.cat([heads.transpose(0, 1)[:, counted] for _, heads in done.captured])
-    del done
-    for layer in range(1, model.arch.n_layers):
-        norm, resid = model.attention(layer).norm, resids[layer][counted]
+    written: list[Float[Tensor, "head token d_head"]] = []
+
+    def read(layer: int, resid: Resid) -> None:
+        norm, resid = model.attention(layer).norm, resid[counted]
         scale = norm.scale(resid)
         usage[layer].inputs.add(norm.centre(resid) / scale)
-        usage[layer].written.add(written[: layer * model.arch.n_heads] / scale)
+        for moments, heads in zip(usage[layer].written, written, strict=True):
+            moments.add(heads / scale)
+
+    def capture(state: LayerState) -> None:
+        if state.layer:
+            read(state.layer, state.resid)
+        written.append(state.heads.written.transpose(0, 1)[:, counted])
+
+    read(last, forward(model.network, tokens, capture, last).resid)
 
 
 def _shares(
@@ -68,12 +75,15 @@ def _shares(
     logits = row_covariance(
         lambda ids: end.norm.fold(end.linear.weight[ids]), model.vocabulary.size
     )
-    outputs = torch.cat([model.attention(layer).output_weights() for layer in layers[:-1]])
-    values = outputs.new_full((len(layers) * n, len(layers) * n, 3), torch.nan)
+    outputs = [model.attention(layer).output_weights() for layer in layers[:-1]]
+    values = torch.full((len(layers) * n, len(layers) * n, 3), torch.nan, device=model.device)
+    room = values.new_empty(len(layers) - 1, n, model.arch.d_head, model.arch.d_model)
     for layer in track(layers[1:], progress, "Scoring every pair of heads"):
         readers = _readers(fold(model.attention(layer), distance), usage[layer].inputs, logits)
-        roots = psd_root(usage[layer].written.covariance()).to(outputs)
-        writers = roots.mT @ outputs[: layer * n]
+        for earlier, written in enumerate(usage[layer].written):
+            roots = psd_root(written.covariance()).to(room)
+            torch.bmm(roots.mT, outputs[earlier], out=room[earlier])
+        writers = room[:layer].flatten(0, 1)
         job = pairs.Job(writers, readers, [pairs.Span(0, 3 * n, layer * n)], scratch)
         values[: layer * n, layer * n : (layer + 1) * n] = (
             pairs.direct(job, pairs.coupling_norms).unflatten(1, (3, n)).mT
@@ -85,10 +95,12 @@ def _readers(
     heads: FoldedHeads, inputs: Moments, logits: Float[Tensor, "d_model d_model"]
 ) -> pairs.Readers:
     """Factors of `B M Bᵀ`, scaled so that the whole input reads as 1."""
-    covariance, factors = inputs.covariance(), []
-    for kind, metric in zip(KINDS, (covariance, inputs.second(), logits), strict=True):
-        near, far = map(wide, heads.reading(kind))
+    covariance, factors = inputs.covariance(), heads.q.new_empty(len(KINDS), *heads.q.shape)
+    metrics = covariance, inputs.second(), logits
+    for kind, metric, out in zip(KINDS, metrics, factors, strict=True):
+        # Contiguous, or a product would copy the d×d matrix for every head.
+        near, far = (wide(x.contiguous()) for x in heads.reading(kind))
         factor = psd_root(far @ metric @ far.mT).mT @ near
-        total = (factor @ covariance * factor).sum((-2, -1), keepdim=True)
-        factors.append(torch.where(total > 0, factor * total.rsqrt(), 0.0))
-    return torch.cat(factors).to(heads.q)
+        total = (factor @ covariance).mul_(factor).sum((-2, -1), keepdim=True)
+        out.copy_(factor.mul_(torch.where(total > 0, total.rsqrt(), 0.0)))
+    return factors.flatten(0, 1)

@@ -92,7 +92,8 @@ def _compute(
     measure = MEASURES[name]
     if task is None or not isinstance(weights, Model):
         return score_weights(weights, measure, distance, progress)
-    batches = make_batches(weights, with_metric(task, "next-token"), 1024)
+    size = 1024 if measure.adjusts else 512  # `responsive` draws its noise from within a batch
+    batches = make_batches(weights, with_metric(task, "next-token"), size)
     samples = [(batch.tokens, batch.after_first) for batch in batches]
     if measure.adjusts:
         values = responsive(entry_of(measure.adjusts)["values"], weights, samples, progress)

@@ -48,7 +48,7 @@ class Readout:
 
     def keep_clean(self) -> None:
         """Holds the model's own log-probabilities, for a search that will compare many runs."""
-        self._kept = self.unembedding(self.clean).log_softmax(-1)
+        self._kept = self._log_probs(self.clean)
 
     def metric(self, final: Final) -> PerPrompt:
         return self.measure(final).metric
@@ -125,7 +125,7 @@ class Readout:
         kls = same = chosen = nothing = final[..., :0, 0]
         if not (kl or agreement or len(rows)):
             return nothing, nothing, nothing, nothing
-        log_probs = self.unembedding(final).log_softmax(-1)
+        log_probs = self._log_probs(final)
         if kl or agreement:
             own = log_probs[0] if clean_first else self._own(span)
             kls = (own.exp() * (own - log_probs)).sum(-1) if kl else nothing
@@ -138,7 +138,12 @@ class Readout:
     def _own(self, span: slice) -> Float[Tensor, "row vocab"]:
         if self._kept is not None:
             return self._kept[span]
-        return self.unembedding(self.clean[span]).log_softmax(-1)
+        return self._log_probs(self.clean[span])
+
+    def _log_probs(self, final: Final) -> Float[Tensor, "... row vocab"]:
+        logits = self.unembedding(final)
+        in_place = logits.is_cpu and not logits.requires_grad  # where fresh memory is dear
+        return torch.log_softmax(logits, -1, out=logits if in_place else None)
 
     def _accuracy(self, chosen: Float[Tensor, "... pick"]) -> PerPrompt:
         """NaN for a task that has neither answers nor next tokens to be right about."""
