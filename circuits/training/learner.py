@@ -34,9 +34,18 @@ class Learner:
             weight_decay=WEIGHT_DECAY,
             fused=True,
         )
+        self._loss: float | None = None
 
-    def loss(self) -> Float[Tensor, ""]:
-        """On the batch that the next step will learn from."""
+    def loss(self) -> float:
+        """On the batch that the next step will learn from. Its gradient is kept for that step."""
+        if self._loss is None:
+            with torch.enable_grad():
+                loss = self._forward()
+                loss.backward()
+            self._loss = float(loss.detach())
+        return self._loss
+
+    def _forward(self) -> Float[Tensor, ""]:
         batch = training_batch(self.recipe.data, self.recipe.seed, self.step, BATCH)
         tokens, counted = (part.to(self.device) for part in batch)
         embedding = self.network.embedding
@@ -58,11 +67,10 @@ class Learner:
         return loss
 
     def advance(self) -> None:
-        with torch.enable_grad():
-            self.loss().backward()
+        self.loss()
         self._optimiser.step()
         self._optimiser.zero_grad()
-        self.step += 1
+        self.step, self._loss = self.step + 1, None
 
     def state(self) -> dict[str, Tensor]:
         """Everything that the next step depends on, once one step has been taken."""
@@ -76,7 +84,8 @@ class Learner:
             weight.data.copy_(state[name])
             moments = {key: state[f"{name}:{key}"].to(self.device, copy=True) for key in _MOMENTS}
             self._optimiser.state[weight] = moments
-        self.step = step
+        self._optimiser.zero_grad()
+        self.step, self._loss = step, None
 
 
 def _initial(recipe: Recipe) -> dict[str, Tensor]:

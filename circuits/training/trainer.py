@@ -81,7 +81,7 @@ def _reading(learner: Learner) -> runs.Reading:
     tokens, period = repeated_blocks(_PROBES)
     scores, _ = watch_heads(learner.network, tokens.to(learner.device), INDUCTION_CIRCUIT, period)
     best = scores.amax((1, 2))
-    return (learner.step, float(learner.loss()), *best.tolist())
+    return (learner.step, learner.loss(), *best.tolist())
 
 
 def _save(run: Run, learner: Learner) -> None:
