@@ -128,6 +128,15 @@ def test_analysis_imports_no_chart_library():
     subprocess.run([sys.executable, "-c", code + "assert 'altair' not in sys.modules"], check=True)
 
 
+def test_a_first_sweep_spends_no_time_importing_sympy(small_folder):
+    circuits.load(small_folder("gpt2"), device="cpu")  # certifying imports it, but only once
+    code = (
+        "import sys, circuits; circuits.sweep(circuits.load(sys.argv[1], device='cpu'), exact=1); "
+        "assert 'sympy' not in sys.modules"
+    )
+    subprocess.run([sys.executable, "-c", code, small_folder("gpt2")], check=True)
+
+
 def test_results_show_themselves_in_a_notebook_with_text_as_text(small):
     model = small("gpt2")
     task = circuits.make_task(model, ["<b>bold</b> $x$", "plain"])

@@ -2,6 +2,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import circuits
 from circuits.engine.weights import soft_cap
@@ -185,3 +186,29 @@ def test_gpt2s_induction_heads_take_their_keys_from_l4h11(gpt2, head):
 
     assert result.part_lifts()["key_lift"].idxmax() == "L4H11"
     assert result.frame()["key_part"][0] == "L4H11"
+
+
+@pytest.mark.parametrize("source", ["text", "task"])
+def test_splitting_the_stream_makes_no_array_of_its_width_for_each_head(source):
+    """Each would stay on the heap, pinned by the small result that follows it."""
+
+    class Wide(TorchDispatchMode):
+        count = 0
+
+        def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+            out = func(*args, **(kwargs or {}))
+            fresh = not (func.is_view or func._schema.is_mutable)
+            self.count += fresh and isinstance(out, torch.Tensor) and out.shape[-1:] == (48,)
+            return out
+
+    counts = []
+    for n_head in (2, 8):
+        model = circuits.load(
+            small_model("gpt2", hidden_size=48, num_attention_heads=n_head), device="cpu"
+        )
+        given = [1, 2, 3, 4] if source == "text" else circuits.make_task(model, n_prompts=2)
+        with Wide() as wide:
+            circuits.attribute_logits(model, **{source: given})
+        counts.append(wide.count)
+
+    assert counts[0] == counts[1] > 0

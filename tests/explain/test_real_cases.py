@@ -6,7 +6,10 @@ import numpy as np
 import pytest
 
 import circuits
+from circuits.ablation.experiment import Experiment
 from circuits.ablation.leaks import LeakWarning
+from circuits.core.devices import analysis_mode
+from circuits.discovery.evidence import backed_up
 from tests.support.observed import observe
 
 pytestmark = pytest.mark.real
@@ -76,3 +79,13 @@ def test_a_bare_prompt_is_explained_by_who_writes_the_next_token(gpt2, gpt2_twin
     assert found.predictions()["token"][0] == " Mary"
     assert found.shares.sum() == pytest.approx(float(logits.max() - logits.mean()), abs=1e-3)
     assert set(found.frame(heads_only=True)["part"][:2]) == {"L9H9", "L9H6"}
+
+
+def test_a_negative_name_mover_with_less_to_suppress_is_no_backup(gpt2):
+    experiment = Experiment(gpt2, circuits.make_task(gpt2, "ioi-abc", n_prompts=8))
+    movers = {"id": "G1", "at": "END", "members": ["L9H6", "L9H9", "L10H0"]}
+
+    with analysis_mode():
+        rose = {each["head"]: each["suppresses"] for each in backed_up(experiment, movers)["rose"]}
+
+    assert rose["L10H7"] and not rose["L10H10"] and not rose["L10H2"]  # as in Wang et al. (2022)
