@@ -5,7 +5,6 @@ import statistics
 import subprocess
 import sys
 import time
-from collections.abc import Callable
 from functools import partial
 
 import torch
@@ -24,7 +23,7 @@ print(time.perf_counter() - start)
 """
 
 
-def peer(model: Model, ours: Scores, between: Callable[[], None]) -> tuple[float, float, float]:
+def peer(model: Model, ours: Scores) -> tuple[float, float, float]:
     """Seconds, bytes, and the largest difference from ours. Folding is not timed."""
     if model.arch.family == "native":  # the toy has no norms to fold
         bridge = model.certify.args[1].args[0]  # type: ignore[union-attr]
@@ -32,36 +31,35 @@ def peer(model: Model, ours: Scores, between: Callable[[], None]) -> tuple[float
         bridge = TransformerBridge.boot_transformers(model.name, device="cpu")
         bridge.enable_compatibility_mode(disable_warnings=True)
     found: list[torch.Tensor] = []
-    elapsed = memory = 0.0
-
-    def one(kind: str) -> None:
-        found.append(bridge.all_composition_scores(kind).scores)
-
-    for kind in "QKV":
-        start = time.perf_counter()
-        with torch.no_grad():
-            memory = max(memory, extra_memory(partial(one, kind)))
-        elapsed += time.perf_counter() - start
-        between()
+    start = time.perf_counter()
+    with torch.no_grad():
+        memory = extra_memory(
+            lambda: found.extend(bridge.all_composition_scores(k).scores for k in "QKV")
+        )
+    elapsed = time.perf_counter() - start
     theirs = torch.stack(found, -1).view_as(ours.values)
     return elapsed, memory, float((theirs - ours.values).nan_to_num().abs().max())
 
 
 def run(name: str, with_peer: bool, rate: float) -> None:
-    """The machine's speed drifts, so ours is timed before, between and after the peer's calls."""
+    """The machine's speed drifts, so ours is timed both before and after the peer.
+
+    Not between its calls: a pause lets a virtual machine give back the gigabytes that they reuse.
+    """
     model = circuits.load(name, device="cpu")
     arch, work = model.arch, partial(circuits.score, model, cache=False)
     firsts, warm = list[float](), list[float]()
 
     def sample() -> None:
         """A first call, in a fresh process, includes the imports that only `score` needs."""
-        for _ in range(3):
+        for _ in range(5):
             firsts.append(float(subprocess.check_output([sys.executable, "-c", FIRST_CALL, name])))
             warm.append(seconds(work, 1, 0))
 
     scores, memory = work(), extra_memory(work)
     sample()
-    theirs = peer(model, scores, sample) if with_peer else None
+    theirs = peer(model, scores) if with_peer else None
+    sample()
     first, elapsed = statistics.median(firsts), statistics.median(warm)
     share = (
         score_operations(arch.n_layers, arch.n_heads, arch.d_model, arch.d_head) / elapsed / rate

@@ -2,6 +2,7 @@
 
 import gc
 import random
+import statistics
 import subprocess
 import sys
 import time
@@ -35,20 +36,22 @@ print(time.perf_counter() - start, memory)
 """
 
 
-def speed(model: Model, prompts: int = 8, runs: int = 5) -> None:
+def speed(model: Model, prompts: int = 8, runs: int = 7) -> None:
     """Each sweep is the first of a fresh process, and the peer is timed just before and after."""
     bridge = TransformerBridge.boot_transformers(model.name, device="cpu")
     forward = torch.no_grad()(partial(bridge, torch.tensor(circuits.make_task(model).clean)))
     command = [sys.executable, "-c", FIRST_CALL, model.name, str(prompts)]
-    before = seconds(forward)
+    before, passes = seconds(forward), []
     for _ in range(runs):
         elapsed, memory = map(float, subprocess.check_output(command).split())
         after = seconds(forward, warm_ups=0)
         unit, before = (before + after) / 2, after
+        passes.append(elapsed / unit)
         print(
             f"{prompts} prompts: {elapsed:.1f} s and {memory / 1e6:.0f} MB, or "
-            f"{elapsed / unit:.1f} of TransformerLens's forward passes on 8 prompts ({unit:.2f} s)"
+            f"{passes[-1]:.1f} of TransformerLens's forward passes on 8 prompts ({unit:.2f} s)"
         )
+    print(f"The median is {statistics.median(passes):.1f} passes.")
 
 
 def exact_runs(model: Model) -> None:

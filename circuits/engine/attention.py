@@ -127,7 +127,8 @@ def put_heads(x: PerHead, heads: Heads, new: PerHead) -> PerHead:
 
 def _leading_shape(tensors: Iterable[Tensor], last: int) -> torch.Size:
     """Of all but their `last` axes, broadcast. `broadcast_shapes` would import SymPy."""
-    return torch.broadcast_tensors(*(x[..., *[slice(0)] * last] for x in tensors))[0].shape[:-last]
+    nothing = (x.new_empty(*x.shape[:-last], 0) for x in tensors)
+    return torch.broadcast_tensors(*nothing)[0].shape[:-1]
 
 
 def sees(attention: Attention, distance: Int[Tensor, "*cells"]) -> Bool[Tensor, "*cells"]:
