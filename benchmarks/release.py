@@ -1,7 +1,7 @@
 """This code beside an earlier commit's, on GPT-2: `python -m benchmarks.release [COMMIT] [JOB …]`.
 
-The two take turns, each in a process of its own, and use only the public API. Time is the least of
-the runs, in processor seconds on one thread, so that other work on the machine matters little.
+The two take turns, each in a process of its own, and use only the public API. Time, in processor
+seconds on one thread, and memory are each the least of the runs, since noise only adds to them.
 """
 
 import json
@@ -29,13 +29,13 @@ def jobs(folder: str) -> dict[str, tuple[Callable[[], object], int]]:
         "sweep": (partial(circuits.sweep, model, exact=0, cache=False), 1),
         "exact": (partial(circuits.sweep, model, cache=False), 1),
         "verify": (partial(circuits.verify, model, "L4H11:L5H1:K"), 2),
-        "decompose": (partial(circuits.decompose, model, "L11H5", ids), 3),
-        "attribution": (partial(circuits.attribute_logits, model, ids), 3),
+        "decompose": (partial(circuits.decompose, model, "L11H5", ids), 9),
+        "attribution": (partial(circuits.attribute_logits, model, ids), 9),
         "roles": (partial(circuits.head_roles, model), 2),
         "heads": (partial(circuits.ablate_heads, model), 1),
         "patching": (partial(circuits.patch_activations, model, "ioi"), 1),
         "discover": (partial(circuits.discover, model, "ioi"), 1),
-        "train": (lambda: circuits.train(tempfile.mkdtemp(dir=folder), steps=300), 1),
+        "train": (lambda: circuits.train(tempfile.mkdtemp(dir=folder), steps=300), 3),
     }
 
 

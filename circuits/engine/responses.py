@@ -15,6 +15,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from circuits.core.devices import wide
+from circuits.core.parts import KINDS
 from circuits.engine import attention as heads
 from circuits.engine.attention import QKV, PerHead, Resid
 from circuits.engine.factors import psd_root
@@ -118,7 +119,7 @@ class Readers:
         attention, normed, positions = self.attention, self._normed, self._positions
         folded = attention.norm.fold(attention.projection(kind).weight)
         folded = folded.to(input_type(folded, min(folded.shape), self._fast))
-        projected = heads.project(attention, kind, normed, positions).transpose(0, 1).contiguous()
+        projected = self._clean_projection(kind).contiguous()
         # What the norm's scale divides: all but the biases and any shortformer positions.
         constant = heads.project(attention, kind, attention.norm(0 * normed[:1]), positions)
         scaled_part = projected - constant.transpose(0, 1)
@@ -126,6 +127,15 @@ class Readers:
             new = self._project(changes, folded, projected, scaled_part)
             by_head = heads.split_heads(attention, kind, new.transpose(1, 2), positions)
             yield self._respond(kind, by_head.permute(1, 2, 0, 3, 4))
+
+    def _clean_projection(self, kind: str) -> Float[Tensor, "pos batch width"]:
+        """It is the clean q, k or v, unless that has since been normed, rotated or repeated."""
+        attention, clean = self.attention, self._qkv[KINDS.index(kind)]
+        turned = kind != "V" and attention.rotary is not None
+        repeated = len(attention.projection(kind).weight) < clean.shape[1] * clean.shape[3]
+        if turned or repeated or attention.inner_norm(kind).gain is not None:
+            return heads.project(attention, kind, self._normed, self._positions).transpose(0, 1)
+        return clean.permute(2, 0, 1, 3).flatten(2)
 
     def _project(
         self,

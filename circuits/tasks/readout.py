@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from jaxtyping import Float, Int
@@ -125,6 +125,8 @@ class Readout:
         kls = same = chosen = nothing = final[..., :0, 0]
         if not (kl or agreement or len(rows)):
             return nothing, nothing, nothing, nothing
+        if final.requires_grad and final.ndim == 2 and not (kl or agreement):
+            return _Picked.apply(self.unembedding(final), rows - span.start, tokens), *[nothing] * 3
         log_probs = self._log_probs(final)
         if kl or agreement:
             own = log_probs[0] if clean_first else self._own(span)
@@ -181,6 +183,26 @@ class Readout:
             logits = self.unembedding(final[rows]).unflatten(0, (-1, length))
             values[prompts] = _call(batch, prompts, logits).to(values)
         return values
+
+
+class _Picked(torch.autograd.Function):
+    """Some log-probabilities, and once their gradient, all in the logits' own memory.
+
+    Autograd would take three more arrays of that size.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, rows: Tensor, tokens: Tensor) -> Tensor:
+        log_probs = torch.log_softmax(logits, -1, out=logits.detach() if logits.is_cpu else None)
+        ctx.save_for_backward(log_probs, rows, tokens)
+        return log_probs[rows, tokens]
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        log_probs, rows, tokens = ctx.saved_tensors
+        totals = gradient.new_zeros(len(log_probs)).index_add_(0, rows, gradient)
+        at_logits = log_probs.exp_().mul_(-totals[:, None])
+        return at_logits.index_put_((rows, tokens), gradient, accumulate=True), None, None
 
 
 def _joined(
