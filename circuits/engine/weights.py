@@ -16,15 +16,20 @@ from torch import Tensor
 
 from circuits.engine.products import linear
 
+
+def _gelu(x: Tensor, approximate: str = "none") -> Tensor:
+    gelu = F.gelu if x.requires_grad else torch.ops.aten.gelu_
+    return gelu(x, approximate=approximate)
+
+
 ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {
-    "gelu": F.gelu,
-    **dict.fromkeys(
-        ("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), lambda x: F.gelu(x, approximate="tanh")
-    ),
-    "relu": F.relu,
-    **dict.fromkeys(("silu", "swish"), F.silu),
+    "gelu": _gelu,
+    **dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), lambda x: _gelu(x, "tanh")),
+    "relu": lambda x: F.relu(x, inplace=not x.requires_grad),
+    **dict.fromkeys(("silu", "swish"), lambda x: F.silu(x, inplace=not x.requires_grad)),
     **dict.fromkeys(("solu", "solu_ln"), lambda x: x * x.softmax(-1)),
 }
+"""They may overwrite their input, which is the largest array of a layer."""
 
 
 @dataclass(frozen=True)
