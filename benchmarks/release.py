@@ -1,7 +1,8 @@
 """This code beside an earlier commit's, on GPT-2: `python -m benchmarks.release [COMMIT] [JOB …]`.
 
-The two take turns, each in a process of its own, and use only the public API. Time, in processor
-seconds on one thread, and memory are each the least of the runs, since noise only adds to them.
+Each job gets a fresh process on each side, so that no earlier job has shaped its heap, and the two
+take turns run by run. They use only the public API. Time, in processor seconds on one thread, and
+memory are each the least of the runs, since noise only adds to them.
 """
 
 import json
@@ -10,9 +11,12 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+
+import numpy as np
 
 import circuits
 
@@ -24,7 +28,7 @@ def jobs(folder: str) -> dict[str, tuple[Callable[[], object], int]]:
     model = circuits.load("gpt2", device="cpu")
     ids = [token for prompt in circuits.make_task(model, "text").clean for token in prompt][:128]
     return {
-        "scores": (partial(circuits.score, model, cache=False), 3),
+        "scores": (partial(circuits.score, model, cache=False), 9),
         "calibrated": (partial(circuits.score, model, "calibrated", cache=False), 1),
         "sweep": (partial(circuits.sweep, model, exact=0, cache=False), 1),
         "exact": (partial(circuits.sweep, model, cache=False), 1),
@@ -33,50 +37,55 @@ def jobs(folder: str) -> dict[str, tuple[Callable[[], object], int]]:
         "attribution": (partial(circuits.attribute_logits, model, ids), 9),
         "roles": (partial(circuits.head_roles, model), 2),
         "heads": (partial(circuits.ablate_heads, model), 1),
-        "patching": (partial(circuits.patch_activations, model, "ioi"), 1),
+        "patching": (partial(circuits.patch_activations, model, "ioi"), 2),
         "discover": (partial(circuits.discover, model, "ioi"), 1),
-        "train": (lambda: circuits.train(tempfile.mkdtemp(dir=folder), steps=300), 3),
+        "train": (lambda: circuits.train(tempfile.mkdtemp(dir=folder), steps=300), 5),
     }
 
 
 def serve() -> None:
-    """Runs each job that standard input names."""
+    """Says how often each job is run, and then runs each that standard input names, once."""
     from benchmarks.measuring import extra_memory
 
     with tempfile.TemporaryDirectory() as folder:
         os.environ["CIRCUITS_CACHE"] = folder
         known = jobs(folder)
-        print(json.dumps(list(known)), flush=True)
+        print(json.dumps([(name, runs) for name, (_, runs) in known.items()]), flush=True)
         for line in sys.stdin:
-            (work, repeats), runs = known[line.strip()], []
-            for _ in range(repeats):
-                start = time.process_time()
-                memory = extra_memory(work)
-                runs.append((time.process_time() - start, memory))
-            print(json.dumps([min(column) for column in zip(*runs, strict=True)]), flush=True)
+            start = time.process_time()
+            memory = extra_memory(known[line.strip()][0])
+            print(json.dumps([time.process_time() - start, memory]), flush=True)
+
+
+@contextmanager
+def _workers(old: str) -> Iterator[tuple[list[subprocess.Popen[str]], dict[str, int]]]:
+    workers = [
+        subprocess.Popen(
+            [sys.executable, "-P", __file__, "--serve"],
+            env=os.environ | {"PYTHONPATH": root, "OMP_NUM_THREADS": "1"},
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+        )
+        for root in (old, str(Path(__file__).parents[1]))
+    ]
+    yield workers, dict([_answer(worker) for worker in workers][0])
+    for worker in workers:
+        worker.communicate()
 
 
 def compare(commit: str, names: list[str]) -> None:
     with tempfile.TemporaryDirectory() as old:
         archive = subprocess.check_output(["git", "archive", commit])
         subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
-        workers = [
-            subprocess.Popen(
-                [sys.executable, "-P", __file__, "--serve"],
-                env=os.environ | {"PYTHONPATH": root, "OMP_NUM_THREADS": "1"},
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                text=True,
-            )
-            for root in (old, str(Path(__file__).parents[1]))
-        ]
-        known = [_answer(worker) for worker in workers][0]
-        for name in names or known:
-            (then, held), (now, holds) = (_answer(worker, name) for worker in workers)
+        with _workers(old) as (_, known):
+            names = names or list(known)
+        for name in names:
+            with _workers(old) as (workers, known):
+                runs = [[_answer(worker, name) for worker in workers] for _ in range(known[name])]
+            (then, held), (now, holds) = np.min(runs, 0)
             memory = f"{held / 1e6:5.0f} MB to {holds / 1e6:5.0f} MB"
             print(f"{name:12}{then:7.2f} s to {now:7.2f} s   {memory}", flush=True)
-        for worker in workers:
-            worker.communicate()
 
 
 def _answer(worker: subprocess.Popen[str], question: str | None = None) -> list:

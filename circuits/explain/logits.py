@@ -119,9 +119,14 @@ def _attribute_text(model: Model, text: Text, progress: Progress) -> Attribution
     norm = unembedding.norm
     weight, bias = token_readers(unembedding.linear, tokens[0, 1:], model.vocabulary.size)
     rows = norm.fold(weight)
-    read, resid = split_stream(
-        model.network, tokens[:, :-1], None, lambda x: (x[0, :, None] @ rows.mT)[:, 0], progress
-    )
+    # The shares' room is taken first, or they would split the gaps that each layer leaves.
+    most = 2 + model.arch.n_layers * (model.arch.n_heads + 2)
+    room = iter(rows.new_empty(most, len(rows), 1, 2))
+
+    def share(x: Float[Tensor, "1 pos d_model"]) -> Float[Tensor, "pos 2"]:
+        return torch.bmm(x[0, :, None], rows.mT, out=next(room))[:, 0]
+
+    read, resid = split_stream(model.network, tokens[:, :-1], None, share, progress)
     scale = norm.scale(resid[0])
     parts = {name: part / scale for name, part in read.items()}
     if norm.bias is not None:
