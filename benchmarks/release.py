@@ -78,8 +78,9 @@ def compare(commit: str, names: list[str]) -> None:
     with tempfile.TemporaryDirectory() as old:
         archive = subprocess.check_output(["git", "archive", commit])
         subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
-        with _workers(old) as (_, known):
-            names = names or list(known)
+        if not names:
+            with _workers(old) as (_, known):
+                names = list(known)
         for name in names:
             with _workers(old) as (workers, known):
                 runs = [[_answer(worker, name) for worker in workers] for _ in range(known[name])]

@@ -39,7 +39,7 @@ def compose(
     report: Callable[[float], None] = lambda done: None,
 ) -> Composition:
     """Holds as many layers' factors as `budget` bytes allow, and reads layers again if it must."""
-    unused = {0: read(0)}  # its shape is needed first, and it is freed once it is factored
+    unused = [read(0)]  # its shape is needed first, and it is freed once it is factored
     (n, m, d), like = unused[0].q.shape, unused[0].q.new_empty(0)
     scratch, layer_bytes = budget // 16, like.element_size() * n * m * d
     room = int((budget - scratch) / layer_bytes / (1.5 if rule.fast else 1))  # a rounded copy too
@@ -56,7 +56,7 @@ def compose(
         waiting: list[int] = []
         for layer in range(first, n_layers):
             fourth_powers[layer] = _factor(
-                unused.pop(0) if unused else read(layer),
+                unused.pop() if unused else read(layer),
                 rule,
                 writers[layer - first] if layer < last else None,
                 readers[len(waiting)] if layer > first else None,
