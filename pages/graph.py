@@ -36,8 +36,8 @@ def show_selection() -> None:
     values, name, lines = pick_values(weights, controls)
     with controls:
         selection = pick_selection(values)
-    actions = st.container(horizontal=True, vertical_alignment="center")
-    evidence, check = pick_evidence(weights), graph_view.in_model(weights.arch)
+    evidence, actions = pick_evidence(weights)
+    check = graph_view.in_model(weights.arch)
     pins = graph_view.pins(check)
     selected = Selected.of(values, selection).with_pinned(pins)
     selected = selected.with_confirmed(evidence.confirmed(), address.get("missed") != "False")

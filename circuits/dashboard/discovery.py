@@ -220,10 +220,10 @@ def show_circuit(experiment: Experiment, graph: Graph, edits: Edits) -> None:
         count = address.choose_number(
             st.slider, "Strongest edges drawn", "drawn", DRAWN, 5, most, width=260
         )
-    if folding == "role":
-        _label_heads(experiment)
-    actions = st.container(horizontal=True, vertical_alignment="center")
-    evidence, check = pick_evidence(experiment.model, graph), graph_view.in_graph(graph)
+        if folding == "role":
+            _label_heads(experiment)
+    evidence, actions = pick_evidence(experiment.model, graph)
+    check = graph_view.in_graph(graph)
     whole, node = evidence.annotate(graph), graph_view.focus(check)
     pinned = [part.key for part in graph_view.pins(check) if isinstance(part, Edge)]
     always = [key for key in (*_added(edits), *pinned) if graph.has_edge(*key)]

@@ -79,11 +79,21 @@ class Evidence:
         return record if self.cutoffs is None else findings.judge(record, self.cutoffs)[0]
 
 
-def pick_evidence(weights: Weights | None, graph: Graph | None = None) -> Evidence:
-    """Offers the experiments that have verdicts. `graph` is a finished one, such as a file's.
+def pick_evidence(
+    weights: Weights | None, graph: Graph | None = None
+) -> tuple[Evidence, st.delta_generator.DeltaGenerator]:
+    """Offers the experiments that have verdicts, under a row for the page's actions.
 
-    The study's own experiment is shown, unless the user chooses another or the graph lacks it.
+    `graph` is a finished one, such as a file's. All this takes one place in the page, so that the
+    inspector does not move, and lose a half-typed note, when a job ends.
     """
+    with st.container():
+        actions = st.container(horizontal=True, vertical_alignment="center")
+        return _pick_experiment(weights, graph), actions
+
+
+def _pick_experiment(weights: Weights | None, graph: Graph | None) -> Evidence:
+    """The study's own, unless the user chooses another or the graph lacks it."""
     study = address.study()
     owner = findings.owner_of(graph) if graph is not None else weights.fingerprint  # type: ignore[union-attr]
     owners = dict.fromkeys([*([weights.fingerprint] if weights else []), owner])
@@ -149,6 +159,8 @@ def offer_verification(graph: Graph, evidence: Evidence, pick_position: bool = T
         return
     if pick_position and evidence.experiment is not None:
         experiments.pick_position(evidence.experiment, "collapsed")
+    else:
+        st.empty()  # its place, until the model is loaded
     if not evidence.is_current:
         _offer_current(graph, evidence)
         return

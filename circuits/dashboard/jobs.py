@@ -64,6 +64,7 @@ def compute(
     `work` runs in a thread of its own, so it must not call Streamlit or `address`; and its result
     should not hold the model. `preview` draws whatever the work sets as `progress.preview`.
     """
+    slot = st.empty()  # even if unused: what follows would move, and so lose the cursor
     job = JOBS.find(key)
     if job is not None and job.finished.is_set() and job.error is None:
         return job.result
@@ -72,7 +73,6 @@ def compute(
         name = title or (button or "").partition(" (")[0]
         return start(key, name, work, asked=button is not None, size=size)
 
-    slot = st.empty()
     if asked or (job is None and button is None):
         job = begin()
     elif job is None or job.finished.is_set() or _has_left(job):

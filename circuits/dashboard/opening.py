@@ -60,8 +60,8 @@ def show_opened(graph: Graph) -> None:
         use_model.button(
             "Use its model", on_click=lambda: address.switch_model(model, graph=choice)
         )
-    actions = st.container(horizontal=True, vertical_alignment="center")
-    evidence, check = pick_evidence(weights, graph), graph_view.in_graph(graph)
+    evidence, actions = pick_evidence(weights, graph)
+    check = graph_view.in_graph(graph)
     node = graph_view.focus(check)
     part = graph if node is None else queries.around(graph, str(node))
     drawn = evidence.annotate(part)

@@ -1,5 +1,7 @@
 """Jobs are seen from every page, stop when told, and stay stopped."""
 
+import shutil
+
 import pytest
 
 pytestmark = pytest.mark.browser
@@ -45,3 +47,19 @@ def test_stop_leaves_a_job_to_another_tab_that_waits_for_it(new_tab, small_folde
     stop(other, "stMain")
     assert "Stopped." in other.settle().text() and "Quick answer" in other.text()
     assert "Running" not in one.reload().sidebar()
+
+
+def test_a_half_typed_note_outlasts_the_job_that_loads_the_model(tab, model, tmp_path):
+    from playwright.sync_api import expect
+
+    fresh = shutil.copytree(model, tmp_path / "copy")
+    tab.open("graph", model=fresh, prompts_induction=2, edges=20, edge="L0H1:L2H3:V")
+    note = tab.page.get_by_label("Note", exact=True)
+    note.press_sequentially("Half a")
+
+    tab.page.get_by_role("button", name="Verify 20").dispatch_event("click")  # the cursor stays
+    tab.page.get_by_text("Size of effect").wait_for()
+
+    tab.settle()
+    expect(note).to_have_value("Half a")
+    expect(note).to_be_focused()

@@ -1,5 +1,7 @@
 """The Task page takes prompts as they are, and offers each remedy where the fault is shown."""
 
+import shutil
+
 import pytest
 
 pytestmark = pytest.mark.browser
@@ -36,3 +38,15 @@ def test_a_file_is_mended_step_by_step_and_the_next_starts_afresh(tab, model):
 
     tab.upload("next.csv", "clean,answer\né (,b\n".encode())
     assert tab.errors() == [] and "é (" in rows(tab).text_content()
+
+
+def test_typing_goes_on_after_the_run_that_loaded_the_model(tab, model, tmp_path):
+    from playwright.sync_api import expect
+
+    tab.open("task", model=model)  # so that the next model loads before any progress is drawn
+    tab.open("task", model=shutil.copytree(model, tmp_path / "copy"), task="template")
+    box = tab.page.get_by_label("Template 3")
+    box.press_sequentially("So {city} is in")
+
+    expect(rows(tab)).to_contain_text("So Paris is in")
+    expect(box).to_be_focused()

@@ -1,0 +1,33 @@
+"""A page's parts keep their places from one run to the next.
+
+The browser knows a container by its place. One that moves is built anew, so the box that is being
+typed in loses the cursor, and an open menu closes.
+"""
+
+import shutil
+
+import pytest
+from streamlit.testing.v1.element_tree import Block
+
+from circuits.dashboard import frame, jobs
+from tests.support.dashboard import Page
+
+NAMES = [name for pages in frame.PAGES.values() for name in pages]
+
+
+def places(block, path=()):
+    for index, child in block.children.items():
+        if isinstance(child, Block):
+            yield (*path, index), child.type
+            yield from places(child, (*path, index))
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_no_container_moves_once_results_are_remembered(name, small_folder, tmp_path, monkeypatch):
+    monkeypatch.setitem(jobs._PATIENCE, False, 120)  # so the first run sees its jobs end
+    model = shutil.copytree(small_folder("gpt2"), tmp_path / "never loaded")
+
+    page = Page(name, model=model, edge="L0H1:L2H3:V", head="L1H0", prompts_induction=2)
+    first = list(places(page.app.main))
+
+    assert first and list(places(page.run().app.main)) == first
