@@ -47,9 +47,15 @@ def overview_chart(scores: Scores) -> style.Chart:
 
 
 def heatmaps(table: pd.DataFrame, baseline: float, unit: str, title: str = "Score") -> style.Chart:
-    """One panel for each kind, on one colour scale."""
+    """One panel for each kind, on one colour scale.
+
+    The scale leaves out the most extreme hundredth, which would wash out the rest, so the legend
+    names any extreme that lies beyond it.
+    """
     reach = (table["score"] - baseline).abs().quantile(0.99)
     scale = style.diverging(reach, baseline, floor=0.0) if baseline else style.sequential(reach)
+    extremes = {"highest": table["score"].max(), "lowest": table["score"].min()}
+    beyond = [f"({name}: {x:.3g})" for name, x in extremes.items() if abs(x - baseline) > reach]
     axis = alt.Axis(labelAngle=0, labelOverlap=True)
     return (
         alt.Chart(style.rows(table))
@@ -57,7 +63,7 @@ def heatmaps(table: pd.DataFrame, baseline: float, unit: str, title: str = "Scor
         .encode(
             x=alt.X("reader:O", title=f"Reader {unit}", axis=axis),
             y=alt.Y("writer:O", title=f"Writer {unit}", axis=axis),
-            color=alt.Color("score:Q", scale=scale, title=title),
+            color=alt.Color("score:Q", scale=scale, title=[title, *beyond]),
             tooltip=["id:N", "kind:N", alt.Tooltip("score:Q", format=".4f")],
             description="id:N",
         )
@@ -96,7 +102,7 @@ def histogram(table: pd.DataFrame, baseline: float) -> style.Chart:
         alt.Chart(table)
         .mark_area(interpolate="step", fillOpacity=0.25, line=True)
         .encode(
-            x=alt.X("score:Q", title="Score"),
+            x=alt.X("score:Q", title="Score (the last bin also holds all that are higher)"),
             y=share.axis(format="%", tickCount=5),
             color=alt.Color("series:N", scale=alt.Scale(domain=names, range=colours), title=None),
         )
