@@ -189,6 +189,19 @@ def _edit_file(source: TaskSource) -> None:
     )
     if source.content is None:
         jobs.halt()
+    columns = st.container()  # filled last: a slow file halts the page, and typing must go on
+    given = source.options.get("templates")
+    templates = list(map(str, given)) if isinstance(given, list) else []
+    if templates:
+        st.session_state["_had_templates"] = True  # it stays open while the only one is retyped
+    opened = "_had_templates" in st.session_state
+    with st.expander("Use its rows as values for templates", expanded=opened):
+        _type_templates("file", templates, lambda new: set_option("templates", new or None))
+    with columns:
+        _pick_columns(source)
+
+
+def _pick_columns(source: TaskSource) -> None:
     name, data = source.file
     st.markdown("**Columns**")
     offered = jobs.compute(("columns", source.key), lambda _: _columns(source))
@@ -210,10 +223,6 @@ def _edit_file(source: TaskSource) -> None:
             bound = address.bind("column_positions", reads, lambda on: None if on else UNUSED)
             st.checkbox("Read positions", **bound)
         downloads.offer("Download the file", lambda: data, name, "application/octet-stream")
-    given = source.options.get("templates")
-    templates = list(map(str, given)) if isinstance(given, list) else []
-    with st.expander("Use its rows as values for templates", expanded=bool(templates)):
-        _type_templates("file", templates, lambda new: set_option("templates", new or None))
 
 
 def _columns(source: TaskSource) -> tuple[str, ...]:
