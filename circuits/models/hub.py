@@ -109,10 +109,11 @@ def list_revisions(name: str) -> dict[str, str]:
 
 def downloaded_revisions(name: str) -> dict[str, str]:
     """The same, of those that are in the hub's cache on this machine."""
-    try:
-        found = [repo for repo in hf.scan_cache_dir().repos if repo.repo_id == full_name(name)]
+    try:  # where downloads go now: the scanner's own default is fixed when it is imported
+        cached = hf.scan_cache_dir(hf.constants.HF_HUB_CACHE).repos
     except hf.errors.CacheNotFound:
         return {}
+    found = [repo for repo in cached if repo.repo_id == full_name(name)]
     return {ref: revision.commit_hash for repo in found for ref, revision in repo.refs.items()}
 
 

@@ -50,6 +50,7 @@ def _commit(revision):
 def mock_hub(tmp_path, monkeypatch):
     hub = MockHub(tmp_path / "hub cache")
     hub.cache.mkdir()
+    hf.scan_cache_dir(hub.cache)  # imports the scanner, which must not keep a test's folder
     monkeypatch.setattr(hf.constants, "HF_HUB_CACHE", str(hub.cache))
     for name in ("list_repo_refs", "model_info", "hf_hub_download"):
         monkeypatch.setattr(hf, name, getattr(hub, name))
