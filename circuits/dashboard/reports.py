@@ -34,7 +34,7 @@ def require_report(
 
     title = f"Reporting on {experiment.setup.source.describe()}"
     jobs.action(("report", study.id, file_id), run, "Make the report", title, _show_draft)
-    st.caption("On GPT-2 and two cores: a first figure in half a minute, and the rest in about four.")
+    st.caption("On GPT-2 and two cores: a first figure in half a minute, and the rest in four.")
     return jobs.halt()
 
 

@@ -54,5 +54,4 @@ def test_the_html_export_works_offline_and_keeps_text_as_text(tab, tmp_path):
     before = box.bounding_box()
     tab.page.mouse.move(440, before["y"])
     tab.page.mouse.wheel(0, -200)
-    tab.page.wait_for_timeout(300)
-    assert box.bounding_box() != before
+    assert tab.comes_true(lambda: box.bounding_box() != before)

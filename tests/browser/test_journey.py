@@ -105,7 +105,7 @@ def test_a_large_graph_is_drawn_whole_zoomed_and_searched(tab):
     tab.mark("L3H2").hover(force=True)
     before = spacing()
     tab.page.mouse.wheel(0, -600)
-    tab.page.wait_for_timeout(500)
+    assert tab.comes_true(lambda: spacing() > 1.4 * before)
     assert "L3H2" in tab.click_mark("L3H2").inspector() and spacing() > 1.4 * before
 
     assert "L6H4 → L7H4, K" in tab.fill("Find and pin", "6.4:7.4:k").inspector()

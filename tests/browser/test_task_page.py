@@ -5,11 +5,18 @@ pytestmark = pytest.mark.browser
 
 def type_in_cell(tab, row, text):
     """The table is a canvas, so a cell of its first column is found by position."""
-    grid = tab.page.locator('[data-testid="stDataFrame"]').first.bounding_box()
-    tab.page.mouse.click(grid["x"] + 200, grid["y"] + 52 + 35 * row, delay=50)
-    tab.page.wait_for_timeout(300)
-    tab.page.keyboard.press("Enter")
-    box = tab.page.locator("#portal textarea")
+    grid = tab.page.locator('[data-testid="stDataFrame"]').first
+    cell, box = grid.get_by_test_id(f"glide-cell-1-{row}"), tab.page.locator("#portal textarea")
+    cell.wait_for(state="attached")
+
+    def opens():
+        grid.click(position={"x": 200, "y": 52 + 35 * row}, delay=50)
+        tab.comes_true(lambda: cell.get_attribute("aria-selected") == "true", seconds=5)
+        if not box.count():
+            tab.page.keyboard.press("Enter")
+        return tab.comes_true(box.count, seconds=5)
+
+    assert opens() or opens()  # on a busy machine, the editor now and then stays shut
     box.fill(text)
     tab.page.wait_for_timeout(200)
     box.press("Enter")

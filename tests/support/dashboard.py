@@ -132,6 +132,13 @@ class Tab:
         assert not self.page.locator('[data-testid="stException"]').all_inner_texts()
         return self
 
+    def comes_true(self, condition, seconds=20):
+        """For what the browser does by itself, which `settle` cannot see."""
+        end = time.monotonic() + seconds
+        while not condition() and time.monotonic() < end:
+            self.page.wait_for_timeout(50)
+        return bool(condition())
+
     def press(self, label, jobs=True):
         self.page.get_by_role("button", name=label).first.click()
         return self.settle(jobs)
