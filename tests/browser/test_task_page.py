@@ -16,7 +16,7 @@ def type_in_cell(tab, row, text):
             tab.page.keyboard.press("Enter")
         return tab.comes_true(box.count, seconds=5)
 
-    assert opens() or opens()  # on a busy machine, the editor now and then stays shut
+    assert opens() or opens()  # the editor can stay shut, rarely, for a cause not known
     box.fill(text)
     tab.page.wait_for_timeout(200)
     box.press("Enter")

@@ -10,10 +10,7 @@ def train_until(tab, button, checkpoint):
     main = tab.page.get_by_test_id("stMain")
     main.get_by_role("button", name=button).click()
     main.get_by_text("on a batch").first.wait_for()  # the live chart's legend
-    for _ in range(600):
-        if checkpoint.exists():
-            break
-        tab.page.wait_for_timeout(100)
+    tab.comes_true(checkpoint.exists, seconds=60)
     main.get_by_role("button", name="Stop").click()
     return int(tab.settle().text().split("Resume from step ")[1].split()[0].replace(",", ""))
 

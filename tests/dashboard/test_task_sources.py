@@ -2,11 +2,13 @@
 
 import io
 import json
+import threading
 
 import pandas as pd
 import pytest
 
 import circuits
+from circuits.dashboard import jobs, task_editor
 from circuits.dashboard.study import catalogue, task_source
 from circuits.dashboard.study.task_source import TaskSource
 from tests.support.dashboard import Page
@@ -93,3 +95,20 @@ def test_a_verdicts_task_can_be_made_again_from_the_study_a_graph_or_the_code(sm
 def test_the_example_templates_are_in_the_toys_own_words(toy):
     page = opened("toy", TaskSource("template"))
     assert (len(prompts(page)), page.said("error")) == (6, "")
+
+
+def test_a_template_stays_in_view_while_its_file_is_read_again(small_folder, monkeypatch):
+    source = TaskSource("file", b"slow.csv\0city,answer\nRome,I\nOslo,N\n")
+    page, read = opened(small_folder("gpt2"), source), threading.Event()
+    page.set("template_file_0", "{city} is in").set("template_file_0", "")
+    (expander,) = (each for each in page.app.expander if "templates" in each.label)
+    assert expander.proto.expanded
+
+    monkeypatch.setitem(jobs._PATIENCE, False, 0)
+    monkeypatch.setattr(task_editor, "_columns", lambda _: read.wait(60) and ())
+    page.app.get_by_key("template_file_0").set_value("So {city}").run()
+    waiting, typed = page.app.main.get("progress"), [box.value for box in page.app.text_input]
+    read.set()
+
+    assert waiting and "So {city}" in typed
+    assert "2 prompts" in page.run().said("caption")

@@ -133,7 +133,7 @@ class Tab:
         return self
 
     def comes_true(self, condition, seconds=20):
-        """For what the browser does by itself, which `settle` cannot see."""
+        """Waits for what `settle` cannot see, such as a zoom or a file. Says whether it came."""
         end = time.monotonic() + seconds
         while not condition() and time.monotonic() < end:
             self.page.wait_for_timeout(50)
