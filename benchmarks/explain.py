@@ -16,7 +16,6 @@ from torch.nn.utils.rnn import pad_sequence
 
 import circuits
 from benchmarks.measuring import extra_memory, seconds
-from circuits.core.progress import silent
 from circuits.engine.folding import fold
 from circuits.engine.weights import soft_cap
 from circuits.explain.token_ranks import own_ranks
@@ -134,7 +133,7 @@ def suppression(model: Model, twin: Any, ids: list[int]) -> None:
             "QK, from the top": (predicted, stream @ head.k[7].T),
         }
         for label, (left, right) in factors.items():
-            ranks = own_ranks(left, right, 10, silent)
+            ranks = own_ranks(left, right, 10)
             shares = ", ".join(f"within {n}: {(ranks < n).double().mean():.2%}" for n in (1, 5, 10))
             print(f"{name} embedding, {label}: {shares}", flush=True)
 

@@ -114,7 +114,7 @@ def streamed(_: Model) -> None:
 def plain_eap(model: Model, task: Task, edges: list[Edge]) -> list[float]:
     """Edge attribution patching, with the sign of an effect: a helpful edge's is negative."""
     scores = attribute(Evaluator(Experiment(model, task)), EAP, with_kl=False).metric
-    return [-float(scores[model.wiring.locate(edge)]) for edge in edges]
+    return [-float(scores[model.full_graph.locate(edge)]) for edge in edges]
 
 
 def accuracy(model: Model, name: str) -> None:

@@ -50,9 +50,7 @@ with frame.page(
     result = (
         jobs.compute(
             ("ablate", *key),
-            lambda progress: circuits.ablate(
-                model, parts, task, keep=keep, progress=progress, **options
-            ),
+            lambda _: circuits.ablate(model, parts, task, keep=keep, **options),
             "Ablate",
         )
         or jobs.halt()
@@ -72,13 +70,13 @@ with frame.page(
     )
     few = task.take(range(len(task))[:CONTINUED])
 
-    def continued(progress: jobs.Job) -> pd.DataFrame:
+    def continued(_: jobs.Job) -> pd.DataFrame:
         # The mean is over the whole task, as it is above.
         own = {"reference": task} if options.get("reference", "") is None else {}
         how = {"remove": parts, "keep": keep, **options, **own}
         texts = {"prompt": prompt_texts(model, few)}
-        texts["clean"] = circuits.generate(model, few, tokens=count, progress=progress)
-        texts["ablated"] = circuits.generate(model, few, tokens=count, progress=progress, **how)
+        texts["clean"] = circuits.generate(model, few, tokens=count)
+        texts["ablated"] = circuits.generate(model, few, tokens=count, **how)
         return pd.DataFrame(texts)
 
     with frame.section():

@@ -78,7 +78,7 @@ def show_channel_ablation(model: Model, edge: Edge) -> None:
     options |= weight_views.pick_weight_options(model, layer=0, scores=edge.kind != "V")
     result: Channels | None = jobs.compute(
         ("channel", model_key(model), edge, task.digest, repr(options)),
-        lambda progress: edge_channels(model, edge, task=task, progress=progress, **options),
+        lambda _: edge_channels(model, edge, task=task, **options),
         "Ablate the channel",
     )
     if result is not None:

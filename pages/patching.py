@@ -99,7 +99,7 @@ with frame.page(
 
     result = jobs.compute(
         ("patching", model_key(model), task.name, task.digest, repr(options)),
-        lambda progress: circuits.patch_activations(model, task, progress=progress, **options),
+        lambda _: circuits.patch_activations(model, task, **options),
         "Run the patches",
     )
     if result is None:

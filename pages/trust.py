@@ -34,7 +34,7 @@ with frame.page(
         text = pickers.calibration_text()
     result = jobs.compute(
         setup.key("trust", setup.cutoffs, repr(text)),
-        lambda progress: trust(model, text=text, progress=progress, **experiment.options),
+        lambda _: trust(model, text=text, **experiment.options),
         "Ablate every edge and compare",
     )
     if result is None:

@@ -36,9 +36,7 @@ with frame.page(
 
     share = None
     if edge.between_heads and setup.position is None:  # a share is of all positions
-        share = jobs.compute(
-            setup.key("share", edge), lambda job: edge_share(model, edge, task, progress=job)
-        )
+        share = jobs.compute(setup.key("share", edge), lambda _: edge_share(model, edge, task))
     verdict_view.show_figures(result, edge, share)
     with st.container(horizontal=True):
         frame.link("graph", "Back to the graph")

@@ -1,21 +1,23 @@
 """A batch made ready for running circuits on: only the circuit's edges carry the clean prompt."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from circuits.ablation.experiment import Experiment
+from circuits.core.computation_graph import Circuit, ComputationGraph
 from circuits.core.errors import UnsupportedModelError
-from circuits.core.progress import Progress, silent, track
-from circuits.core.wiring import Circuit, Wiring
-from circuits.engine.gates import CircuitPass, EmptyCircuit, Route
+from circuits.engine.gates import CircuitPass, FullyAblatedRun, Route
 from circuits.engine.layouts import Window
 from circuits.engine.plan import Plan
 from circuits.models.memory import check_memory
-from circuits.tasks.batching import Batch, make_batches
+from circuits.tasks.batching import Batch, map_batches
 from circuits.tasks.positions import position_names
 from circuits.tasks.readout import Final
+
+T = TypeVar("T")
 
 
 class CircuitBatch:
@@ -33,55 +35,64 @@ class CircuitBatch:
         model, self.batch = experiment.model, batch
         groups = None if names is None else batch.name_indices(names)
         self.window = Window(experiment.window(batch, last), groups)
-        clean = experiment.prepare(plan, batch, model.wiring.writers, self.window)
+        clean = experiment.prepare(plan, batch, model.full_graph.writers, self.window)
         self.network, self.readout = model.network, clean.readout
         self._rough = model.rough_network
         embed, self.clean = clean.clean.resids[0], clean.clean.resids[model.arch.n_layers]
-        self.empty = EmptyCircuit(self.network, self.window, embed, clean.replacement, clean.where)
+        self.empty = FullyAblatedRun(
+            self.network, self.window, embed, clean.replacement, clean.where
+        )
 
-    def run(self, route: Route, gates: Tensor, share: float = 1.0) -> CircuitPass:
+    def run(self, route: Route, gates: Tensor, alpha: float = 1.0) -> CircuitPass:
         """A run for gradients is in the model's chosen precision, and any other is in float32."""
         network = self._rough if torch.is_grad_enabled() else self.network
-        return CircuitPass(network, route, gates, self.empty, share)
+        return CircuitPass(network, route, gates, self.empty, alpha)
 
     def read(self, final: Tensor) -> Final:
         return self.window.read(final, self.batch.read)
 
 
-def route(experiment: Experiment, wiring: Wiring, support: Circuit) -> Route:
+def route(experiment: Experiment, full_graph: ComputationGraph, support: Circuit) -> Route:
     """What to compute for gates that are open only within `support`."""
-    return Route(wiring, support, experiment.ablation == "resample", experiment.model.device)
+    return Route(full_graph, support, experiment.ablation == "resample", experiment.model.device)
 
 
-def wiring_of(experiment: Experiment, by_position: bool, last: bool = False) -> Wiring:
+def full_graph_of(
+    experiment: Experiment, by_position: bool, last: bool = False
+) -> ComputationGraph:
     """The model's full graph, by the task's named positions if asked.
 
     `last` says that the logits at each prompt's last token are read, whatever the metric.
     """
-    task, wiring = experiment.task, experiment.model.wiring
+    task, full_graph = experiment.task, experiment.model.full_graph
     if not by_position:
-        return wiring
+        return full_graph
     names, batch = position_names(task), Batch(task, range(len(task)), torch.device("cpu"))
     labels = batch.name_indices(names)
     named = labels[..., None] == torch.arange(len(names))
     precedes = torch.einsum("spa,spb->ab", (named.cumsum(1) > 0).float(), named.float()) > 0
     scored = named[batch.read].any(0)
     scored[-1] |= last
-    return wiring.by_position(names, precedes, scored)
+    return full_graph.by_position(names, precedes, scored)
 
 
-def circuit_batches(
+def map_circuit_batches(
     experiment: Experiment,
-    plan: Plan,
+    work: Callable[[CircuitBatch], T],
     names: Sequence[str] | None = None,
     last: bool = False,
-    progress: Progress = silent,
-) -> Iterator[CircuitBatch]:
-    """All of the task's prompts, holding one batch at a time."""
+) -> Iterator[tuple[Batch, T]]:
+    """What `work` finds on all of the task's prompts, holding one batch at a time."""
+    model, task = experiment.model, experiment.task
+    plan = model.plan(task.longest, patterns=False)
     check_can_run_circuits(experiment, plan.circuit_bytes * plan.length)
-    batches = make_batches(experiment.model, experiment.task, plan.circuit_tokens)
-    for batch in track(batches, progress, "Running the prompts"):
-        yield CircuitBatch(experiment, plan, batch, names, last)
+    return map_batches(
+        model,
+        task,
+        lambda batch, plan: work(CircuitBatch(experiment, plan, batch, names, last)),
+        tokens=lambda plan: plan.circuit_tokens,
+        patterns=False,
+    )
 
 
 def check_can_run_circuits(experiment: Experiment, needed: int) -> None:

@@ -1,9 +1,7 @@
 """The sweep's pass over every edge: its exact local effects, and an estimate of its task effect."""
 
-from collections.abc import Callable
 from concurrent.futures import Executor
 from functools import partial
-from typing import Any
 
 import torch
 from jaxtyping import Bool, Float
@@ -11,11 +9,10 @@ from torch import Tensor
 
 from circuits.ablation.experiment import BatchRun, Experiment
 from circuits.ablation.readers import final_gradient
-from circuits.ablation.workers import BatchJob, run_batches
 from circuits.core.cache import Entry
 from circuits.core.devices import wide
 from circuits.core.parts import KINDS, all_heads
-from circuits.core.progress import Progress, portion, silent
+from circuits.core.progress import portion
 from circuits.core.verdicts import Cutoffs
 from circuits.engine.loop import backward
 from circuits.engine.responses import Changes
@@ -34,7 +31,6 @@ _BYTES_A_CELL = 112  # two sets of sums, and the tables that are made from them
 def estimate(
     experiment: Experiment,
     position: str | None,
-    progress: Progress,
     workers: Executor | None = None,
     only: Chosen | None = None,
 ) -> Entry:
@@ -48,18 +44,12 @@ def estimate(
     check_memory(needed, torch.device("cpu"), what, "Use verify on the edges that matter.")
     mask = edge_mask(arch.n_layers, arch.n_heads)
     sums, metrics = torch.zeros(4, *mask.shape, dtype=torch.float64), list[float]()
-
-    def begin() -> Callable[[Any, tuple[Sums, float]], None]:
-        sums.zero_()
-        metrics.clear()
-        return add
-
-    def add(_: Any, found: tuple[Sums, float]) -> None:
-        sums.add_(found[0])
-        metrics.append(found[1])
-
-    job = BatchJob(partial(_sums, position, only), all_heads(arch.n_layers - 1, arch.n_heads))
-    run_batches(experiment, job, begin, progress, workers)
+    writers = all_heads(arch.n_layers - 1, arch.n_heads)
+    for _, (more, metric) in experiment.map(
+        partial(_sums, position, only), writers, False, workers
+    ):
+        sums.add_(more)
+        metrics.append(metric)
     pattern, output, effect, square = sums.div_(count).masked_fill_(~mask, torch.nan)
     variance = (square - effect**2).clamp(min=0) / (count - 1) if count > 1 else effect * torch.nan
     return {
@@ -72,7 +62,7 @@ def estimate(
     }
 
 
-def settle(
+def recompute_near_cutoff(
     experiment: Experiment,
     position: str | None,
     fast: Entry,
@@ -87,14 +77,12 @@ def settle(
     if not near.any():
         return fast
     only = near.unflatten(1, (experiment.model.arch.n_layers, -1)).flatten(2).any(-1)
-    again = estimate(experiment, position, silent, workers, only)
+    again = estimate(experiment, position, workers, only)
     names = "pattern_change", "output_change", "effect", "stderr"
     return fast | {name: again[name].where(near, fast[name]) for name in names}
 
 
-def _sums(
-    position: str | None, only: Chosen | None, run: BatchRun, progress: Progress
-) -> tuple[Sums, float]:
+def _sums(position: str | None, only: Chosen | None, run: BatchRun) -> tuple[Sums, float]:
     """Of one batch, with the sum of its metric. They leave the device once, at the end."""
     model, batch, n, depth = run.model, run.batch, run.model.arch.n_heads, run.model.arch.n_layers
     fast = model.precision == "fast" and only is None
@@ -113,9 +101,8 @@ def _sums(
         writers = slice(layer * n) if only is None else only[:, layer].nonzero()[:, 0]
         if not len(some := changes[writers]):
             continue
-        share = portion(progress, done_above(layer), done_above(layer - 1))
-        report = partial(share, "Ablating every edge")
-        effects = layer_effects(found, some, batch.after_first, run.plan.scratch, report, fast)
+        with portion(done_above(layer), done_above(layer - 1)):
+            effects = layer_effects(found, some, batch.after_first, run.plan.scratch, fast)
         estimates = wide(run.readout.estimate(effects[2].movedim(0, -1)))
         local = wide(effects[:2, : len(batch)]).sum(1)
         task = torch.stack([estimates, estimates.square()]).sum(-1)

@@ -1,28 +1,30 @@
 """An experiment: a model, a task, and what replaces an ablated part. Every ablation starts here."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Executor
+from dataclasses import asdict, dataclass, replace
 from functools import cache, partial
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 import torch
 from jaxtyping import Bool
 from torch import Tensor
 
 from circuits.ablation.means import Means
-from circuits.core.devices import shrinking
+from circuits.ablation.workers import on_workers
 from circuits.core.errors import InputError, check_choice
 from circuits.core.parts import Node, Part
-from circuits.core.progress import Progress, shares, silent, track
-from circuits.core.verdicts import ABLATIONS, Ablation
+from circuits.core.progress import track
+from circuits.core.verdicts import ABLATIONS, Ablation, Cutoffs
 from circuits.engine.layouts import Layout, Whole, Window
 from circuits.engine.loop import Capture, Fetched, LayerState, Pass, forward, run
 from circuits.engine.plan import Plan
 from circuits.engine.replacement import AblatedPass, Outputs, Site, first_layer
-from circuits.models.memory import check_memory
+from circuits.graph.experiments import ExperimentKey
 from circuits.models.model import Model, precision_record
-from circuits.tasks.batching import Batch, make_batches
+from circuits.scores.scoring import identity
+from circuits.tasks.batching import Batch, Columns, by_prompt, map_batches
 from circuits.tasks.making import TaskLike, make_task
 from circuits.tasks.positions import find_position
 from circuits.tasks.readout import Final, Readout
@@ -30,8 +32,7 @@ from circuits.tasks.task import Task
 
 Sites = Mapping[Site, Tensor]
 """What is replaced in one run, each at the tokens of its mask."""
-Columns = dict[str, Tensor]
-"""Measurements by name. The last axis of each is the prompts'."""
+T = TypeVar("T")
 
 _WORTH_A_WINDOW = 0.8  # of a batch's padded tokens
 
@@ -93,10 +94,7 @@ class BatchRun:
         return self.readout.metric(self.read(final))
 
     def ablate_each(
-        self,
-        runs: Sequence[Sites],
-        progress: Progress = silent,
-        measure: Callable[[Tensor], Tensor] | None = None,
+        self, runs: Sequence[Sites], measure: Callable[[Tensor], Tensor] | None = None
     ) -> Tensor:
         """A measure of each run's last output, by default the metric, with the runs' axis first.
 
@@ -121,7 +119,7 @@ class BatchRun:
         fetched = isinstance(self.model.network.blocks, Fetched)
         step = max(1, fetched * self.plan.runs_in_flight(self.where.numel()) // size)
         results: dict[int, Tensor] = {}
-        for first in track(range(0, len(groups), step), progress, "Running ablations"):
+        for first in track(range(0, len(groups), step), "Running ablations"):
             passes = [together(group) for group in groups[first : first + step]]
             run(self.model.network, passes)
             for group, done in zip(groups[first:], passes, strict=False):
@@ -131,12 +129,18 @@ class BatchRun:
 
 class Experiment:
     def __init__(
-        self, model: Model, task: Task, ablation: str | None = None, reference: Task | None = None
+        self,
+        model: Model,
+        task: Task,
+        ablation: str | None = None,
+        reference: Task | None = None,
+        means: Means | None = None,
     ) -> None:
+        """`means` are those of a larger task that this one is part of."""
         self.model, self.task, self.reference = model, task, reference
         self.ablation = choose_ablation(task, ablation, reference)
         task.check_fits(model)
-        self._means: Means | None = None
+        self.means = means or Means(task, task if reference is None else reference)
         self._position = cache(partial(find_position, task))
 
     @classmethod
@@ -156,8 +160,8 @@ class Experiment:
         return cls(model, made, ablation, reference)
 
     def on(self, task: Task) -> "Experiment":
-        """The same ablation on other prompts."""
-        return Experiment(self.model, task, self.ablation, self.reference)
+        """The same ablation on some of its prompts. A mean is still that of all of them."""
+        return Experiment(self.model, task, self.ablation, self.reference, self.means)
 
     def record(self) -> dict[str, Any]:
         """What a result stores, to say which experiment it came from."""
@@ -166,60 +170,61 @@ class Experiment:
             record |= {"reference": self.reference.name, "reference_digest": self.reference.digest}
         return record
 
+    def verdict_record(self, position: str | None, scope: str, cutoffs: Cutoffs) -> dict[str, Any]:
+        at = {} if position is None else {"position": position}
+        return self.record() | at | {"scope": scope, "cutoffs": asdict(cutoffs)}
+
+    def cache_key(self, position: str | None = None) -> list[Any]:
+        """All that its results depend on."""
+        key = ExperimentKey.of(self.record() | {"position": position})
+        averaged = self.means.prompts.digest if self.ablation == "mean" else None
+        return ["ablation", identity(self.model), key, averaged]
+
     def check(self, part: Part) -> Part:
         """The part, if the model has it, with its position spelt as the task spells it."""
-        self.model.wiring.check(part.what)
+        self.model.full_graph.check(part.what)
         return part if part.at is None else part._replace(at=self._position(part.at))
 
     def measure(
         self,
-        work: Callable[[BatchRun, Progress], Columns],
+        work: Callable[[BatchRun], Columns],
         writers: Collection[Node],
-        progress: Progress = silent,
         window: bool = False,
+        workers: Executor | None = None,
     ) -> Columns:
-        """`work`'s measurements of every batch, on the CPU and in the order of the task's prompts.
+        """`map`'s measurements, on the CPU and in the order of the task's prompts."""
+        return by_prompt(self.map(work, writers, window, workers))
+
+    def map(
+        self,
+        work: Callable[[BatchRun], T],
+        writers: Collection[Node],
+        window: bool = False,
+        workers: Executor | None = None,
+    ) -> Iterator[tuple[Batch, T]]:
+        """Each batch, with what `work` found on its run.
 
         `writers` are the nodes whose outputs it may replace. With `window`, only the tokens that
-        can change are run again, where that saves enough; `work` then cannot read patterns.
+        can change are run again, where that saves enough; `work` then cannot read patterns. For
+        `workers` it must be picklable, and give tensors on the CPU.
         """
-        columns: Columns = {}
 
-        def gather(done: BatchRun, share: Progress) -> None:
-            self.gather(columns, done.batch, work(done, share))
+        def here(batch: Batch, plan: Plan) -> T:
+            return work(self.start(plan, batch, writers, window))
 
-        self.within_memory(
-            lambda plan: self.visit(plan, gather, writers, progress, window), not window
-        )
-        return columns
+        def there(batches: list[Batch], plan: Plan) -> Iterator[T]:
+            assert workers is not None
+            jobs = [partial(_on_rows, work, writers, window, plan, each.rows) for each in batches]
+            return on_workers(workers, self, jobs)
 
-    def gather(self, columns: Columns, batch: Batch, found: Columns) -> None:
-        """Puts one batch's measurements in their places among the whole task's."""
-        for name, values in found.items():
-            if name not in columns:
-                columns[name] = values.new_empty((*values.shape[:-1], len(self.task)), device="cpu")
-            columns[name][..., batch.rows] = values.cpu()
+        elsewhere = None if workers is None else there
+        return map_batches(self.model, self.task, here, patterns=not window, elsewhere=elsewhere)
 
-    def within_memory(self, work: Callable[[Plan], Any], patterns: bool = True) -> Any:
-        """Refuses prompts that cannot fit, and tries smaller batches if a device runs out."""
-        model, length = self.model, self.task.longest
-        what = f"Ablating on a prompt of {length:,} tokens"
-        plan = model.plan(length, patterns=patterns)
-        check_memory(plan.token_bytes * length, model.device, what, "Use shorter prompts.")
-        return shrinking(lambda budget: work(replace(plan, budget=budget)), plan.budget)
-
-    def visit(
-        self,
-        plan: Plan,
-        work: Callable[[BatchRun, Progress], None],
-        writers: Collection[Node],
-        progress: Progress,
-        window: bool = False,
-    ) -> None:
-        batches = make_batches(self.model, self.task, plan.batch_tokens)
-        for batch, share in shares(batches, progress):
-            share("Running the prompts", 0.0)
-            work(self.start(plan, batch, writers, window), share)
+    def recipe(self) -> Callable[[Model], "Experiment"]:
+        """What makes this experiment again in another process, from its own copy of the model."""
+        how: dict[str, Any] = {"ablation": self.ablation, "reference": self.reference}
+        means = Means(self.means.task, self.means.prompts)
+        return partial(Experiment, task=self.task, means=means, **how)
 
     def start(self, plan: Plan, batch: Batch, writers: Collection[Node], window: bool) -> BatchRun:
         inside = self.window(batch, last=True) if window else None
@@ -243,7 +248,9 @@ class Experiment:
         network, writers = self.model.network, frozenset(writers)
         positions = torch.arange(batch.tokens.shape[1], device=batch.device)
         layout = Whole(positions) if window is None else window
-        clean, count = Outputs(), self._prepare_means(batch, writers)
+        clean, count = Outputs(), None
+        if self.ablation == "mean":
+            count = self.means.prepare(self.model, batch, writers)
 
         def capture(state: LayerState) -> None:
             clean.resids[state.layer] = layout.select(state.resid)
@@ -258,26 +265,14 @@ class Experiment:
         where = batch.after_first if self.ablation == "mean" else batch.real
         if self.ablation == "resample":
             replacement = self._resampled(batch, writers, layout, streams)
-        elif self._means is not None:
-            replacement = self._means.at(batch, layout)
+        elif self.ablation == "mean":
+            replacement = self.means.at(batch, layout)
         else:
             replacement = clean.map(_zero, _zero)
         readout = Readout(batch, network.unembedding, final[batch.read])
         return BatchRun(
             self.model, plan, batch, layout, clean, replacement, layout.select(where), readout
         )
-
-    def _prepare_means(self, batch: Batch, writers: frozenset[Node]) -> Capture | None:
-        """Takes the means, unless they will come from this batch's own clean run."""
-        known = self._means is not None and self._means.complete and writers <= self._means.writers
-        if self.ablation != "mean" or known:
-            return None
-        prompts = self.task if self.reference is None else self.reference
-        self._means = Means(self.task, prompts, writers)
-        if self.reference is None and len(batch) == len(prompts):
-            return self._means.counter(batch)
-        self._means.take(self.model)
-        return None
 
     def _resampled(
         self, batch: Batch, writers: frozenset[Node], layout: Layout, streams: bool
@@ -304,6 +299,20 @@ class Experiment:
             lambda x: layout.select(x[rows, lined_up]),
             lambda x: layout.select_heads(x[rows, :, lined_up].transpose(1, 2)),
         )
+
+
+def _on_rows(
+    work: Callable[[BatchRun], T],
+    writers: Collection[Node],
+    window: bool,
+    plan: Plan,
+    rows: Sequence[int],
+    experiment: Experiment,
+) -> T:
+    """One batch's work, on a worker's own device."""
+    device = experiment.model.device
+    batch, plan = Batch(experiment.task, rows, device), replace(plan, device=device)
+    return work(experiment.start(plan, batch, writers, window))
 
 
 def _zero(x: Tensor) -> Tensor:

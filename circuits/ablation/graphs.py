@@ -8,25 +8,25 @@ from typing import Any
 
 import torch
 
-from circuits.ablation.experiment import BatchRun, Columns, Experiment
+from circuits.ablation.experiment import BatchRun, Experiment
 from circuits.ablation.readers import Reader, sensitivities
-from circuits.ablation.sweeping import Sweep, cache_key, edge_record, run_in_full, sweep
-from circuits.ablation.verification import settings_record
+from circuits.ablation.sweeping import Sweep, edge_record, run_in_full, sweep
 from circuits.core.cache import cached
-from circuits.core.devices import analysis_mode
+from circuits.core.devices import verb
 from circuits.core.errors import check_count
 from circuits.core.parts import Edge, Part
 from circuits.core.progress import Progress, portion, silent, track
 from circuits.core.statistics import mean_and_error
 from circuits.core.verdicts import Cutoffs
 from circuits.graph.build import Graph, add_edges, check_same_model
-from circuits.graph.experiments import add_verification
+from circuits.graph.experiments import ExperimentKey, add_verification
 from circuits.graph.queries import strongest
 from circuits.models.loading import ModelLike, load
 from circuits.models.model import Model
 from circuits.scores.measures import MEASURES
 from circuits.scores.scoring import score
 from circuits.scores.table import cell_of, edge_at
+from circuits.tasks.batching import Columns
 from circuits.tasks.making import TaskLike
 from circuits.tasks.positions import find_position
 
@@ -34,7 +34,7 @@ RUN_IN_FULL = 150
 RUN_IN_FULL_OF_A_CIRCUIT = 1000
 
 
-@analysis_mode()
+@verb
 def verify_graph(
     model: ModelLike,
     graph: Graph,
@@ -71,11 +71,11 @@ def verify_graph(
         progress: Called with a label and the share that is done.
     """
     check_count("The number of exact runs", exact, 0)
-    model = load(model, progress=progress)
+    model = load(model)
     check_same_model(graph, model.name, model.fingerprint)
     edges = _edges(graph)
     for edge in edges:
-        model.wiring.check(edge)
+        model.full_graph.check(edge)
     experiment = Experiment.of(model, task, ablation, reference, seed, bos)
     position = None if position is None else find_position(experiment.task, position)
     is_circuit = "kl_recovered" in graph.graph
@@ -84,28 +84,30 @@ def verify_graph(
     others = [edge for edge in edges if not (swept and edge.between_heads)]
     verified, split = copy.deepcopy(graph), 0.0 if not swept else 0.5 if others else 1.0
     if swept:
-        effects = sweep(
-            model,
-            experiment.task,
-            ablation=experiment.ablation,
-            reference=experiment.reference,
-            position=position,
-            exact=exact,
-            also=[edge for edge in in_full if edge.between_heads],
-            cutoffs=cutoffs,
-            cache=cache,
-            progress=portion(progress, 0, split),
-        )
-        _add_missed(verified, effects, model, cache)
+        with portion(0, split):
+            effects = sweep(
+                model,
+                experiment.task,
+                ablation=experiment.ablation,
+                reference=experiment.reference,
+                position=position,
+                exact=exact,
+                also=[edge for edge in in_full if edge.between_heads],
+                cutoffs=cutoffs,
+                cache=cache,
+            )
+        with portion(split, split):
+            _add_missed(verified, effects, model, cache)
         for edge in _edges(verified):
             if edge.between_heads:
                 _record(verified, edge, effects.verification(cell_of(edge, effects.n_heads)))
     if others:
-        settings = settings_record(experiment, position, "edge", cutoffs or Cutoffs())
+        settings = experiment.verdict_record(position, "edge", cutoffs or Cutoffs())
         exactly = [edge in in_full for edge in others]
-        work = partial(_measure, experiment, others, position, exactly, portion(progress, split, 1))
-        key = [cache_key(experiment, position), others, exactly]
-        found = cached(key, work, cache and experiment.task.cacheable)
+        work = partial(_measure, experiment, others, position, exactly)
+        key = [experiment.cache_key(position), others, exactly]
+        with portion(split, 1):
+            found = cached(key, work, cache and experiment.task.cacheable)
         metric = mean_and_error(found["metric_clean"])[0]
         for index, edge in enumerate(others):
             local = (
@@ -123,8 +125,7 @@ def _edges(graph: Graph) -> list[Edge]:
 def _record(graph: Graph, edge: Edge, record: dict[str, Any]) -> None:
     data = graph.edges[edge.key]
     add_verification(data, record)
-    names = "task_digest", "ablation", "reference_digest", "position"
-    same_sweep = all(graph.graph.get(name) == record.get(name) for name in names)
+    same_sweep = ExperimentKey.of(graph.graph) == ExperimentKey.of(record)
     if same_sweep and data.get("exact") is False:  # selected by an estimate, now improved on
         data.update(effect=record["effect"], exact=record["exact"])
 
@@ -143,34 +144,30 @@ def _add_missed(graph: Graph, effects: Sweep, model: Model, cache: bool) -> None
 
 
 def _measure(
-    experiment: Experiment,
-    edges: Sequence[Edge],
-    position: str | None,
-    exactly: Sequence[bool],
-    progress: Progress,
+    experiment: Experiment, edges: Sequence[Edge], position: str | None, exactly: Sequence[bool]
 ) -> Columns:
     """Each edge's local effects, and its task effect: run in full if `exactly`, else estimated."""
     by_reader = defaultdict(list)
     for index, edge in enumerate(edges):
         by_reader[edge.reader].append(index)
 
-    def work(run: BatchRun, share: Progress) -> Columns:
+    def work(run: BatchRun) -> Columns:
         rows: dict[int, Columns] = {}
         if all(exactly):  # so a metric with no gradient will do
             readers: Any = ((Reader(run, node), None) for node in sorted(by_reader))
         else:
             readers = ((slope.reader, slope) for slope in sensitivities(run, by_reader))
-        for _, (reader, slope) in zip(
-            track(by_reader, share, "Ablating edges"), readers, strict=True
-        ):
+        for _, (reader, slope) in zip(track(by_reader, "Ablating edges"), readers, strict=True):
             for index in by_reader[reader.node]:
                 new = reader.respond(edges[index], run.mask(position))
                 effects = torch.zeros(len(run.batch)) if slope is None else slope.estimate(new)
                 rows[index] = reader.changes(new) | {"effects": effects}
         return {name: torch.stack([rows[i][name] for i in range(len(edges))]) for name in rows[0]}
 
-    found = experiment.measure(work, [edge.writer for edge in edges], portion(progress, 0, 0.2))
+    with portion(0, 0.2):
+        found = experiment.measure(work, [edge.writer for edge in edges])
     parts = [Part(edge, position) for edge, exact in zip(edges, exactly, strict=True) if exact]
-    ran = run_in_full(experiment, parts or [Part(edges[0])], portion(progress, 0.2, 1))
+    with portion(0.2, 1):
+        ran = run_in_full(experiment, parts or [Part(edges[0])])
     found["effects"][torch.tensor(exactly)] = ran["effects"][: len(parts)]
     return found | {"metric_clean": ran["metric_clean"]}

@@ -14,7 +14,7 @@ class LeakWarning(UserWarning):
 def warn_of_leak(experiment: Experiment) -> tuple[str, ...]:
     """Called by a verb. It also gives the warning, if there is one, for the result's notes."""
     own_mean = experiment.ablation == "mean" and experiment.reference is None
-    if not own_mean or (count := len(set(experiment.task.clean))) >= ENOUGH_PROMPTS:
+    if not own_mean or (count := len(set(experiment.means.prompts.clean))) >= ENOUGH_PROMPTS:
         return ()
     source = "this text alone" if count == 1 else f"only these {count} prompts"
     note = (
@@ -22,5 +22,5 @@ def warn_of_leak(experiment: Experiment) -> tuple[str, ...]:
         "about the answer, and can hide or reverse its effect. Give reference prompts, such as "
         "the built-in task text, or use the ablation zero."
     )
-    warnings.warn(note, LeakWarning, stacklevel=4)
+    warnings.warn(note, LeakWarning, stacklevel=5)
     return (note,)

@@ -7,12 +7,13 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.ablation.experiment import BatchRun, Columns
+from circuits.ablation.experiment import BatchRun
 from circuits.core.parts import KINDS, LOGITS, Edge, Node
 from circuits.engine.attention import QKV, combine, pattern, project_each, some_heads
 from circuits.engine.loop import LayerState, backward, layer_state
 from circuits.engine.patterns import BEHAVIOURS, behaviour
 from circuits.engine.replacement import to_stream
+from circuits.tasks.batching import Columns
 
 
 class Response(NamedTuple):
@@ -44,8 +45,8 @@ class Reader:
         """The node's own part of its layer's state."""
         if state.mlp_out is not None and self.node.is_mlp:
             return Response(state.mlp_out)
-        q, k, _ = (x[:, self.node.head] for x in state.heads.qkv)
-        return Response(state.heads.z[:, self.node.head], pattern(state.block.attention, q, k))
+        q, k, _ = (x[:, self.node.index] for x in state.heads.qkv)
+        return Response(state.heads.z[:, self.node.index], pattern(state.block.attention, q, k))
 
     def respond(self, edge: Edge, where: Tensor) -> Response:
         """With one edge into it ablated at these tokens. Nothing but this node is run."""
@@ -57,7 +58,7 @@ class Reader:
         state, attention = self._state, self._state.block.attention
         if state.block.mlp is not None and state.mlp_in is not None and self.node.is_mlp:
             return Response(state.block.mlp(state.mlp_in + change))
-        head = torch.tensor([self.node.head], device=change.device)
+        head = torch.tensor([self.node.index], device=change.device)
         qkv = [some_heads(x, head) for x in state.heads.qkv]
         own, positions = (state.resid + change)[:, None], run.layout.positions
         qkv[KINDS.index(edge.kind)] = project_each(attention, edge.kind, head, own, positions)
@@ -131,5 +132,5 @@ def sensitivities(run: BatchRun, nodes: Collection[Node]) -> Iterator[Sensitivit
     for found in backward(network, run.clean.resids, gradient, min(nodes).layer):
         for node in nodes:
             if node.layer == found.state.layer:
-                at_output = found.at_output if node.is_mlp else found.at_z[:, node.head]
+                at_output = found.at_output if node.is_mlp else found.at_z[:, node.index]
                 yield Sensitivity(Reader(run, node, found.state), at_output)

@@ -8,20 +8,20 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from circuits.ablation.circuit import circuit_batches, route, wiring_of
-from circuits.ablation.experiment import BatchRun, Columns, Experiment
+from circuits.ablation.circuit import CircuitBatch, full_graph_of, map_circuit_batches, route
+from circuits.ablation.experiment import BatchRun, Experiment
 from circuits.ablation.leaks import warn_of_leak
-from circuits.core.devices import analysis_mode
+from circuits.core.devices import verb
 from circuits.core.errors import check_count
 from circuits.core.parts import Part, parse_parts
 from circuits.core.progress import Progress, silent, track
 from circuits.core.results import Chart, Result
 from circuits.engine.layouts import Layout
-from circuits.engine.plan import Plan
 from circuits.graph.build import check_same_model
 from circuits.graph.circuit_graphs import CircuitLike, as_graph, circuit_parts
 from circuits.models.loading import ModelLike, load
 from circuits.models.model import Model
+from circuits.tasks.batching import Columns, by_prompt
 from circuits.tasks.making import TaskLike, make_task
 from circuits.tasks.readout import Readout
 from circuits.tasks.summaries import summarise
@@ -95,7 +95,7 @@ class Ablated(Result):
         return self.summary()
 
 
-@analysis_mode()
+@verb
 def ablate(
     model: ModelLike,
     remove: Any = (),
@@ -127,10 +127,10 @@ def ablate(
         progress: Called with a label and the share that is done.
     """
     removed = parse_parts(() if remove is None else remove)
-    model = load(model, progress=progress)
+    model = load(model)
     experiment = Experiment.of(model, task, ablation, reference, seed, bos)
     removed, kept = [experiment.check(part) for part in removed], _kept(experiment, keep)
-    columns = measure_removal(experiment, removed, kept, _compare, progress)
+    columns = measure_removal(experiment, removed, kept, _compare)
     table = pd.DataFrame({"prompt": prompt_texts(model, experiment.task)})
     for name, values in columns.items():
         table[name] = (values.double() if values.is_floating_point() else values).numpy()
@@ -139,7 +139,7 @@ def ablate(
     return Ablated(model.name, model.fingerprint, names, size, experiment.record(), table, notes)
 
 
-@analysis_mode()
+@verb
 def generate(
     model: ModelLike,
     prompt: TaskLike,
@@ -173,7 +173,7 @@ def generate(
     """
     check_count("The number of new tokens", tokens, 1, MAX_GENERATED)
     removed = parse_parts(() if remove is None else remove)
-    model = load(model, progress=progress)
+    model = load(model)
     task = make_task(model, [prompt] if isinstance(prompt, str) else prompt, seed=seed, bos=bos)
     if ablation is None and reference is None and task.corrupt is None:
         ablation = "zero"
@@ -182,7 +182,7 @@ def generate(
     _continued(task, [[0] * (tokens - 1)] * len(task)).check_fits(model)
     end = getattr(model.vocabulary.tokenizer, "eos_token_id", None)
     written: list[list[int]] = [[] for _ in task.clean]
-    for _ in track(range(tokens), progress, "Generating"):
+    for _ in track(range(tokens), "Generating"):
         experiment.task = _continued(task, written)
         found = measure_removal(experiment, removed, kept, _next_token)["token"].tolist()
         written = [[*ids, token] for ids, token in zip(written, found, strict=True)]
@@ -196,30 +196,23 @@ def generate(
 
 
 def measure_removal(
-    experiment: Experiment,
-    removed: Sequence[Part],
-    kept: Sequence[Part] | None,
-    measure: Measure,
-    progress: Progress = silent,
+    experiment: Experiment, removed: Sequence[Part], kept: Sequence[Part] | None, measure: Measure
 ) -> Columns:
     if kept is None:
 
-        def work(run: BatchRun, _: Progress) -> Columns:
+        def work(run: BatchRun) -> Columns:
             clean = run.clean.resids[run.model.arch.n_layers]
             return measure(run.readout, run.layout, clean, run.ablate(run.sites(removed)).final())
 
-        return experiment.measure(work, [part.writer for part in removed], progress, window=True)
-    wiring = wiring_of(experiment, any(part.at for part in (*kept, *removed)), last=True)
-    circuit = wiring.circuit(kept) & ~wiring.circuit(removed)
-    steps, columns = route(experiment, wiring, circuit), Columns()
+        return experiment.measure(work, [part.writer for part in removed], window=True)
+    full_graph = full_graph_of(experiment, any(part.at for part in (*kept, *removed)), last=True)
+    circuit = full_graph.circuit(kept) & ~full_graph.circuit(removed)
+    steps = route(experiment, full_graph, circuit)
 
-    def run_all(plan: Plan) -> None:
-        for each in circuit_batches(experiment, plan, wiring.positions, True, progress):
-            found = measure(each.readout, each.window, each.clean, each.run(steps, circuit).final())
-            experiment.gather(columns, each.batch, found)
+    def run_circuit(each: CircuitBatch) -> Columns:
+        return measure(each.readout, each.window, each.clean, each.run(steps, circuit).final())
 
-    experiment.within_memory(run_all, patterns=False)
-    return columns
+    return by_prompt(map_circuit_batches(experiment, run_circuit, full_graph.positions, True))
 
 
 def prompt_texts(model: Model, task: Task) -> list[str]:

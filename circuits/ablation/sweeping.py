@@ -10,14 +10,12 @@ import numpy as np
 import pandas as pd
 import torch
 
-from circuits.ablation.estimates import estimate, settle
-from circuits.ablation.experiment import BatchRun, Columns, Experiment
+from circuits.ablation.estimates import estimate, recompute_near_cutoff
+from circuits.ablation.experiment import BatchRun, Experiment
 from circuits.ablation.leaks import warn_of_leak
-from circuits.ablation.verification import settings_record
-from circuits.ablation.workers import BatchJob, run_batches
 from circuits.core.cache import Entry, cached
 from circuits.core.cluster import cluster
-from circuits.core.devices import analysis_mode
+from circuits.core.devices import verb
 from circuits.core.errors import InputError, check_count
 from circuits.core.parts import Edge, EdgeLike, Part
 from circuits.core.progress import Progress, portion, silent
@@ -26,8 +24,9 @@ from circuits.core.statistics import mean_and_error
 from circuits.core.verdicts import Cutoffs
 from circuits.models.loading import ModelLike, load
 from circuits.scores.origin import FromModel
-from circuits.scores.scoring import check_has_edges, identity
+from circuits.scores.scoring import check_has_edges
 from circuits.scores.table import Cell, PerEdge, cell_of, edge_at, edge_frame
+from circuits.tasks.batching import Columns
 from circuits.tasks.making import TaskLike
 from circuits.tasks.positions import find_position
 
@@ -122,7 +121,7 @@ def edge_record(
     }
 
 
-@analysis_mode()
+@verb
 def sweep(
     model: ModelLike,
     task: TaskLike = "induction",
@@ -159,7 +158,7 @@ def sweep(
         progress: Called with a label and the share that is done.
     """
     check_count("The number of exact runs", exact, 0)
-    model = load(model, progress=progress)
+    model = load(model)
     check_has_edges(model)
     if others := [edge for edge in map(Edge.parse, also) if not edge.between_heads]:
         raise InputError(f"A sweep covers the edges between heads. Test {others[0]} with verify.")
@@ -167,16 +166,17 @@ def sweep(
     experiment = Experiment.of(model, task, ablation, reference, seed, bos)
     position = None if position is None else find_position(experiment.task, position)
     warn_of_leak(experiment)
-    key, cache = cache_key(experiment, position), cache and experiment.task.cacheable
+    key, cache = experiment.cache_key(position), cache and experiment.task.cacheable
     split = 10 / (10 + 0.5 * (exact + len(named)))
     cutoffs = cutoffs or Cutoffs()
     with cluster(executor, scheduler) as workers:
-        early = portion(progress, 0, split)
-        entry = cached(key, partial(estimate, experiment, position, early, workers), cache)
+        with portion(0, split):
+            entry = cached(key, partial(estimate, experiment, position, workers), cache)
         if model.precision == "fast":
-            again = partial(settle, experiment, position, entry, cutoffs, workers)
-            entry = cached([key, cutoffs.output_change], again, cache)
-        settings = settings_record(experiment, position, "edge", cutoffs)
+            again = partial(recompute_near_cutoff, experiment, position, entry, cutoffs, workers)
+            with portion(split, split):
+                entry = cached([key, cutoffs.output_change], again, cache)
+        settings = experiment.verdict_record(position, "edge", cutoffs)
         result = Sweep(model.name, model.fingerprint, model.arch, settings, **entry)
         largest = result.largest(exact)
         rest = sorted(set(named) - set(largest))
@@ -185,33 +185,21 @@ def sweep(
         for edges, start, stop in ((largest, split, middle), (rest, middle, 1.0)):
             if edges:
                 parts = [Part(edge, position) for edge in edges]
-                work = partial(
-                    run_in_full, experiment, parts, portion(progress, start, stop), workers
-                )
-                result = result.with_exact(edges, cached([key, edges], work, cache))
+                with portion(start, stop):
+                    work = partial(run_in_full, experiment, parts, workers)
+                    result = result.with_exact(edges, cached([key, edges], work, cache))
     return result
 
 
-def cache_key(experiment: Experiment, position: str | None) -> list[Any]:
-    reference = None if experiment.reference is None else experiment.reference.digest
-    how = experiment.task.digest, experiment.ablation, reference, position
-    return ["ablation", identity(experiment.model), *how]
-
-
 def run_in_full(
-    experiment: Experiment,
-    parts: Sequence[Part],
-    progress: Progress,
-    workers: Executor | None = None,
+    experiment: Experiment, parts: Sequence[Part], workers: Executor | None = None
 ) -> Columns:
     """Each prompt's task effect of each part ablated alone, with all that follows recomputed."""
-    columns = Columns()
-    job = BatchJob(partial(_exact_effects, parts), [part.writer for part in parts], window=True)
-    run_batches(experiment, job, lambda: partial(experiment.gather, columns), progress, workers)
-    return columns
+    writers = [part.writer for part in parts]
+    return experiment.measure(partial(_exact_effects, parts), writers, True, workers)
 
 
-def _exact_effects(parts: Sequence[Part], run: BatchRun, progress: Progress) -> Columns:
+def _exact_effects(parts: Sequence[Part], run: BatchRun) -> Columns:
     clean = run.readout.metric(run.readout.clean)
-    ablated = run.ablate_each([run.sites([part]) for part in parts], progress)
+    ablated = run.ablate_each([run.sites([part]) for part in parts])
     return {"effects": (ablated - clean).cpu(), "metric_clean": clean.cpu()}

@@ -10,7 +10,7 @@ import pandas as pd
 from circuits.ablation.sweeping import Sweep, sweep
 from circuits.core.errors import check_choice
 from circuits.core.parts import KINDS
-from circuits.core.progress import Progress, portion, shares, silent
+from circuits.core.progress import Progress, portion, silent, takes_progress, track
 from circuits.core.results import Chart, Result
 from circuits.core.verdicts import Cutoffs
 from circuits.models.loading import ModelLike, load
@@ -110,6 +110,7 @@ class Trust(Result):
         return excess.numpy()[..., kinds][mask], change.numpy()[..., kinds][mask]
 
 
+@takes_progress
 def trust(
     model: ModelLike,
     task: TaskLike = "induction",
@@ -139,17 +140,17 @@ def trust(
     """
     for measure in measures or ():
         check_choice("measure", measure, MEASURES)
-    model = load(model, progress=progress)
+    model = load(model)
     reads = model.vocabulary.tokenizer is not None or text is not None
     names = measures or [name for name, known in MEASURES.items() if reads or not known.needs_text]
     options: dict[str, Any] = {"ablation": ablation, "cutoffs": cutoffs, "seed": seed, "bos": bos}
-    effects = sweep(
-        model, task, reference=reference, exact=0, progress=portion(progress, 0, 0.4), **options
-    )
+    with portion(0, 0.4):
+        effects = sweep(model, task, reference=reference, exact=0, **options)
     scores = {}
-    for name, share in shares(names, portion(progress, 0.4, 1)):
-        own_text = text if MEASURES[name].needs_text else None
-        scores[name] = score(model, name, text=own_text, bos=bos, progress=share)
+    with portion(0.4, 1):
+        for name in track(names):
+            own_text = text if MEASURES[name].needs_text else None
+            scores[name] = score(model, name, text=own_text, bos=bos)
     return Trust(effects, scores)
 
 

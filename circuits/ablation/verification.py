@@ -1,6 +1,6 @@
 """`verify`: one edge, or its writer as a whole, ablated and judged."""
 
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import pandas as pd
@@ -9,10 +9,10 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits.ablation.controls import other_writers
-from circuits.ablation.experiment import BatchRun, Columns, Experiment
+from circuits.ablation.experiment import BatchRun, Experiment
 from circuits.ablation.leaks import warn_of_leak
 from circuits.ablation.readers import Reader, Response
-from circuits.core.devices import analysis_mode
+from circuits.core.devices import verb
 from circuits.core.errors import InputError, check_choice
 from circuits.core.parts import LOGITS, Edge, Node, Part, PartLike
 from circuits.core.progress import Progress, portion, silent
@@ -20,6 +20,7 @@ from circuits.core.results import Chart, Result
 from circuits.core.statistics import mean_and_error
 from circuits.core.verdicts import Cutoffs, Verdict
 from circuits.models.loading import ModelLike, load
+from circuits.tasks.batching import Columns
 from circuits.tasks.making import TaskLike
 
 Scope = Literal["edge", "head"]
@@ -94,7 +95,7 @@ class Verification(Result):
         return before_and_after(table, self.settings["metric"])
 
 
-@analysis_mode()
+@verb
 def verify(
     model: ModelLike,
     edge: PartLike,
@@ -128,22 +129,16 @@ def verify(
     check_choice("scope", scope, SCOPES)
     part = Part.parse(edge)
     chosen = Edge.parse(edge if isinstance(part.what, Node) else part.what)  # type: ignore[arg-type]
-    experiment = Experiment.of(load(model, progress=progress), task, ablation, reference, seed, bos)
+    experiment = Experiment.of(load(model), task, ablation, reference, seed, bos)
     position, split = experiment.check(part).at, 0.3 if controls else 1.0
     warn_of_leak(experiment)
-    first = portion(progress, 0, split)
-    result = verify_edge(experiment, chosen, position, scope, cutoffs, progress=first)
+    with portion(0, split):
+        result = verify_edge(experiment, chosen, position, scope, cutoffs)
     if not controls:
         return result
-    table = other_writers(experiment, chosen, position, scope, portion(progress, split, 1))
+    with portion(split, 1):
+        table = other_writers(experiment, chosen, position, scope)
     return replace(result, controls=table)
-
-
-def settings_record(
-    experiment: Experiment, position: str | None, scope: str, cutoffs: Cutoffs
-) -> dict[str, Any]:
-    at = {} if position is None else {"position": position}
-    return experiment.record() | at | {"scope": scope, "cutoffs": asdict(cutoffs)}
 
 
 def verify_edge(
@@ -153,13 +148,12 @@ def verify_edge(
     scope: Scope = "edge",
     cutoffs: Cutoffs | None = None,
     through: Float[Tensor, "d_head d_head"] | None = None,
-    progress: Progress = silent,
 ) -> Verification:
     """`through` ablates only `change @ through` of a head's output: one channel, say."""
     model, first = experiment.model, experiment.task.clean[0]
     cutoffs, patterns = cutoffs or Cutoffs(), dict[str, Tensor]()
 
-    def work(run: BatchRun, _: Progress) -> Columns:
+    def work(run: BatchRun) -> Columns:
         if through is not None:
             layer = edge.writer.layer
             own, other = run.clean.heads[layer], run.replacement.heads[layer]
@@ -181,7 +175,7 @@ def verify_edge(
                 patterns[name] = response.pattern[cells].to("cpu", copy=True)
         return columns
 
-    values = experiment.measure(work, [edge.writer], progress)
+    values = experiment.measure(work, [edge.writer])
     means = {name: float(column.mean(dtype=torch.float64)) for name, column in values.items()}
     effect, stderr = mean_and_error(values["effect"])
     return Verification(
@@ -193,7 +187,7 @@ def verify_edge(
         means["pattern_change"],
         means["output_change"],
         *cutoffs.judge(effect, stderr, means["output_change"]),
-        settings_record(experiment, position, scope, cutoffs),
+        experiment.verdict_record(position, scope, cutoffs),
         model.name,
         model.fingerprint,
         values,

@@ -21,7 +21,7 @@ def head_heatmap(
         {
             "id": [str(head) for head in heads],
             "layer": [head.layer for head in heads],
-            "head": [head.head for head in heads],
+            "head": [head.index for head in heads],
             value: table[value].to_numpy(),
         }
     )

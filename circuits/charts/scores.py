@@ -33,7 +33,13 @@ def head_table(scores: Scores, writer_layer: int, reader_layer: int) -> pd.DataF
     n = scores.n_heads
     block = scores.values.view(scores.n_layers, n, scores.n_layers, n, 3)
     rows = [
-        (str(Edge(Node(writer_layer, w), Node(reader_layer, r), KINDS[k])), w, r, KINDS[k], score)
+        (
+            str(Edge(Node.head(writer_layer, w), Node.head(reader_layer, r), KINDS[k])),
+            w,
+            r,
+            KINDS[k],
+            score,
+        )
         for (w, r, k), score in np.ndenumerate(
             block[writer_layer, :, reader_layer].double().numpy()
         )

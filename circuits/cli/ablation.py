@@ -55,10 +55,10 @@ def register(commands: common.Commands) -> None:
 def ablate(args: argparse.Namespace) -> None:
     """Remove nodes and edges together, or keep only a circuit, and measure each prompt."""
     removed = parse_parts(args.remove)
-    with common.progress_bar() as progress, common.leaks_as_notes():
-        model = common.load_model(args, progress)
+    with common.progress_bar(), common.leaks_as_notes():
+        model = common.load_model(args)
         task, options = task_from_args(args, model), common.ablation_options(args, model)
-        result = circuits.ablate(model, removed, task, keep=args.keep, progress=progress, **options)
+        result = circuits.ablate(model, removed, task, keep=args.keep, **options)
     common.print_notes(result)
     summary = f"{repr(result)[1:-1]}\n{common.preview(result.summary())}"
     common.write_table(args, result.frame(), summary)
@@ -73,11 +73,11 @@ def generate(args: argparse.Namespace) -> None:
     from circuits.ablation.removal import prompt_texts
 
     options = {"remove": parse_parts(args.remove), "keep": args.keep, "tokens": args.tokens}
-    with common.progress_bar() as progress:
-        model = common.load_model(args, progress)
+    with common.progress_bar():
+        model = common.load_model(args)
         task = task_from_args(args, model)
         options |= common.ablation_options(args, model)
-        texts = circuits.generate(model, task, progress=progress, **options)
+        texts = circuits.generate(model, task, **options)
     table = pd.DataFrame({"prompt": prompt_texts(model, task), "text": texts})
     lines = (f"{prompt!r} -> {text!r}" for prompt, text in table.itertuples(index=False))
     common.write_table(args, table, "\n".join(lines))
@@ -86,11 +86,11 @@ def generate(args: argparse.Namespace) -> None:
 def verify(args: argparse.Namespace) -> None:
     """Ablate one edge, and say whether it is real."""
     edge = Part.parse(args.edge)
-    with common.progress_bar() as progress:
-        model = common.load_model(args, progress)
-        model.wiring.check(edge.what)
+    with common.progress_bar():
+        model = common.load_model(args)
+        model.full_graph.check(edge.what)
         options = common.ablation_options(args, model)
-        options |= {"scope": args.scope, "controls": args.controls, "progress": progress}
+        options |= {"scope": args.scope, "controls": args.controls}
         result = circuits.verify(model, edge, task_from_args(args, model), **options)
     source = {"edge": result.edge, "model": result.model, "fingerprint": result.fingerprint}
     record = source | result.record() | {"reason": result.reason}
@@ -109,10 +109,10 @@ def verify(args: argparse.Namespace) -> None:
 def sweep(args: argparse.Namespace) -> None:
     """Ablate every edge: exact local effects, and estimated effects on the task."""
     options = {name: getattr(args, name) for name in ("exact", "position", "cache", "scheduler")}
-    with common.progress_bar() as progress:
-        model = common.load_model(args, progress)
+    with common.progress_bar():
+        model = common.load_model(args)
         options |= common.ablation_options(args, model)
-        result = circuits.sweep(model, task_from_args(args, model), progress=progress, **options)
+        result = circuits.sweep(model, task_from_args(args, model), **options)
     table = result.frame()
     largest = table.sort_values("effect", key=abs, ascending=False)
     heading = "{model}: {task}, {ablation} ablation.".format_map(result.record())
@@ -124,12 +124,10 @@ def sweep(args: argparse.Namespace) -> None:
 def trust(args: argparse.Namespace) -> None:
     """Compare each measure's scores with what ablation finds."""
     options = {"measures": args.measure, "text": args.calibration}
-    with common.progress_bar() as progress:
-        model = common.load_model(args, progress)
+    with common.progress_bar():
+        model = common.load_model(args)
         options |= common.ablation_options(args, model)
-        result = circuits.trust(
-            model, task_from_args(args, model), bos=args.bos, progress=progress, **options
-        )
+        result = circuits.trust(model, task_from_args(args, model), bos=args.bos, **options)
     table = result.frame()
     summary = [
         common.preview(table, len(table)),

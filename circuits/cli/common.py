@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from circuits.cli.outputs import protected
 from circuits.core.files import warn_if_misnamed, write_file
-from circuits.core.progress import Progress
+from circuits.core.progress import report_progress, reporting_to
 from circuits.core.verdicts import ABLATIONS, Cutoffs
 
 if TYPE_CHECKING:
@@ -116,7 +116,7 @@ def ablation_options(args: argparse.Namespace, model: "Model") -> dict[str, Any]
 
 
 @contextmanager
-def progress_bar() -> Iterator[Progress]:
+def progress_bar() -> Iterator[None]:
     """Draws on standard error: a bar in a terminal, else one line for each step."""
     from tqdm import tqdm
 
@@ -132,15 +132,16 @@ def progress_bar() -> Iterator[Progress]:
                 seen.add(label)
                 print(f"{label}…", file=sys.stderr)
 
-        yield report
+        with reporting_to(report):
+            yield
 
 
-def load_model(args: argparse.Namespace, progress: Progress) -> "Model":
+def load_model(args: argparse.Namespace) -> "Model":
     from circuits.models.loading import load
 
     options = {name: getattr(args, name) for name in ("device", "dtype", "stream", "precision")}
-    model = load(args.model, **options, progress=progress)
-    progress(f"Running on {model.placement}", 0.0)
+    model = load(args.model, **options)
+    report_progress(f"Running on {model.placement}", 0.0)
     return model
 
 

@@ -92,8 +92,8 @@ def discover(args: argparse.Namespace) -> None:
     from circuits.discovery import verbs as discovery
     from circuits.graph.verbs import save_graph
 
-    with progress_bar() as progress:
-        model = load_model(args, progress)
+    with progress_bar():
+        model = load_model(args)
         task = task_from_args(args, model, search_prompts(args.task, args.positions), check=True)
         result = discovery.discover(
             model,
@@ -101,7 +101,6 @@ def discover(args: argparse.Namespace) -> None:
             **vars(options),
             **ablation_options(args, model),
             on_shortlist=_show_shortlist,
-            progress=progress,
         )
     if args.output is None:
         print(_summary(result))

@@ -50,12 +50,10 @@ def evaluate(args: argparse.Namespace) -> None:
     from circuits.graph.circuit_graphs import describe_size
 
     graph = circuits.load_graph(args.graph)
-    with common.progress_bar() as progress:
-        model = common.load_model(args, progress)
+    with common.progress_bar():
+        model = common.load_model(args)
         task, options = task_from_args(args, model), common.ablation_options(args, model)
-        result = circuits.evaluate_circuit(
-            model, graph, task, mib=args.mib, progress=progress, **options
-        )
+        result = circuits.evaluate_circuit(model, graph, task, mib=args.mib, **options)
     record = {name: value for name, value in result.graph.graph.items() if name not in _OF_THE_FILE}
     record["edges"] = result.graph.number_of_edges()
     common.write_json(args, record, _summary(describe_size(result.graph), record))

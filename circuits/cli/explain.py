@@ -82,9 +82,9 @@ def _position(text: str) -> str | int:
 
 def heads(args: argparse.Namespace) -> None:
     """Find previous-token, duplicate-token and induction heads from their behaviour."""
-    with common.progress_bar() as progress:
-        model = common.load_model(args, progress)
-        roles = circuits.head_roles(model, seed=args.seed, bos=args.bos, progress=progress)
+    with common.progress_bar():
+        model = common.load_model(args)
+        roles = circuits.head_roles(model, seed=args.seed, bos=args.bos)
     table, labels = roles.frame(), roles.labels()
     lines = [f"{len(labels)} of {len(table)} heads have a label. {roles.rule}"]
     for label, group in table[table["label"] != ""].groupby("label"):
@@ -169,10 +169,10 @@ def patch(args: argparse.Namespace) -> None:
     names = "by", "edge", "into", "direction", "prompt", "max_prompts"
     options = {name: getattr(args, name) for name in names}
     options["positions"] = args.positions or args.positions is not None or None
-    with common.progress_bar() as progress, common.leaks_as_notes():
-        model = common.load_model(args, progress)
+    with common.progress_bar(), common.leaks_as_notes():
+        model = common.load_model(args)
         task, options = task_from_args(args, model), options | common.ablation_options(args, model)
-        result = circuits.patch_activations(model, task, progress=progress, **options)
+        result = circuits.patch_activations(model, task, **options)
     table = result.frame()
     largest = table.sort_values("effect", key=abs, ascending=False)
     ends = f"The metric is {result.metric_clean:.3f} clean and {result.metric_ablated:.3f} ablated."
@@ -187,13 +187,13 @@ def _explain(
         raise InputError("Both --text and --task were given. Give one of them.")
     if args.task is None:
         refuse_task_flags(args)
-    with common.progress_bar() as progress:
-        model = common.load_model(args, progress)
+    with common.progress_bar():
+        model = common.load_model(args)
         if "ablation" in args:
             options |= common.ablation_options(args, model)
         task = None if args.task is None else task_from_args(args, model)
         options |= {"text": args.text, "task": task, "seed": args.seed, "bos": args.bos}
-        return verb(model, *given, progress=progress, **options)
+        return verb(model, *given, **options)
 
 
 def _write(args: argparse.Namespace, result: Any, table: "pd.DataFrame", *lines: str) -> None:

@@ -42,8 +42,8 @@ def report(args: argparse.Namespace) -> None:
         check_suffix(args.output)
     names = "edges", "target", "stability", "steps", "max_prompts", "seed", "cache", "scheduler"
     drafts = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)  # a viewer may lock the draft
-    with common.progress_bar() as progress, drafts as folder:
-        model = common.load_model(args, progress)
+    with common.progress_bar(), drafts as folder:
+        model = common.load_model(args)
         task = task_from_args(args, model, search_prompts(args.task, True), check=True)
         options = {name: getattr(args, name) for name in names} | common.ablation_options(
             args, model
@@ -52,7 +52,7 @@ def report(args: argparse.Namespace) -> None:
         def show(chart: Any) -> None:
             _show_draft(chart, Path(folder) / "draft.svg")
 
-        result = circuits.report(model, task, on_draft=show, progress=progress, **options)
+        result = circuits.report(model, task, on_draft=show, **options)
     result.graph.graph["repeat"] = [command_line(["circuits", *args.typed])]
     if args.output is not None:
         result.save(args.output)

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from circuits.cli import common
 from circuits.cli.task_flags import add_task_flags, task_from_args
-from circuits.core.progress import Progress
+from circuits.core.progress import report_progress
 from circuits.scores.measures import DEFAULT_MEASURE, MEASURES
 
 if TYPE_CHECKING:
@@ -44,10 +44,8 @@ def _add_measure_flags(parser: argparse.ArgumentParser) -> None:
 
 def scores(args: argparse.Namespace) -> None:
     """Score how every pair of heads composes, through Q, K and V."""
-    with common.progress_bar() as progress:
-        result = _score(
-            args, load_weights(args, MEASURES[args.measure].needs_text, progress), progress
-        )
+    with common.progress_bar():
+        result = _score(args, load_weights(args, MEASURES[args.measure].needs_text))
     table = result.frame()
     summary = [
         f"{result.model}: {len(table):,} edges, {result.measure}, baseline {result.baseline:.4f}",
@@ -66,17 +64,15 @@ def graph(args: argparse.Namespace) -> None:
     names = ("threshold", "top_k", "edges", "standout", "kinds", "layers")
     rules = {name: getattr(args, name) for name in names}
     ablates = args.effects or args.verify
-    with common.progress_bar() as progress:
-        model = load_weights(
-            args, ablates or args.roles or MEASURES[args.measure].needs_text, progress
-        )
+    with common.progress_bar():
+        model = load_weights(args, ablates or args.roles or MEASURES[args.measure].needs_text)
         if ablates:
             task = task_from_args(args, model)  # type: ignore[arg-type]
             options = common.ablation_options(args, model)  # type: ignore[arg-type]
-            options.update(cache=args.cache, progress=progress)
+            options.update(cache=args.cache)
         if args.roles:
             rules["labels"] = head_roles(model, seed=args.seed, bos=args.bos).labels()
-        values = sweep(model, task, **options) if args.effects else _score(args, model, progress)
+        values = sweep(model, task, **options) if args.effects else _score(args, model)
         result = build_graph(values, **rules)
         if args.verify:
             result = verify_graph(model, result, task, **options)
@@ -95,20 +91,20 @@ def graph(args: argparse.Namespace) -> None:
     print(common.preview(table, 20))
 
 
-def load_weights(args: argparse.Namespace, must_run: bool, progress: Progress) -> "Weights":
+def load_weights(args: argparse.Namespace, must_run: bool) -> "Weights":
     from circuits.core.devices import describe_device
     from circuits.models.loading import open_weights
 
     if must_run:
-        return common.load_model(args, progress)
+        return common.load_model(args)
     options = {name: getattr(args, name) for name in ("device", "dtype", "precision")}
-    weights = open_weights(args.model, **options, progress=progress)
-    progress(f"Running on {describe_device(weights.device)}", 0.0)
+    weights = open_weights(args.model, **options)
+    report_progress(f"Running on {describe_device(weights.device)}", 0.0)
     return weights
 
 
-def _score(args: argparse.Namespace, weights: "Weights", progress: Progress) -> "Scores":
+def _score(args: argparse.Namespace, weights: "Weights") -> "Scores":
     from circuits.scores.scoring import score
 
     options = {"distance": args.distance, "text": args.calibration, "bos": args.bos}
-    return score(weights, args.measure, cache=args.cache, progress=progress, **options)
+    return score(weights, args.measure, cache=args.cache, **options)

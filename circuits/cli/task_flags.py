@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING
 
 from circuits.cli.common import progress_bar
 from circuits.core.errors import InputError
-from circuits.core.progress import silent
 from circuits.tasks.columns import ROLES, MissingColumnError
 from circuits.tasks.registry import ANSWERS, DEFAULT_TASK, METRICS, TASKS, built_in_name
 
@@ -109,8 +108,8 @@ def read_task_flags(
 ) -> "Task":
     from circuits.tasks.making import UnreadAnswersWarning, make_task
 
-    bar = progress_bar() if args.only_correct else nullcontext(silent)
-    with warnings.catch_warnings(), bar as progress:
+    bar = progress_bar() if args.only_correct else nullcontext()
+    with warnings.catch_warnings(), bar:
         warnings.simplefilter("ignore", UnreadAnswersWarning)  # the check that follows says it
         task = make_task(
             model,
@@ -119,7 +118,6 @@ def read_task_flags(
             bos=args.bos,
             n_prompts=n_prompts if args.prompts is None else args.prompts,
             columns=dict(args.column),
-            progress=progress,
             **{name: getattr(args, name) for name in _OPTIONS},
         )
     args.left_out = task.left_out()  # `write_table` adds these counts to a CSV result

@@ -14,7 +14,7 @@ def task(args: argparse.Namespace) -> None:
     """Show how a task's prompts and answers tokenise, and whether the model can do it."""
     from circuits.tasks.making import check_task
 
-    with progress_bar() as progress:
-        model = load_model(args, progress)
-        check = check_task(model, read_task_flags(args, model), progress=progress)
+    with progress_bar():
+        model = load_model(args)
+        check = check_task(model, read_task_flags(args, model))
     write_table(args, check.frame(), str(check))

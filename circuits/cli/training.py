@@ -68,8 +68,8 @@ def train(args: argparse.Namespace) -> None:
     recipe = Recipe(**{name: getattr(args, name) for name in (*_SETTINGS, "seed")})
     from circuits.training.verbs import train
 
-    with progress_bar() as progress:
-        options = {"device": args.device, "watch": _report, "progress": progress}
+    with progress_bar():
+        options = {"device": args.device, "watch": _report}
         run = train(args.output, **dataclasses.asdict(recipe), **options)
     print(f"{_reading(run)}\n{len(run.checkpoints)} checkpoints are in {run.folder}.")
 
@@ -81,8 +81,8 @@ def timeline(args: argparse.Namespace) -> None:
     names = "edge ablation at_most scheduler seed bos device dtype stream precision"
     options = {name: getattr(args, name) for name in names.split()}
     options["task"] = deferred_task(args)
-    with progress_bar() as progress:
-        result = timeline(args.source, args.measure, **options, progress=progress)
+    with progress_bar():
+        result = timeline(args.source, args.measure, **options)
     table = result.frame()
     if args.edge is not None:
         table = table.join(result.edge_frame().set_index("step").add_prefix("edge_"), on="step")

@@ -52,9 +52,9 @@ def weights(args: argparse.Namespace) -> None:
         raise InputError("The positional circuit has no row for a token. Leave --token out.")
     of = Edge.parse(args.edge) if args.head is None else list(map(parse_head, args.head))
     options = {"query": args.query, "extended": args.extended, "distance": args.distance}
-    with common.progress_bar() as progress:
-        model = common.load_model(args, progress)
-        result = circuits.weight_circuit(model, of, args.circuit, progress=progress, **options)
+    with common.progress_bar():
+        model = common.load_model(args)
+        result = circuits.weight_circuit(model, of, args.circuit, **options)
     table = result.frame()
     shown = table.drop(columns=["circuit", "reading"], errors="ignore").dropna(axis="columns")
     if args.token is not None:
@@ -68,11 +68,11 @@ def channels(args: argparse.Namespace) -> None:
     """Split an edge into its channels, and optionally ablate some of them."""
     edge = Edge.parse(args.edge)
     options = {"ablate": args.ablate, "extended": args.extended, "distance": args.distance}
-    with common.progress_bar() as progress:
-        model = common.load_model(args, progress)
+    with common.progress_bar():
+        model = common.load_model(args)
         if args.ablate:
             options |= {"task": task_from_args(args, model), **common.ablation_options(args, model)}
-        result = circuits.edge_channels(model, edge, progress=progress, **options)
+        result = circuits.edge_channels(model, edge, **options)
     table = result.frame()
     lines = [repr(result)[1:-1], common.preview(table, 5)]
     for row in result.tokens(2).itertuples():
@@ -89,18 +89,16 @@ def channels(args: argparse.Namespace) -> None:
 def paths(args: argparse.Namespace) -> None:
     """Rank the paths into a head that pass through one other head."""
     reader, writer = parse_head(args.reader), args.writer and parse_head(args.writer)
-    with common.progress_bar() as progress:
-        model = load_weights(args, False, progress)
-        result = circuits.rank_paths(
-            model, reader, writer, distance=args.distance, progress=progress
-        )
+    with common.progress_bar():
+        model = load_weights(args, False)
+        result = circuits.rank_paths(model, reader, writer, distance=args.distance)
     table = result.frame()
     common.write_table(args, table, f"{repr(result)[1:-1]}\n{common.preview(table)}")
 
 
 def erasers(args: argparse.Namespace) -> None:
     """List the neurons that write against the direction that they read."""
-    with common.progress_bar() as progress:
-        result = circuits.find_erasers(common.load_model(args, progress), progress=progress)
+    with common.progress_bar():
+        result = circuits.find_erasers(common.load_model(args))
     table = result.frame()
     common.write_table(args, table, f"{repr(result)[1:-1]}\n{common.preview(table)}")

@@ -7,7 +7,7 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 from circuits.core.errors import InputError, first_line
-from circuits.core.progress import Progress
+from circuits.core.progress import report_progress
 
 CONNECT_TIMEOUT = 10
 Key = TypeVar("Key")
@@ -29,13 +29,13 @@ def cluster(
 
 
 def as_finished(
-    executor: futures.Executor, jobs: Mapping[Key, Callable[[], Any]], progress: Progress
+    executor: futures.Executor, jobs: Mapping[Key, Callable[[], Any]]
 ) -> Generator[tuple[Key, Any], None, None]:
     """Each job's result, or a `LostWorkerError` in its place. A job's own error is raised here."""
     waiting = {executor.submit(_attempt, job): key for key, job in jobs.items()}
     try:
         while waiting:
-            progress("Waiting for the workers", 1 - len(waiting) / len(jobs))
+            report_progress("Waiting for the workers", 1 - len(waiting) / len(jobs))
             for future in futures.wait(waiting, 1, futures.FIRST_COMPLETED).done:
                 yield waiting.pop(future), _outcome(future)
     finally:

@@ -5,13 +5,15 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import torch
 
 from circuits.core.errors import InputError
+from circuits.core.progress import takes_progress
 
 T = TypeVar("T")
+P = ParamSpec("P")
 GB = 10**9
 
 
@@ -69,18 +71,23 @@ def gigabytes_setting(variable: str, default: float) -> int:
     raise InputError(f"{variable} is {text!r}. Set it to a number of gigabytes, such as 2.")
 
 
-def shrinking(work: Callable[[int], T], budget: int) -> T:
-    """Runs `work(budget)`, halving the budget each time the device runs out of memory."""
-    for _ in range(8):
-        try:
-            return work(budget)
-        except torch.OutOfMemoryError:
-            budget //= 2
+def halving(budget: int) -> Iterator[int]:
+    """Ever smaller budgets, to try in turn while the device runs out of memory."""
+    for step in range(8):
+        yield budget >> step
         torch.cuda.empty_cache()
     raise InputError(
         "The device ran out of memory even on the smallest chunks. Use shorter prompts, "
         "--stream, the dtype bfloat16, or the device cpu."
     )
+
+
+def shrinking(work: Callable[[int], T], budget: int) -> T:
+    """Runs `work(budget)`, halving the budget each time the device runs out of memory."""
+    budgets = halving(budget)
+    while True:
+        with suppress(torch.OutOfMemoryError):
+            return work(next(budgets))
 
 
 class _Float32:
@@ -136,3 +143,8 @@ def analysis_mode() -> Iterator[None]:
         torch.autocast("cuda", enabled=False),
     ):
         yield
+
+
+def verb(function: Callable[P, T]) -> Callable[P, T]:
+    """A public function that computes: in `analysis_mode`, and reporting to its `progress`."""
+    return takes_progress(analysis_mode()(function))

@@ -6,6 +6,7 @@ either of them, at every position or at a named one: `MLP0:L8H11:V@country`.
 """
 
 import re
+from enum import IntEnum
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -20,33 +21,68 @@ _HEAD = re.compile(rf"l{_NUMBER}h{_NUMBER}|{_NUMBER}\.{_NUMBER}|a{_NUMBER}\.h{_N
 _MLP = re.compile(rf"m(?:lp)?{_NUMBER}")
 
 
+class NodeKind(IntEnum):
+    """In the order of computation within a layer."""
+
+    EMBED = 0
+    RESID = 1  # the stream that enters the layer
+    HEAD = 2
+    NEURON = 3
+    MLP = 4
+    LOGITS = 5
+
+
+_NAMES = ("embed", "resid{0}", "L{0}H{1}", "L{0}N{1}", "MLP{0}", "logits")
+
+
 class Node(NamedTuple):
     """Nodes sort in the order of computation: an MLP comes after its layer's heads."""
 
     layer: int
-    head: int
+    kind: NodeKind
+    index: int = 0  # type: ignore[assignment]  # among its layer's heads, or its neurons
+
+    @classmethod
+    def head(cls, layer: int, index: int) -> "Node":
+        return cls(layer, NodeKind.HEAD, index)
+
+    @classmethod
+    def neuron(cls, layer: int, index: int) -> "Node":
+        return cls(layer, NodeKind.NEURON, index)
 
     @classmethod
     def mlp(cls, layer: int) -> "Node":
-        return cls(layer, _LAST)
+        return cls(layer, NodeKind.MLP)
 
-    @property
-    def is_mlp(self) -> bool:
-        return self.head == _LAST
+    @classmethod
+    def resid(cls, layer: int) -> "Node":
+        return cls(layer, NodeKind.RESID)
 
     @property
     def is_head(self) -> bool:
-        return not self.is_mlp and self not in (EMBED, LOGITS)
+        return self.kind == NodeKind.HEAD
+
+    @property
+    def is_neuron(self) -> bool:
+        return self.kind == NodeKind.NEURON
+
+    @property
+    def is_mlp(self) -> bool:
+        return self.kind == NodeKind.MLP
+
+    @property
+    def is_resid(self) -> bool:
+        return self.kind == NodeKind.RESID
 
     @property
     def depth(self) -> float:
-        """Its layer, or half a layer more for an MLP."""
-        return float("inf") if self == LOGITS else self.layer + 0.5 * self.is_mlp
+        """Its layer, or half a layer more for an MLP or a neuron."""
+        if self == LOGITS:
+            return float("inf")
+        return self.layer + 0.5 * (self.is_mlp or self.is_neuron)
 
     def __str__(self) -> str:
-        if self.is_head:
-            return f"L{self.layer}H{self.head}"
-        return f"MLP{self.layer}" if self.is_mlp else "embed" if self == EMBED else "logits"
+        return _NAMES[self.kind].format(self.layer, self.index)
 
     @classmethod
     def parse(cls, name: "str | Node") -> "Node":
@@ -58,7 +94,7 @@ class Node(NamedTuple):
         return node
 
 
-EMBED, LOGITS = Node(-1, 0), Node(_LAST, 0)
+EMBED, LOGITS = Node(-1, NodeKind.EMBED), Node(_LAST, NodeKind.LOGITS)
 
 
 class Edge(NamedTuple):
@@ -146,7 +182,7 @@ def parse_parts(names: Any) -> list[Part]:
 
 def all_heads(n_layers: int, n_heads: int) -> list[Node]:
     """Every head, in the order that indexes tensors: `layer * n_heads + head`."""
-    return [Node(layer, head) for layer in range(n_layers) for head in range(n_heads)]
+    return [Node.head(layer, head) for layer in range(n_layers) for head in range(n_heads)]
 
 
 def is_head(name: str) -> bool:
@@ -158,13 +194,15 @@ def is_head(name: str) -> bool:
 def node_fields(name: str) -> dict[str, int]:
     """The `layer` and `head` that a node has, as a graph stores them."""
     node = Node.parse(name)
-    return node._asdict() if node.is_head else {"layer": node.layer} if node.is_mlp else {}
+    if node.is_head:
+        return {"layer": node.layer, "head": node.index}
+    return {"layer": node.layer} if node.is_mlp else {}
 
 
 def node_order(name: str) -> tuple[float, int]:
     """(depth, head): where a graph's node is drawn and listed."""
     node = Node.parse(name)
-    return node.depth, node.head if node.is_head else 0
+    return node.depth, node.index
 
 
 def _read_node(name: object) -> Node | None:
@@ -176,7 +214,7 @@ def _read_node(name: object) -> Node | None:
 def _read_name(name: str) -> Node | None:
     name = name.strip().lower()
     if head := _HEAD.fullmatch(name):
-        return Node(*(int(number) for number in head.groups() if number is not None))
+        return Node.head(*(int(number) for number in head.groups() if number is not None))
     if mlp := _MLP.fullmatch(name):
         return Node.mlp(int(mlp[1]))
     return {"embed": EMBED, "input": EMBED, "logits": LOGITS}.get(name)

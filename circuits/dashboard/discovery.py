@@ -61,11 +61,11 @@ def require_search(experiment: Experiment, options: dict[str, Any]) -> tuple[str
     }
     settings["model"] = experiment.setup.request.name
 
-    def run(progress: jobs.Job) -> None:
-        show = partial(setattr, progress, "preview")
-        result = circuits.discover(model, task, on_shortlist=show, progress=progress, **options)
+    def run(job: jobs.Job) -> None:
+        show = partial(setattr, job, "preview")
+        result = circuits.discover(model, task, on_shortlist=show, **options)
         about = model.name, experiment.task_name(), experiment.ablation, f"{options['steps']} steps"
-        found = Search.of(result, task, progress.preview)
+        found = Search.of(result, task, job.preview)
         searches.keep(study, search, found, ", ".join(about), choices(study) | settings)
 
     title = f"Finding the circuit for {experiment.setup.source.describe()}"
@@ -156,9 +156,9 @@ def edited(experiment: Experiment, search: str, found: Search, size: int, edits:
     if not edits:
         return found.graphs[size]
 
-    def run(progress: jobs.Job) -> Graph:
+    def run(_: jobs.Job) -> Graph:
         task = experiment.task.take(found.judged_rows)
-        options = {"ablation": experiment.ablation, "progress": progress, **edits}
+        options = {"ablation": experiment.ablation, **edits}
         graph = circuits.evaluate_circuit(
             experiment.model, found.graphs[size], task, **options
         ).graph
@@ -256,7 +256,7 @@ def _label_heads(experiment: Experiment) -> None:
     if "roles" not in findings.read(study, model.fingerprint).graph:
         labels = jobs.compute(
             ("labels", experiment.setup.request, repr(options)),
-            lambda progress: circuits.head_roles(model, progress=progress, **options).labels(),
+            lambda _: circuits.head_roles(model, **options).labels(),
             title="Finding the heads' roles",
         )
         findings.record_roles(study, model.fingerprint, labels, options)

@@ -183,7 +183,9 @@ def _offer_current(graph: Graph, evidence: Evidence) -> None:
     assert evidence.setup is not None
     if evidence.experiment is None:
         setup = evidence.setup
-        jobs.action(("load", setup.request), setup.request.load, "Load the model to verify it")
+        jobs.action(
+            ("load", setup.request), lambda _: setup.request.load(), "Load the model to verify it"
+        )
         return
     record = next(iter(tested_edges(graph, evidence.shown).values()), {})
     other = _id(evidence.shown) != address.get("experiment") if evidence.shown else False

@@ -13,7 +13,7 @@ from circuits.ablation.sweeping import Sweep
 from circuits.ablation.verification import Verification
 from circuits.core.errors import InputError
 from circuits.core.parts import Edge, Part
-from circuits.core.progress import Progress, portion
+from circuits.core.progress import portion
 from circuits.core.verdicts import ABLATIONS, Cutoffs
 from circuits.dashboard import address, jobs
 from circuits.dashboard.display import call
@@ -55,8 +55,8 @@ class Setup:
         """For a job. It leaves the cut-offs out, since a page judges a result when it shows it."""
         return self.study.id, self.request, self.source.key, self.ablation, self.position, *more
 
-    def load(self, progress: Progress) -> "Experiment":
-        model = self.request.load(progress)
+    def load(self) -> "Experiment":
+        model = self.request.load()
         return Experiment(self, model, self.source.make(model))
 
 
@@ -77,7 +77,8 @@ class Experiment:
         return {"task": self.task, "ablation": self.ablation, "cutoffs": self.setup.cutoffs}
 
     def identity(self, scope: str = "edge") -> ExperimentKey:
-        return ExperimentKey(self.task.digest, self.ablation, scope, self.setup.position)
+        how = self.task.digest, self.ablation, scope, self.setup.position
+        return ExperimentKey(*how, precision=self.model.precision)
 
     def found(self, edge: Edge, scope: str = "edge") -> Record | None:
         """The study's record of this edge in this experiment."""
@@ -190,10 +191,10 @@ def verify(
     """
     part = Part(edge, setup.position)
 
-    def run(progress: Progress) -> Verification:
-        experiment = setup.load(progress)
+    def run(_: jobs.Job) -> Verification:
+        experiment = setup.load()
         model, options = experiment.model, experiment.options
-        result = circuits.verify(model, part, scope=scope, progress=progress, **options)
+        result = circuits.verify(model, part, scope=scope, **options)
         old = experiment.found(edge, scope)
         if not (old and old.get("exact", True) and findings.same_result(old, result.record())):
             experiment.record({edge.key: result.record()})
@@ -212,10 +213,10 @@ def verify(
 def controls(experiment: Experiment, edge: Edge, scope: Any, button: str | None) -> Any:
     """The table of the same ablation for each of the reader's writers."""
 
-    def run(progress: Progress) -> Any:
+    def run(_: jobs.Job) -> Any:
         options = experiment.options | {"scope": scope, "controls": True}
         part = Part(edge, experiment.setup.position)
-        return circuits.verify(experiment.model, part, progress=progress, **options).controls
+        return circuits.verify(experiment.model, part, **options).controls
 
     key = experiment.setup.key("controls", edge.reader, edge.kind, scope, edge.between_heads)
     return jobs.compute(key, run, button, title=f"Ablating {edge.reader}'s writers")
@@ -224,9 +225,9 @@ def controls(experiment: Experiment, edge: Edge, scope: Any, button: str | None)
 def require_sweep(experiment: Experiment) -> Sweep:
     """Every edge's effect. Halts the page until it has been asked for."""
 
-    def run(progress: Progress) -> Sweep:
+    def run(_: jobs.Job) -> Sweep:
         options = experiment.options | {"position": experiment.setup.position}
-        effects = circuits.sweep(experiment.model, progress=progress, **options)
+        effects = circuits.sweep(experiment.model, **options)
         exact = circuits.build_graph(effects, edges=_LARGEST * 10).edges(keys=True, data=True)
         experiment.record({(u, v, k): d["verifications"][0] for u, v, k, d in exact if d["exact"]})
         return effects
@@ -236,17 +237,18 @@ def require_sweep(experiment: Experiment) -> Sweep:
     return jobs.halt() if effects is None else effects
 
 
-def verify_and_label(setup: Setup, graph: Graph, roles: Record | None, progress: Progress) -> None:
+def verify_and_label(setup: Setup, graph: Graph, roles: Record | None) -> None:
     """The graph page's main job. `roles` holds `head_roles`'s options, if labels are missing."""
-    experiment = setup.load(progress)
+    experiment = setup.load()
     model = experiment.model
     if roles is not None:
-        labels = circuits.head_roles(model, progress=portion(progress, 0, 0.05), **roles).labels()
+        with portion(0, 0.05):
+            labels = circuits.head_roles(model, **roles).labels()
         findings.record_roles(setup.study, model.fingerprint, labels, roles)
     if graph.number_of_edges():
-        rest = portion(progress, 0.05, 1)
         options = experiment.options | {"position": setup.position}
-        verified = circuits.verify_graph(model, graph, progress=rest, **options)
+        with portion(0.05, 1):
+            verified = circuits.verify_graph(model, graph, **options)
         records = {
             (u, v, kind): verification_in(data, experiment.identity())
             for u, v, kind, data in verified.edges(keys=True, data=True)

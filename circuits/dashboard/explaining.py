@@ -41,7 +41,7 @@ def run(
     options |= {"task": task} if task else {}
     result = jobs.compute(
         (model_key(model), code, task and (task.name, task.digest)),
-        lambda progress: verb(model, *arguments, progress=progress, **options),
+        lambda _: verb(model, *arguments, **options),
         button,
         size=size,
     )

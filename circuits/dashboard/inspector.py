@@ -134,11 +134,9 @@ def _show_attention(head: Node, evidence: Evidence) -> None:
     setup = evidence.setup
     assert setup is not None
 
-    def read(progress: jobs.Job) -> Any:
-        experiment = setup.load(progress)
-        return circuits.attention(
-            experiment.model, list(experiment.task.clean[0]), progress=progress
-        )
+    def read(_: jobs.Job) -> Any:
+        experiment = setup.load()
+        return circuits.attention(experiment.model, list(experiment.task.clean[0]))
 
     button = None if evidence.one_pass < experiments.QUICK_SECONDS else "Show its attention"
     key = "first prompt", setup.request, setup.source.key

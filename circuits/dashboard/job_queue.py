@@ -11,6 +11,7 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 from circuits.core.errors import InputError
+from circuits.core.progress import report_progress, reporting_to
 
 MAX_RUNNING, MAX_WAITING = 2, 6
 """In each lane: the jobs that users ask for, those that pages need in order to draw, and the
@@ -25,7 +26,7 @@ class CancelledError(BaseException):
 
 
 class Job:
-    """The work is given its job, which is also its `progress` function."""
+    """The work is given its job, to which its progress is reported."""
 
     def __init__(self, title: str, work: Callable[["Job"], Any], asked: bool, size: str) -> None:
         self.title, self.asked, self.size = title, asked, size
@@ -53,10 +54,10 @@ class Job:
     def stopped(self) -> bool:
         return isinstance(self.error, CancelledError)
 
-    def wait(self, progress: Callable[[str, float], None]) -> Any:
+    def wait(self) -> Any:
         """From another job: this one's result, with its progress passed on."""
         while not self.finished.wait(0.1):
-            progress(self.label, 0.0)
+            report_progress(self.label, 0.0)
         if self.error is not None:
             raise self.error
         return self.result
@@ -135,7 +136,8 @@ class JobQueue:
     def _run(self, job: Job, work: Callable[[Job], Any]) -> None:
         started = time.monotonic()
         try:
-            job.result = work(job)
+            with reporting_to(job):
+                job.result = work(job)
         except (InputError, CancelledError) as error:
             job.error = error.with_traceback(None)  # its frames would keep a model in memory
         except BaseException as error:  # raised again in the page that waits for it

@@ -56,13 +56,13 @@ def compute(
     size: str = "result",
     preview: Callable[[Any], None] | None = None,
 ) -> T | None:
-    """`work(progress)`'s result, computed once for each `key`.
+    """`work(job)`'s result, computed once for each `key`.
 
     `key` must hold all that the result depends on: start it with a name and `model_key(model)`.
     With `button`, the work waits for that to be pressed, unless another click has `asked` for it,
     and None is returned until it ends. Without one it starts at once, and halts the page if slow.
     `work` runs in a thread of its own, so it must not call Streamlit or `address`; and its result
-    should not hold the model. `preview` draws whatever the work sets as `progress.preview`.
+    should not hold the model. `preview` draws whatever the work sets as `job.preview`.
     """
     slot = st.empty()  # even if unused: what follows would move, and so lose the cursor
     job = JOBS.find(key)
@@ -101,8 +101,8 @@ def action(
     if (job := JOBS.find(key)) and job.finished.is_set() and job.error is None:
         JOBS.forget(key)
 
-    def done(progress: Job) -> bool:
-        work(progress)
+    def done(job: Job) -> bool:
+        work(job)
         return True
 
     if compute(key, done, button, title=title, preview=preview):

@@ -11,7 +11,7 @@ import streamlit as st
 import torch
 
 from circuits.core.devices import describe_device
-from circuits.core.progress import Progress
+from circuits.core.progress import report_progress
 from circuits.dashboard import address, frame, jobs
 from circuits.dashboard.job_queue import JOBS
 from circuits.dashboard.text import literal, sentence
@@ -31,17 +31,17 @@ class ModelRequest(NamedTuple):
     placement: Placement
     stamp: Hashable  # changes when a local model's files do, so new weights never get old numbers
 
-    def read(self, progress: Progress) -> Model:
-        progress("Loading the model", 0.0)
+    def read(self) -> Model:
+        report_progress("Loading the model", 0.0)
         gc.collect()  # an evicted model is held by reference cycles until then
-        return load(self.name, device=self.devices, **self.placement.options(), progress=progress)
+        return load(self.name, device=self.devices, **self.placement.options())
 
-    def load(self, progress: Progress) -> Model:
+    def load(self) -> Model:
         """From a job: the model that pages use, loaded now if it must be."""
         job = JOBS.find(self)
         if job is None or job.error is not None:
-            job = JOBS.start(self, self.title, self.read, asked=False, size="model")
-        return job.wait(progress)
+            job = JOBS.start(self, self.title, lambda _: self.read(), asked=False, size="model")
+        return job.wait()
 
     @property
     def devices(self) -> str:
@@ -78,14 +78,14 @@ def _fetch(name: str, asked: bool) -> None:
         st.info(f"{literal(name)} is not on this machine yet.")
     label = "Train it (about half a minute)" if toy else "Download it"
     title = "Training the toy" if toy else f"Downloading {name}"
-    if not jobs.compute(key, lambda p: bool(find(name, p)), label, asked=asked, title=title):
+    if not jobs.compute(key, lambda _: bool(find(name)), label, asked=asked, title=title):
         jobs.halt()
 
 
 def require_model() -> Model:
     """The loaded model. Halts the page until there is one."""
     request = request_model()
-    model = jobs.compute(request, request.read, title=request.title, size="model")
+    model = jobs.compute(request, lambda _: request.read(), title=request.title, size="model")
     frame.show_device(str(model.placement))
     for note in model.notes:
         st.warning(sentence(note))
@@ -96,13 +96,13 @@ def require_weights() -> Weights:
     """Enough of the model for scores and graphs: its files, where we can read them."""
     request = request_model()
 
-    def work(progress: Progress) -> Weights | None:
-        progress("Reading the weights", 0.0)
+    def work(_: jobs.Job) -> Weights | None:
+        report_progress("Reading the weights", 0.0)
         options: dict[str, Any] = {
             "device": request.devices,
             "precision": request.placement.precision,
         }
-        weights = open_weights(request.name, **options, progress=progress)
+        weights = open_weights(request.name, **options)
         if not isinstance(weights, Model) and weights.fingerprint:  # slow, so read with progress
             return weights
         JOBS.start(request, title, lambda _: weights, asked=False, size="model")

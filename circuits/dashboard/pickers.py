@@ -27,7 +27,7 @@ def cached_scores(weights: Weights, measure: str = DEFAULT_MEASURE, **options: A
     source = require_model() if MEASURES[measure].needs_text else weights
     scores = jobs.compute(
         ("scores", model_key(weights), measure, repr(options)),
-        lambda progress: circuits.score(source, measure, progress=progress, **options),
+        lambda _: circuits.score(source, measure, **options),
         button,
         title=f"Scoring by {measure}",
     )

@@ -25,9 +25,9 @@ def require_report(
     if file_id in study.index["graphs"] and (graph := graph_files.read(study, file_id)):
         return file_id, Report(graph)
 
-    def run(progress: jobs.Job) -> None:
-        show = partial(setattr, progress, "preview")
-        found = circuits.report(model, task, on_draft=show, progress=progress, **options)
+    def run(job: jobs.Job) -> None:
+        show = partial(setattr, job, "preview")
+        found = circuits.report(model, task, on_draft=show, **options)
         name = experiment.task_name()
         found.graph.graph.update(task=name, repeat=code)
         graph_files.put(study, file_id, f"Report of {model.name} on {name}", found.graph)

@@ -127,7 +127,7 @@ class Selected:
         """What feeds one head, and what it feeds."""
         touching = torch.zeros_like(self.kept)
         if node.is_head:
-            index = node.layer * self.values.n_heads + node.head
+            index = node.layer * self.values.n_heads + node.index
             touching[index] = touching[:, index] = True
         always = {edge: why for edge, why in self.always.items() if node in edge[:2]}
         return replace(self, kept=self.kept & touching, always=always, heads=(str(node),))
@@ -156,5 +156,5 @@ class Selected:
 
     def _has(self, cells: torch.Tensor, edge: Edge) -> bool:
         inside = edge.between_heads and edge.reader.layer < len(cells) // self.values.n_heads
-        inside = inside and max(edge.writer.head, edge.reader.head) < self.values.n_heads
+        inside = inside and max(edge.writer.index, edge.reader.index) < self.values.n_heads
         return inside and bool(cells[cell_of(edge, self.values.n_heads)])

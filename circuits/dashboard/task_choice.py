@@ -8,7 +8,6 @@ import streamlit as st
 
 import circuits
 from circuits.core.errors import InputError
-from circuits.core.progress import Progress
 from circuits.dashboard import address, display, frame, jobs
 from circuits.dashboard.models import forward_seconds, model_key
 from circuits.dashboard.study.task_source import MAX_SEED, OWN_KINDS, UNUSED, TaskSource
@@ -67,10 +66,10 @@ def require_task(model: Model, n_prompts: int | None = None) -> Task:
     return made
 
 
-def _make(model: Model, source: TaskSource, progress: Progress) -> Task | OptionError:
+def _make(model: Model, source: TaskSource) -> Task | OptionError:
     """A fault in the table is a result like any other: it stays until the table changes."""
     try:
-        return source.make(model, progress)
+        return source.make(model)
     except OptionError as error:
         return OptionError(error.problem, "", error.option)  # without the frames that hold rows
 
@@ -142,7 +141,7 @@ def show_task_check(model: Model, task: Task, whole: bool = True) -> None:
     with frame.section():
         check = jobs.compute(
             ("task check", model_key(model), task.name, task.digest, task.unread, task.origins),
-            lambda progress: circuits.check_task(model, task, progress=progress),
+            lambda _: circuits.check_task(model, task),
             "Check that the model can do it" if slow else None,
             title="Checking the task",
         )

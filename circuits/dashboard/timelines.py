@@ -5,7 +5,6 @@ from typing import Any
 import streamlit as st
 
 import circuits
-from circuits.core.progress import Progress, silent
 from circuits.core.verdicts import ABLATIONS
 from circuits.dashboard import address, frame, jobs
 from circuits.dashboard.display import call
@@ -54,14 +53,14 @@ def cached_timeline(run: str, options: dict[str, Any]) -> Timeline | None:
 
     source = task_source()
 
-    def work(progress: Progress) -> Timeline:
+    def work(_: jobs.Job) -> Timeline:
         if _is_plain(source):
-            return timeline(run, task=source.kind, **source.options, **options, progress=progress)
-        last = find_series(run, progress).sources[-1].name
-        task = source.make(circuits.load(last, device="cpu", progress=progress))
-        return timeline(run, task=task, **options, progress=progress)
+            return timeline(run, task=source.kind, **source.options, **options)
+        last = find_series(run).sources[-1].name
+        task = source.make(circuits.load(last, device="cpu"))
+        return timeline(run, task=task, **options)
 
-    files = find_series(run, silent).sources if run != TOY and is_folder(run) else None
+    files = find_series(run).sources if run != TOY and is_folder(run) else None
     key = "timeline", run, files, source.key, repr(options)
     asked, title = address.was_asked_for("timeline"), f"Building the timeline of {run}"
     result = jobs.compute(key, work, "Build the timeline", asked=asked, title=title)

@@ -80,9 +80,9 @@ def offer_training(folder: Path, recipe: Recipe, label: str) -> None:
     """The button that trains, and while it does the run's curves, with Stop."""
     device = address.get("device")
 
-    def work(progress: jobs.Job) -> None:
-        watch = partial(setattr, progress, "preview")
-        train(folder, **vars(recipe), device=device, watch=watch, progress=progress)
+    def work(job: jobs.Job) -> None:
+        watch = partial(setattr, job, "preview")
+        train(folder, **vars(recipe), device=device, watch=watch)
 
     def draw(run: Run) -> None:
         if is_training(folder, recipe):

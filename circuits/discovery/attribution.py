@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import torch
 
-from circuits.core.progress import Progress, silent, track
+from circuits.core.progress import track
 from circuits.discovery.evaluator import Evaluator
 from circuits.engine.gates import EdgeValues
 from circuits.tasks.readout import total_of
@@ -30,21 +30,20 @@ def attribute(
     evaluator: Evaluator,
     points: Sequence[float] = EAP_IG,
     with_kl: bool = True,
-    progress: Progress = silent,
     sampled: bool = False,
 ) -> Attribution:
     """With `sampled`, each point is taken on one batch alone, and further batches are not run."""
-    route = evaluator.route(evaluator.wiring.edges)
-    everything = evaluator.wiring.edges.to(route.device)
+    route = evaluator.route(evaluator.full_graph.edges)
+    everything = evaluator.full_graph.edges.to(route.device)
     metric, kl = torch.zeros(2, *everything.shape, device=route.device)
     batches = evaluator.batches[: len(points)] if sampled else evaluator.batches
     ways = len(batches) if sampled else 1
-    for number, batch in enumerate(track(batches, progress, "Shortlisting edges")):
+    for number, batch in enumerate(track(batches, "Shortlisting edges")):
         clean = None if points == EAP else batch.run(route, everything).changes
         own = points[number % ways :: ways]
-        for share in own:
+        for alpha in own:
             with torch.enable_grad():
-                run = batch.run(route, everything, share)
+                run = batch.run(route, everything, alpha)
                 found = batch.readout.measure(batch.read(run.final()), kl=with_kl)
                 metric += run.gradient(total_of(found.metric), clean) / len(own)
                 if with_kl:

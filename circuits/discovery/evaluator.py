@@ -1,21 +1,24 @@
 """Prompts made ready for running circuits on."""
 
-from collections.abc import Iterable
-
 import torch
 from torch import Tensor
 
-from circuits.ablation.circuit import CircuitBatch, check_can_run_circuits, circuit_batches, route
-from circuits.ablation.experiment import Columns, Experiment
+from circuits.ablation.circuit import (
+    CircuitBatch,
+    check_can_run_circuits,
+    map_circuit_batches,
+    route,
+)
+from circuits.ablation.experiment import Experiment
+from circuits.core.computation_graph import Circuit, ComputationGraph
 from circuits.core.errors import InputError
-from circuits.core.progress import Progress, silent, track
+from circuits.core.progress import track
 from circuits.core.statistics import NO_DIFFERENCE
-from circuits.core.wiring import Circuit, Wiring
-from circuits.discovery.figures import ENDS, MEASURED, Figures
+from circuits.discovery.figures import ENDS, MEASURED, CircuitMetrics
 from circuits.discovery.sampled_kl import ROWS
 from circuits.engine.gates import Route
 from circuits.engine.plan import Plan
-from circuits.tasks.batching import Batch
+from circuits.tasks.batching import Batch, Columns, by_prompt
 
 STEP_TOKENS = 100  # the window tokens in one step of the search, on a CPU
 STEP_TOKENS_BY_POSITION = 165  # of which a step computes only a few
@@ -28,47 +31,48 @@ class Evaluator:
     def __init__(
         self,
         experiment: Experiment,
-        wiring: Wiring | None = None,
-        progress: Progress = silent,
+        full_graph: ComputationGraph | None = None,
         searched: bool = True,
     ) -> None:
-        """`wiring` is the model's own, unless circuits are by position.
+        """`full_graph` is the model's own, unless circuits are by position.
 
         Prompts that are not `searched` need no gradients, and go in larger batches.
         """
         self.experiment, self.task = experiment, experiment.task
-        self.wiring = wiring = wiring or experiment.model.wiring
+        self.full_graph = full_graph = full_graph or experiment.model.full_graph
         plan, self.batches = experiment.model.plan(self.task.longest), []
-        batches, keep = deal(experiment, wiring, searched)
-        for batch in track(batches, progress, "Running the prompts"):
-            self.batches.append(CircuitBatch(experiment, plan, batch, wiring.positions))
+        batches, keep = deal(experiment, full_graph, searched)
+        for batch in track(batches, "Running the prompts"):
+            self.batches.append(CircuitBatch(experiment, plan, batch, full_graph.positions))
             if keep:
                 self.batches[-1].readout.keep_clean()
-        self._ends = _gathered(experiment, ((each.batch, _ends(each)) for each in self.batches))
+        self._ends = by_prompt((each.batch, _ends(each)) for each in self.batches)
         self.empty_kl = _empty_kl(experiment, self._ends)
-        self._judged: dict[bytes, Figures] = {}
+        self._judged: dict[bytes, CircuitMetrics] = {}
 
     def route(self, support: Circuit) -> Route:
-        return route(self.experiment, self.wiring, support)
+        return route(self.experiment, self.full_graph, support)
 
-    def judge(self, circuit: Circuit) -> Figures:
+    def judge(self, circuit: Circuit) -> CircuitMetrics:
         """Runs the circuit for real, with every other edge ablated."""
         name = circuit.flatten().nonzero().numpy().tobytes()
         if name not in self._judged:
             steps = self.route(circuit)
             runs = ((x.batch, _measure(x, x.run(steps, circuit).final())) for x in self.batches)
-            self._judged[name] = _figures(_gathered(self.experiment, runs) | self._ends)
+            self._judged[name] = _figures(by_prompt(runs) | self._ends)
         return self._judged[name]
 
 
 def judge_once(
-    experiment: Experiment, wiring: Wiring, circuit: Circuit, progress: Progress = silent
-) -> Figures:
+    experiment: Experiment, full_graph: ComputationGraph, circuit: Circuit
+) -> CircuitMetrics:
     """`Evaluator.judge` for a single circuit, holding one batch at a time."""
-    steps, plan = route(experiment, wiring, circuit), experiment.model.plan(experiment.task.longest)
-    batches = circuit_batches(experiment, plan, wiring.positions, progress=progress)
-    runs = ((x.batch, _measure(x, x.run(steps, circuit).final()) | _ends(x)) for x in batches)
-    columns = _gathered(experiment, runs)
+    steps = route(experiment, full_graph, circuit)
+
+    def work(batch: CircuitBatch) -> Columns:
+        return _measure(batch, batch.run(steps, circuit).final()) | _ends(batch)
+
+    columns = by_prompt(map_circuit_batches(experiment, work, full_graph.positions))
     _empty_kl(experiment, columns)
     return _figures(columns)
 
@@ -85,15 +89,8 @@ def _ends(batch: CircuitBatch) -> Columns:
     )
 
 
-def _gathered(experiment: Experiment, found: Iterable[tuple[Batch, Columns]]) -> Columns:
-    columns = Columns()
-    for batch, measured in found:
-        experiment.gather(columns, batch, measured)
-    return columns
-
-
-def _figures(columns: Columns) -> Figures:
-    return Figures({name: values.double().numpy() for name, values in columns.items()})
+def _figures(columns: Columns) -> CircuitMetrics:
+    return CircuitMetrics({name: values.double().numpy() for name, values in columns.items()})
 
 
 def _empty_kl(experiment: Experiment, ends: Columns) -> float:
@@ -119,12 +116,14 @@ def _gradient_bytes(plan: Plan) -> int:
     return 4 * plan.n_layers * plan.n_heads * (10 * width + 2 * plan.length)
 
 
-def deal(experiment: Experiment, wiring: Wiring, searched: bool) -> tuple[list[Batch], bool]:
+def deal(
+    experiment: Experiment, full_graph: ComputationGraph, searched: bool
+) -> tuple[list[Batch], bool]:
     """Even batches, once it is known that all of them fit in memory; and whether there is room
     to keep the model's own log-probabilities too."""
     model, task, arch = experiment.model, experiment.task, experiment.model.arch
     plan = model.plan(task.longest)
-    least = STEP_TOKENS if wiring.positions is None else STEP_TOKENS_BY_POSITION
+    least = STEP_TOKENS if full_graph.positions is None else STEP_TOKENS_BY_POSITION
     tokens = step_tokens(plan, least) if searched else max(least, plan.circuit_tokens)
     token_bytes = _gradient_bytes(plan) if searched else plan.circuit_bytes
     whole = Batch(task, range(len(task)), torch.device("cpu"))
@@ -132,7 +131,7 @@ def deal(experiment: Experiment, wiring: Wiring, searched: bool) -> tuple[list[B
     total = int(inside.sum())
     step = max(min(tokens, total), task.longest)
     stream = arch.n_layers * max(arch.d_model, arch.n_heads * arch.d_head)
-    held = 4 * stream * (4 * total + 2 * inside.numel()) + _BYTES_A_GATE * wiring.edges.numel()
+    held = 4 * stream * (4 * total + 2 * inside.numel()) + _BYTES_A_GATE * full_graph.edges.numel()
     working = step * token_bytes + 16 * min(step, ROWS) * arch.d_vocab
     logits = 4 * len(whole.reading.cells) * arch.d_vocab
     keep = logits <= plan.scratch / 2  # the held-out prompts take as much again

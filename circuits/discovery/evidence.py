@@ -10,20 +10,21 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 
-from circuits.ablation.experiment import BatchRun, Columns, Experiment
+from circuits.ablation.experiment import BatchRun, Experiment
 from circuits.ablation.readers import final_gradient
 from circuits.ablation.workers import on_workers
+from circuits.core.computation_graph import Circuit, ComputationGraph
 from circuits.core.parts import Node, Part
-from circuits.core.progress import Progress, shares, silent, track
+from circuits.core.progress import track
 from circuits.core.statistics import interval
-from circuits.core.wiring import Circuit, Wiring
 from circuits.discovery.evaluator import Evaluator
-from circuits.discovery.figures import Figures, finite
+from circuits.discovery.figures import CircuitMetrics, finite
 from circuits.discovery.options import Options
 from circuits.discovery.profiles import Profiles, direct_effects, with_gradient
 from circuits.discovery.ranking import random_circuit
 from circuits.discovery.search import search
 from circuits.graph.build import Record
+from circuits.tasks.batching import Columns
 
 RANDOM_CIRCUITS = 5
 MOST_IN_THE_MODEL = 32  # prompts: each removal there runs every node
@@ -39,30 +40,32 @@ def estimate(values: ArrayLike) -> Record:
 
 def necessary(judge: Evaluator, circuit: Circuit) -> Record:
     """The model with the circuit ablated, and everything else kept."""
-    return judge.judge(judge.wiring.edges & ~circuit).record()
+    return judge.judge(judge.full_graph.edges & ~circuit).record()
 
 
-def specific(judge: Evaluator, circuit: Circuit, seed: int, progress: Progress) -> list[Record]:
+def specific(judge: Evaluator, circuit: Circuit, seed: int) -> list[Record]:
     """Random circuits of at least its size, each connected from the embedding to the logits."""
     records = []
-    for number in track(range(RANDOM_CIRCUITS), progress, "Running random circuits"):
-        drawn = random_circuit(judge.wiring, int(circuit.sum()), seed * RANDOM_CIRCUITS + number)
+    for number in track(range(RANDOM_CIRCUITS), "Running random circuits"):
+        drawn = random_circuit(
+            judge.full_graph, int(circuit.sum()), seed * RANDOM_CIRCUITS + number
+        )
         records.append(judge.judge(drawn).record() | {"size": int(drawn.sum())})
     return records
 
 
 def minimal(
-    judge: Evaluator, circuit: Circuit, removals: dict[str, list[Part]], progress: Progress
+    judge: Evaluator, circuit: Circuit, removals: dict[str, list[Part]]
 ) -> dict[str, Record]:
     """What the circuit loses without each set of nodes."""
     whole = judge.judge(circuit)
     return {
-        name: _change(whole, judge.judge(circuit & ~judge.wiring.circuit(parts)))
-        for name, parts in track(removals.items(), progress, "Removing each group and head")
+        name: _change(whole, judge.judge(circuit & ~judge.full_graph.circuit(parts)))
+        for name, parts in track(removals.items(), "Removing each group and head")
     }
 
 
-def _change(before: Figures, after: Figures) -> Record:
+def _change(before: CircuitMetrics, after: CircuitMetrics) -> Record:
     return {
         name: {
             "mean": after.means[name] - before.means[name],
@@ -72,49 +75,41 @@ def _change(before: Figures, after: Figures) -> Record:
     }
 
 
-def in_the_model(
-    experiment: Experiment, removals: dict[str, list[Part]], progress: Progress
-) -> dict[str, Record]:
+def in_the_model(experiment: Experiment, removals: dict[str, list[Part]]) -> dict[str, Record]:
     """The change in the metric when each set of nodes is removed from the whole model."""
 
-    def work(run: BatchRun, share: Progress) -> Columns:
-        ablated = run.ablate_each([run.sites(parts) for parts in removals.values()], share)
+    def work(run: BatchRun) -> Columns:
+        ablated = run.ablate_each([run.sites(parts) for parts in removals.values()])
         return {"effects": ablated - run.readout.metric(run.readout.clean)}
 
     writers = [part.writer for parts in removals.values() for part in parts]
     sample = experiment.on(experiment.task.take(range(len(experiment.task))[:MOST_IN_THE_MODEL]))
-    effects = sample.measure(work, writers, progress, window=True)["effects"]
+    effects = sample.measure(work, writers, window=True)["effects"]
     return dict(zip(removals, map(estimate, effects), strict=True))
 
 
 def stable(
-    searched: Evaluator,
-    options: Options,
-    size: int,
-    repeats: int,
-    workers: Executor | None,
-    progress: Progress,
+    searched: Evaluator, options: Options, size: int, repeats: int, workers: Executor | None
 ) -> list[Circuit]:
     """The circuits of this size from further searches, each on the search prompts resampled."""
     rng, experiment, count = random.Random(options.seed), searched.experiment, len(searched.task)
     samples = [rng.choices(range(count), k=count) for _ in range(repeats)]
-    jobs = [partial(search_again, rows, searched.wiring, options, size) for rows in samples]
+    jobs = [partial(search_again, rows, searched.full_graph, options, size) for rows in samples]
     if workers is not None:
-        return list(on_workers(workers, experiment, jobs, progress))
-    return [job(experiment, share) for job, share in shares(jobs, progress)]
+        return list(on_workers(workers, experiment, jobs))
+    return [job(experiment) for job in track(jobs)]
 
 
 def search_again(
     rows: Sequence[int],
-    wiring: Wiring,
+    full_graph: ComputationGraph,
     options: Options,
     size: int,
     experiment: Experiment,
-    progress: Progress = silent,
 ) -> Circuit:
     """One whole search, on these of the experiment's prompts."""
-    evaluator = Evaluator(experiment.on(experiment.task.take(rows)), wiring)
-    return search(evaluator, options, progress=progress).circuit(size)[1]
+    evaluator = Evaluator(experiment.on(experiment.task.take(rows)), full_graph)
+    return search(evaluator, options).circuit(size)[1]
 
 
 def members_of(group: Record) -> list[Part]:
@@ -141,7 +136,7 @@ def backed_up(experiment: Experiment, group: Record) -> Record:
     experiment, removed = with_gradient(experiment), members_of(group)
     heads = experiment.model.arch.heads
 
-    def work(run: BatchRun, _: Progress) -> Columns:
+    def work(run: BatchRun) -> Columns:
         clean, gradient = final_gradient(run)
         done = run.ablate(
             run.sites(removed), capture=lambda state: (state.layer, state.heads.written)

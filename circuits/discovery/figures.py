@@ -17,7 +17,7 @@ FIGURES = ("kl_recovered", "faithfulness", "kl", "agreement", "accuracy", "accur
 
 
 @dataclass(frozen=True, eq=False)
-class Figures:
+class CircuitMetrics:
     """From each prompt's measurements of the circuit, and of the whole and the empty model."""
 
     per_prompt: dict[str, np.ndarray]
@@ -66,7 +66,7 @@ class Figures:
 
 
 def figure_table(record: Mapping[str, Any]) -> pd.DataFrame:
-    """From `Figures.record`. Those that an older graph lacks are left out."""
+    """From `CircuitMetrics.record`. Those that an older graph lacks are left out."""
     spans = record.get("intervals", {})
     rows = [(x, record[x], *(spans.get(x) or [None] * 2)) for x in FIGURES if x in record]
     table = pd.DataFrame(rows, columns=["figure", "value", "low", "high"])

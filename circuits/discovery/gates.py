@@ -13,7 +13,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.core.progress import Progress, silent, track
+from circuits.core.progress import track
 from circuits.discovery.evaluator import Evaluator
 from circuits.discovery.ranking import Ranking, as_circuit
 from circuits.discovery.sampled_kl import SampledKL
@@ -55,7 +55,6 @@ def learn_order(
     steps: int,
     wanted: int = 0,
     credit: PerCandidate | None = None,
-    progress: Progress = silent,
 ) -> Ranking:
     """The shortlist, reordered.
 
@@ -63,14 +62,14 @@ def learn_order(
     itself.
     """
     device, count = evaluator.experiment.model.device, len(shortlist)
-    schedule = PLAIN if evaluator.wiring.positions is None else BY_POSITION
+    schedule = PLAIN if evaluator.full_graph.positions is None else BY_POSITION
     candidates, generator = shortlist.to(device), torch.Generator(device).manual_seed(0)
     credit = (torch.zeros(count) if credit is None else credit).to(device)
     losses = [SampledKL(batch, generator) for batch in evaluator.batches[:steps]]
     route = fixed_route(evaluator, shortlist)
     priority = -schedule.trust * torch.arange(1.0, count + 1, device=device).log()
     optimiser = torch.optim.Adam([priority], betas=(0.7, 0.99), eps=1e-10, fused=True)
-    for step in track(range(steps), progress, "Learning gates"):
+    for step in track(range(steps), "Learning gates"):
         done = step / steps
         budget = schedule.budget(step, steps, count, wanted)
         gates = open_gates(priority, budget, schedule.ramp(done))
@@ -91,7 +90,7 @@ def fixed_route(evaluator: Evaluator, shortlist: Ranking) -> Route | None:
 
 
 def whole_route(evaluator: Evaluator, shortlist: Ranking) -> Route:
-    return evaluator.route(as_circuit(evaluator.wiring, shortlist))
+    return evaluator.route(as_circuit(evaluator.full_graph, shortlist))
 
 
 def open_gates(priority: PerCandidate, budget: float, ramp: float) -> PerCandidate:
@@ -109,7 +108,7 @@ def _slope(
     evaluator: Evaluator, loss: SampledKL, route: Route | None, edges: Tensor, gates: PerCandidate
 ) -> PerCandidate:
     """Of the KL, as a share of the empty circuit's."""
-    matrix = gates.new_zeros(evaluator.wiring.edges.shape)
+    matrix = gates.new_zeros(evaluator.full_graph.edges.shape)
     matrix.view(-1)[edges] = gates
     route = route or evaluator.route(matrix > 0)
     with torch.enable_grad():

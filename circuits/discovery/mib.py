@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from circuits.ablation.experiment import Experiment
+from circuits.core.computation_graph import Circuit, ComputationGraph
 from circuits.core.errors import InputError
 from circuits.core.parts import Edge
-from circuits.core.progress import Progress, portion, silent, track
-from circuits.core.wiring import Circuit, Wiring
+from circuits.core.progress import portion, track
 from circuits.discovery.evaluator import Evaluator
 from circuits.graph.build import Graph, Record, is_by_position
 from circuits.graph.eap_scores import mib_scores
@@ -23,17 +23,24 @@ from circuits.graph.eap_scores import mib_scores
 SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 
 
-def mib_figures(experiment: Experiment, graph: Graph, progress: Progress = silent) -> Record:
+def mib_figures(experiment: Experiment, graph: Graph) -> Record:
     """`cpr` and `cmd` for the scores that an export of `graph` holds, their curves and notes."""
-    wiring = experiment.model.wiring
-    scores = _score_matrix(wiring, graph)
-    sizes = [int(share * wiring.n_edges) for share in SHARES]
-    rankings = {"signed": _ranking(wiring, scores), "absolute": _ranking(wiring, scores.abs())}
-    evaluator = Evaluator(experiment, wiring, portion(progress, 0, 0.1))
+    full_graph = experiment.model.full_graph
+    scores = _score_matrix(full_graph, graph)
+    sizes = [int(share * full_graph.n_edges) for share in SHARES]
+    rankings = {
+        "signed": _ranking(full_graph, scores),
+        "absolute": _ranking(full_graph, scores.abs()),
+    }
+    with portion(0, 0.1):
+        evaluator = Evaluator(experiment, full_graph)
     curves: dict[str, list[float]] = {name: [] for name in rankings}
     runs = [(name, size) for size in sizes for name in rankings]
-    for name, size in track(runs, portion(progress, 0.1, 1), "Running MIB's circuits"):
-        curves[name].append(evaluator.judge(_top(wiring, rankings[name], size)).faithfulness)
+    with portion(0.1, 1):
+        for name, size in track(runs, "Running MIB's circuits"):
+            curves[name].append(
+                evaluator.judge(_top(full_graph, rankings[name], size)).faithfulness
+            )
     if math.isnan(curves["signed"][0]):
         raise InputError(
             f"Ablating every edge leaves the metric of {experiment.task.name} as it was, so MIB's "
@@ -47,25 +54,25 @@ def mib_figures(experiment: Experiment, graph: Graph, progress: Progress = silen
     }
 
 
-def _score_matrix(wiring: Wiring, graph: Graph) -> Tensor:
+def _score_matrix(full_graph: ComputationGraph, graph: Graph) -> Tensor:
     """(writer, reader) in float32, as MIB holds it. Edges that the model lacks are refused."""
     scores = {key: score for key, score in mib_scores(graph).items() if score}
-    cells = torch.tensor([wiring.locate(Edge.parse(key)) for key in scores], dtype=torch.long)
-    matrix = torch.zeros(wiring.edges.shape, dtype=torch.float32)
+    cells = torch.tensor([full_graph.locate(Edge.parse(key)) for key in scores], dtype=torch.long)
+    matrix = torch.zeros(full_graph.edges.shape, dtype=torch.float32)
     matrix[cells.view(-1, 2).unbind(1)] = torch.tensor([*scores.values()], dtype=torch.float32)
     return matrix.T
 
 
-def _ranking(wiring: Wiring, scores: Tensor) -> Tensor:
+def _ranking(full_graph: ComputationGraph, scores: Tensor) -> Tensor:
     """Each edge's (writer, reader), the highest score first. Ties go to the earlier writer."""
-    cells = wiring.edges.T.nonzero()
+    cells = full_graph.edges.T.nonzero()
     return cells[scores[cells.unbind(1)].argsort(descending=True, stable=True)]
 
 
-def _top(wiring: Wiring, ranking: Tensor, size: int) -> Circuit:
-    circuit = wiring.nothing()
+def _top(full_graph: ComputationGraph, ranking: Tensor, size: int) -> Circuit:
+    circuit = full_graph.nothing()
     circuit.T[ranking[:size].unbind(1)] = True
-    return wiring.connected(circuit)
+    return full_graph.connected(circuit)
 
 
 def _area(values: list[float]) -> float:

@@ -6,13 +6,12 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from circuits.ablation.experiment import BatchRun, Columns, Experiment
+from circuits.ablation.experiment import BatchRun, Experiment
 from circuits.ablation.readers import final_gradient
 from circuits.core.parts import Node
-from circuits.core.progress import Progress, silent
 from circuits.engine.loop import LayerState, layer_state
 from circuits.engine.weights import widen
-from circuits.tasks.batching import Batch
+from circuits.tasks.batching import Batch, Columns
 from circuits.tasks.task import tokens_of
 
 MOST_PROMPTS = 32
@@ -45,20 +44,18 @@ class Profiles:
         return (*self.positions, *RELATIONS, SINK, ANSWER)
 
     def cell(self, head: Node, position: str) -> tuple[int, int]:
-        return head.layer * self.n_heads + head.head, self.positions.index(position)
+        return head.layer * self.n_heads + head.index, self.positions.index(position)
 
     def looks(self, head: Node, position: str) -> dict[str, float]:
         means = self.attention[self.cell(head, position)].nanmean(-1).nan_to_num()
         return dict(zip(self.targets, means.tolist(), strict=True))
 
 
-def measure_profiles(
-    experiment: Experiment, positions: tuple[str, ...], progress: Progress = silent
-) -> Profiles:
+def measure_profiles(experiment: Experiment, positions: tuple[str, ...]) -> Profiles:
     """On the task's first `MOST_PROMPTS` prompts."""
     model, sample = experiment.model, with_gradient(experiment, MOST_PROMPTS)
 
-    def work(run: BatchRun, _: Progress) -> Columns:
+    def work(run: BatchRun) -> Columns:
         batch, network = run.batch, model.network
         names = batch.name_indices(positions)[..., None] == torch.arange(
             len(positions), device=batch.device
@@ -81,7 +78,7 @@ def measure_profiles(
         found = torch.cat(layers)[..., : len(batch)]
         return {"attention": found[:, :, :-1], "attended_logit": found[:, :, -1], "direct": direct}
 
-    found = sample.measure(work, model.arch.heads, progress)
+    found = sample.measure(work, model.arch.heads)
     return Profiles(model.arch.n_heads, positions, **found)
 
 

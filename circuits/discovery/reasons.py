@@ -14,14 +14,14 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from circuits.ablation.experiment import BatchRun, Columns, Experiment
+from circuits.ablation.experiment import BatchRun, Experiment
 from circuits.core.parts import Part
-from circuits.core.progress import Progress
 from circuits.discovery.evidence import estimate
 from circuits.engine.attention import pattern, project_all, raw_scores, visible
 from circuits.engine.replacement import to_stream
 from circuits.engine.weights import Attention, Norm
 from circuits.graph.build import Record
+from circuits.tasks.batching import Columns
 
 MOST_PROMPTS = 16
 LISTED = 3
@@ -35,22 +35,20 @@ class _HeldNorm(Norm):
         return normed if self.bias is None else normed + self.bias
 
 
-def leading_parts(
-    experiment: Experiment, roles: Sequence[Part], progress: Progress
-) -> dict[Part, Record]:
+def leading_parts(experiment: Experiment, roles: Sequence[Part]) -> dict[Part, Record]:
     """For each head at a position: the parts with the greatest lift, as `query` and as `key`."""
     model, task = experiment.model, experiment.task
-    writers, by_layer = model.wiring.writers, defaultdict(list)
+    writers, by_layer = model.full_graph.writers, defaultdict(list)
     for role in roles:
         by_layer[role.writer.layer].append(role)
 
-    def work(run: BatchRun, _: Progress) -> Columns:
+    def work(run: BatchRun) -> Columns:
         n = len(run.batch)
         slopes: dict[Part, Tensor] = {}
         for layer, own in by_layer.items():
             attention, resid = model.attention(layer), run.clean.resids[layer][:n]
             queries = [(run.batch.at(role.at) & run.batch.after_first)[:n] for role in own]
-            heads = [role.writer.head for role in own]
+            heads = [role.writer.index for role in own]
             slopes |= dict(zip(own, _slopes(attention, resid, heads, queries), strict=True))
         stacked, lifts = torch.stack([slopes[role] for role in roles]), []
         for writer in writers:
@@ -59,9 +57,9 @@ def leading_parts(
         return {"lifts": torch.stack(lifts, 2)}
 
     sample = experiment.on(task.take(range(len(task))[:MOST_PROMPTS]))
-    found, records = sample.measure(work, writers, progress)["lifts"], {}
+    found, records = sample.measure(work, writers)["lifts"], {}
     for role, sides in zip(roles, found, strict=True):
-        seen = len(model.wiring.sources(role.writer, "Q"))
+        seen = len(model.full_graph.sources(role.writer, "Q"))
         records[role] = {"lift_prompts": int((~sides[0, 0].isnan()).sum())}
         for side, lifts in zip(("query", "key"), sides[:, :seen], strict=True):
             means = lifts.nanmean(-1).nan_to_num()

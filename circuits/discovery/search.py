@@ -8,14 +8,13 @@ from typing import NamedTuple
 import pandas as pd
 from torch import Tensor
 
-from circuits.ablation.sweeping import cache_key
 from circuits.core.cache import cached
-from circuits.core.progress import Progress, portion, silent
+from circuits.core.computation_graph import Circuit
+from circuits.core.progress import portion
 from circuits.core.statistics import NO_DIFFERENCE
-from circuits.core.wiring import Circuit
 from circuits.discovery.attribution import Attribution, attribute
 from circuits.discovery.evaluator import Evaluator
-from circuits.discovery.figures import Figures
+from circuits.discovery.figures import CircuitMetrics
 from circuits.discovery.gates import learn_order
 from circuits.discovery.options import SHORTLIST, SHORTLIST_BY_POSITION, Options
 from circuits.discovery.ranking import Ranking, grow, main_edges, rank
@@ -31,7 +30,7 @@ PRUNED_LOSS = 0.002  # of the KL recovered, over all the pairs that are pruned
 class Found(NamedTuple):
     source: str  # the ranking that it was grown from
     circuit: Circuit
-    figures: Figures
+    figures: CircuitMetrics
 
 
 @dataclass(frozen=True)
@@ -47,7 +46,7 @@ class Search:
         if len(self.rankings) > 1:
             return best_of(self.evaluator, self.rankings, size)[:2]
         ((name, ranking),) = self.rankings.items()
-        return name, grow(self.evaluator.wiring, ranking, size)
+        return name, grow(self.evaluator.full_graph, ranking, size)
 
     def pruned(self, circuit: Circuit) -> Circuit:
         """Without the pairs that do nothing on the search prompts, the lowest ranked first.
@@ -61,7 +60,7 @@ class Search:
         for index in ranking[circuit.flatten()[ranking]].flip(0):
             smaller = circuit.clone()
             smaller.view(-1)[index] = False
-            smaller = self.evaluator.wiring.connected(smaller)
+            smaller = self.evaluator.full_graph.connected(smaller)
             circuit = smaller if smaller.any() and judge(smaller).kl_recovered >= least else circuit
         return circuit
 
@@ -70,38 +69,39 @@ def search(
     evaluator: Evaluator,
     options: Options,
     on_shortlist: Callable[[pd.DataFrame], None] | None = None,
-    progress: Progress = silent,
     on_attribution: Callable[[Search], None] | None = None,
 ) -> Search:
     """Both steps are cached, so an interrupted or repeated search does not start from nothing.
 
     `on_attribution` gets the search as it stands before any gate is learnt.
     """
-    by_position, wiring = evaluator.wiring.positions is not None, evaluator.wiring
+    by_position, full_graph = evaluator.full_graph.positions is not None, evaluator.full_graph
     key = [
         "search",
-        cache_key(evaluator.experiment, None),
-        wiring.positions,
+        evaluator.experiment.cache_key(),
+        full_graph.positions,
         len(evaluator.batches),
     ]
     cache = options.cache and evaluator.task.cacheable
 
     def attribution() -> dict:
-        return vars(attribute(evaluator, progress=portion(progress, 0, 0.27), sampled=by_position))
+        with portion(0, 0.27):
+            return vars(attribute(evaluator, sampled=by_position))
 
     scores = Attribution(**cached(key, attribution, cache))
     ranking = shortlist(evaluator, scores)
     wanted = max(options.edges or 0, ANY_SEARCH_COVERS)
     length = max(SHORTLIST_BY_POSITION if by_position else SHORTLIST, 3 * wanted)
     if on_shortlist is not None:
-        on_shortlist(ranking_table(wiring, ranking[:length], scores))
+        on_shortlist(ranking_table(full_graph, ranking[:length], scores))
     if on_attribution is not None:
         on_attribution(Search(evaluator, scores, {"shortlist": ranking}))
 
     def learn() -> dict:
-        edges, late = ranking[:length], portion(progress, 0.27, 1)
+        edges = ranking[:length]
         credit = _credit(evaluator, scores, edges) if by_position else None
-        return {"order": learn_order(evaluator, edges, options.steps, wanted, credit, late)}
+        with portion(0.27, 1):
+            return {"order": learn_order(evaluator, edges, options.steps, wanted, credit)}
 
     ranking[:length] = cached([key, wanted, options.steps], learn, cache)["order"]
     rankings = {"gates" if options.steps else "shortlist": ranking}
@@ -130,7 +130,7 @@ def shortlist(evaluator: Evaluator, scores: Attribution) -> Ranking:
     """Every edge, by its share of all attribution to the metric plus its share of all to the KL."""
     sizes = scores.metric.abs(), scores.kl.abs()
     metric, kl = (size / size.sum().clamp(min=1e-30) for size in sizes)
-    return rank(evaluator.wiring, metric + kl)
+    return rank(evaluator.full_graph, metric + kl)
 
 
 def _credit(evaluator: Evaluator, scores: Attribution, edges: Ranking) -> Tensor:
@@ -139,21 +139,29 @@ def _credit(evaluator: Evaluator, scores: Attribution, edges: Ranking) -> Tensor
     The KL alone keeps one of several heads that do the same job, and drops those that oppose the
     answer along with some that favour it. A mechanism should show the heads that the model uses.
     """
-    sizes, ends = scores.metric.view(-1)[edges].abs(), evaluator.judge(evaluator.wiring.nothing())
+    sizes, ends = (
+        scores.metric.view(-1)[edges].abs(),
+        evaluator.judge(evaluator.full_graph.nothing()),
+    )
     gaps = ends.per_prompt["metric_full"] - ends.per_prompt["metric_empty"]
     # Where the prompts' gaps cancel, their mean is no measure of the metric's scale.
     gap = max(abs(gaps.mean()), abs(gaps).mean() / 2, NO_DIFFERENCE)
-    return CREDIT * main_edges(evaluator.wiring, edges, sizes) * sizes / float(gap)
+    return CREDIT * main_edges(evaluator.full_graph, edges, sizes) * sizes / float(gap)
 
 
 def plain_rankings(evaluator: Evaluator, scores: Attribution) -> dict[str, Ranking]:
     """The two ways in which EAP and EAP-IG rank edges."""
-    wiring = evaluator.wiring
-    return {"signed": rank(wiring, scores.metric), "absolute": rank(wiring, scores.metric.abs())}
+    full_graph = evaluator.full_graph
+    return {
+        "signed": rank(full_graph, scores.metric),
+        "absolute": rank(full_graph, scores.metric.abs()),
+    }
 
 
 def best_of(evaluator: Evaluator, rankings: Mapping[str, Ranking], size: int) -> Found:
     """The ranking whose circuit of this size recovers the most KL, or the first in a tie."""
-    circuits = {name: grow(evaluator.wiring, ranking, size) for name, ranking in rankings.items()}
+    circuits = {
+        name: grow(evaluator.full_graph, ranking, size) for name, ranking in rankings.items()
+    }
     tried = (Found(name, circuit, evaluator.judge(circuit)) for name, circuit in circuits.items())
     return max(tried, key=lambda each: each.figures.kl_recovered)

@@ -7,12 +7,12 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from circuits.ablation.circuit import wiring_of
+from circuits.ablation.circuit import full_graph_of
 from circuits.ablation.experiment import Experiment
-from circuits.core.progress import Progress, portion, track
-from circuits.core.wiring import Circuit
+from circuits.core.computation_graph import Circuit
+from circuits.core.progress import portion, track
 from circuits.discovery.evaluator import Evaluator, deal
-from circuits.discovery.figures import Figures
+from circuits.discovery.figures import CircuitMetrics
 from circuits.discovery.options import SIZES, SIZES_IF_SHORT, Options
 from circuits.discovery.profiles import measure_profiles
 from circuits.discovery.ranking import composition_ranking, random_ranking
@@ -31,30 +31,34 @@ def discover_sizes(
     options: Options,
     composition: Tensor | None,
     on_shortlist: Callable[[pd.DataFrame], None] | None,
-    progress: Progress,
 ) -> Discovery:
     """`composition` is every edge's excess score, for the baseline that is chosen by it."""
-    task, wiring = experiment.task, wiring_of(experiment, options.positions)
+    task, full_graph = experiment.task, full_graph_of(experiment, options.positions)
     seen, held_out = split(task, options.max_prompts, options.seed)
     assert seen is not None
     if held_out is not None:  # refused now if they cannot fit, but not held during the search
-        deal(experiment.on(held_out), wiring, searched=False)
-    judge = searched = Evaluator(experiment.on(seen), wiring, portion(progress, 0, 0.02))
-    learnt = search(searched, options, on_shortlist, portion(progress, 0.02, 0.7))
+        deal(experiment.on(held_out), full_graph, searched=False)
+    with portion(0, 0.02):
+        judge = searched = Evaluator(experiment.on(seen), full_graph)
+    with portion(0.02, 0.7):
+        learnt = search(searched, options, on_shortlist)
     if held_out is not None:
-        running = portion(progress, 0.7, 0.72)
-        judge = Evaluator(experiment.on(held_out), wiring, running, searched=False)
-    found = dict(_circuits(learnt, judge, options, portion(progress, 0.72, 0.88)))
+        with portion(0.7, 0.72):
+            judge = Evaluator(experiment.on(held_out), full_graph, searched=False)
+    with portion(0.72, 0.88):
+        found = dict(_circuits(learnt, judge, options))
     chosen = _choose(found, options)
     if options.positions:
         circuit = learnt.pruned(found[chosen].circuit)
         found[chosen] = found[chosen]._replace(circuit=circuit, figures=judge.judge(circuit))
     rows = [curve_row("discovered", size, *each[1:]) for size, each in found.items()]
     if options.baselines:
-        comparing = portion(progress, 0.88, 1)
-        rows += _baselines(learnt, judge, composition, [*found], chosen, options.seed, comparing)
-    profiles = wiring.positions and measure_profiles(searched.experiment, wiring.positions)
-    order = {} if options.positions else {"order": _order(learnt, found), "n_edges": wiring.n_edges}
+        with portion(0.88, 1):
+            rows += _baselines(learnt, judge, composition, [*found], chosen, options.seed)
+    profiles = full_graph.positions and measure_profiles(searched.experiment, full_graph.positions)
+    order = (
+        {} if options.positions else {"order": _order(learnt, found), "n_edges": full_graph.n_edges}
+    )
     graphs = {}
     for size, each in found.items():
         graph = graphs[size] = circuit_graph(judge, each.circuit, each.figures, learnt.scores)
@@ -70,7 +74,9 @@ def discover_sizes(
     return Discovery(graphs[chosen], prompts, graphs, curve, seen, held_out, experiment.reference)
 
 
-def curve_row(method: str, size: int, circuit: Circuit, figures: Figures) -> dict[str, object]:
+def curve_row(
+    method: str, size: int, circuit: Circuit, figures: CircuitMetrics
+) -> dict[str, object]:
     names = "kl_recovered", "faithfulness", "kl", "agreement", "accuracy"
     row = {"method": method, "size": size, "edges": int(circuit.sum())}
     return row | {name: figures.means[name] for name in names}
@@ -100,14 +106,12 @@ def split_notes(task: Task, held_out: Task | None, options: Options) -> list[str
     return notes
 
 
-def _circuits(
-    learnt: Search, judge: Evaluator, options: Options, progress: Progress
-) -> Iterator[tuple[int, Found]]:
+def _circuits(learnt: Search, judge: Evaluator, options: Options) -> Iterator[tuple[int, Found]]:
     """Each size's circuit is picked on the search prompts, then judged on the held-out ones."""
-    n_edges, best = judge.wiring.n_edges, -float("inf")
+    n_edges, best = judge.full_graph.n_edges, -float("inf")
     wanted = [*SIZES, *(SIZES_IF_SHORT if options.edges is None else [options.edges])]
     sizes = sorted({min(size, n_edges) for size in wanted})
-    for size in track(sizes, progress, "Running circuits"):
+    for size in track(sizes, "Running circuits"):
         if options.edges is None and size > SIZES[-1] and best >= options.target:
             continue
         source, circuit = learnt.circuit(size)
@@ -126,7 +130,10 @@ def _choose(found: Mapping[int, Found], options: Options) -> int:
 
 def _order(learnt: Search, found: Mapping[int, Found]) -> list[int]:
     """Edges by their number in the full graph: each size's circuit in turn, and then the rest."""
-    edges, ranking = learnt.evaluator.wiring.edges.flatten(), next(iter(learnt.rankings.values()))
+    edges, ranking = (
+        learnt.evaluator.full_graph.edges.flatten(),
+        next(iter(learnt.rankings.values())),
+    )
     first_size = torch.full(edges.shape, len(found))
     for number, each in reversed(list(enumerate(found.values()))):
         first_size[each.circuit.flatten()] = number
@@ -141,19 +148,18 @@ def _baselines(
     sizes: list[int],
     chosen: int,
     seed: int,
-    progress: Progress,
 ) -> list[dict[str, object]]:
     """Attribution gets its better ranking on the held-out prompts themselves, which favours it."""
-    plain = "EAP-IG" if judge.wiring.positions is None else "attribution"
+    plain = "EAP-IG" if judge.full_graph.positions is None else "attribution"
     methods = {plain: plain_rankings(judge, learnt.scores)}
     if composition is not None:
-        methods["composition"] = {"": composition_ranking(judge.wiring, composition)}
-    methods["random"] = {"": random_ranking(judge.wiring, seed)}
+        methods["composition"] = {"": composition_ranking(judge.full_graph, composition)}
+    methods["random"] = {"": random_ranking(judge.full_graph, seed)}
     few = {*CONTROL_SIZES, chosen, sizes[-1]}
     jobs = [(name, size) for name in methods for size in sizes if name == "EAP-IG" or size in few]
     return [
         curve_row(name, size, *best_of(judge, methods[name], size)[1:])
-        for name, size in track(jobs, progress, "Running the baselines")
+        for name, size in track(jobs, "Running the baselines")
     ]
 
 

@@ -5,13 +5,13 @@ from collections.abc import Callable, Iterable
 
 import pandas as pd
 
-from circuits.ablation.circuit import wiring_of
+from circuits.ablation.circuit import full_graph_of
 from circuits.ablation.experiment import Experiment
-from circuits.core.devices import analysis_mode
+from circuits.core.computation_graph import ComputationGraph
+from circuits.core.devices import verb
 from circuits.core.errors import InputError
 from circuits.core.parts import Part, PartLike
 from circuits.core.progress import Progress, portion, silent
-from circuits.core.wiring import Wiring
 from circuits.discovery.evaluator import judge_once
 from circuits.discovery.mib import mib_figures
 from circuits.discovery.options import (
@@ -40,7 +40,7 @@ from circuits.scores.scoring import score
 from circuits.tasks.making import TaskLike, make_task
 
 
-@analysis_mode()
+@verb
 def discover(
     model: ModelLike,
     task: TaskLike = "induction",
@@ -93,17 +93,17 @@ def discover(
         positions,
         cache,
     )
-    model = load(model, progress=progress)
+    model = load(model)
     task = make_task(model, task, seed=seed, bos=bos, n_prompts=search_prompts(task, positions))
     experiment, composition = Experiment.of(model, task, ablation, reference, seed, bos), None
     if baselines and not positions and model.arch.n_layers > 1:
-        composition = score(model, progress=portion(progress, 0, 0.01)).excess
-    return discover_sizes(
-        experiment, options, composition, on_shortlist, portion(progress, 0.01, 1)
-    )
+        with portion(0, 0.01):
+            composition = score(model).excess
+    with portion(0.01, 1):
+        return discover_sizes(experiment, options, composition, on_shortlist)
 
 
-@analysis_mode()
+@verb
 def evaluate_circuit(
     model: ModelLike,
     circuit: CircuitLike,
@@ -142,15 +142,16 @@ def evaluate_circuit(
         if ablation is None and reference is None:
             ablation, reference = circuit.graph.graph["ablation"], circuit.reference
     given, added, removed = as_graph(circuit), parse_edges(add), parse_edges(remove)
-    model = load(model, progress=progress)
+    model = load(model)
     check_same_model(given, model.name, model.fingerprint)
     experiment = Experiment.of(model, task, ablation, reference, seed, bos)
-    wiring, kept = _edited(experiment, circuit_parts(given), added, removed)
+    full_graph, kept = _edited(experiment, circuit_parts(given), added, removed)
     share = 0.05 if mib else 1
-    figures = judge_once(experiment, wiring, wiring.circuit(kept), portion(progress, 0, share))
+    with portion(0, share):
+        figures = judge_once(experiment, full_graph, full_graph.circuit(kept))
     names = ("measure", "baseline")
     record = {name: given.graph[name] for name in names if name in given.graph}
-    record |= circuit_record(experiment, wiring, figures) | ranking_record(
+    record |= circuit_record(experiment, full_graph, figures) | ranking_record(
         given, bool(added or removed)
     )
     record["notes"] = import_notes(given) + caveats(experiment, figures)
@@ -159,23 +160,26 @@ def evaluate_circuit(
     graph.add_nodes_from(
         (name, copy.deepcopy(given.nodes[name])) for name in [*graph] if name in given
     )
-    if wiring.positions is not None:
-        add_roles(graph, measure_profiles(experiment, wiring.positions))
+    if full_graph.positions is not None:
+        add_roles(graph, measure_profiles(experiment, full_graph.positions))
     if mib:
-        areas = mib_figures(experiment, graph, portion(progress, share, 1))
+        with portion(share, 1):
+            areas = mib_figures(experiment, graph)
         graph.graph.update(areas, notes=record["notes"] + areas["notes"])
     return Evaluation(graph, prompt_table(experiment, figures))
 
 
 def _edited(
     experiment: Experiment, given: list[Part], added: list[Part], removed: list[Part]
-) -> tuple[Wiring, list[Part]]:
+) -> tuple[ComputationGraph, list[Part]]:
     """If any part has a position, then every edge is listed at each of its positions."""
-    wiring = wiring_of(experiment, any(part.at for part in (*given, *added, *removed)))
+    full_graph = full_graph_of(experiment, any(part.at for part in (*given, *added, *removed)))
 
     def spelt_out(part: Part) -> list[Part]:
         part = experiment.check(part)
-        return [part] if part.at else [part._replace(at=at) for at in wiring.positions or [None]]
+        return (
+            [part] if part.at else [part._replace(at=at) for at in full_graph.positions or [None]]
+        )
 
     kept = dict.fromkeys(each for part in (*added, *given) for each in spelt_out(part))
     for part in removed:
@@ -183,7 +187,7 @@ def _edited(
             raise InputError(f"The circuit has no edge {part} to remove. Check its name.")
         for each in present:
             del kept[each]
-    return wiring, list(kept)
+    return full_graph, list(kept)
 
 
 def _data(graph: Graph, key: Key) -> Record:

@@ -15,8 +15,8 @@ import torch.nn.functional as F
 from jaxtyping import Bool, Float
 from torch import Tensor
 
+from circuits.core.computation_graph import Circuit, ComputationGraph, Stage
 from circuits.core.parts import KINDS, LOGITS, Node
-from circuits.core.wiring import Circuit, Stage, Wiring
 from circuits.engine.attention import (
     QKV,
     Heads,
@@ -38,7 +38,7 @@ EdgeValues = Float[Tensor, "... reader writer"]
 Weights = Attention | FeedForward | None  # of one stage; the logits' stage has none
 
 
-class EmptyCircuit(Pass):
+class FullyAblatedRun(Pass):
     """The run in which every node writes its replacement, recorded for circuits to start from."""
 
     def __init__(
@@ -95,18 +95,22 @@ class Route:
     """What to compute for any gates that are zero outside `support`."""
 
     def __init__(
-        self, wiring: Wiring, support: Circuit, self_consistent: bool, device: torch.device
+        self,
+        full_graph: ComputationGraph,
+        support: Circuit,
+        self_consistent: bool,
+        device: torch.device,
     ) -> None:
-        live = wiring.effective(support, self_consistent)
+        live = full_graph.effective(support, self_consistent)
         readers, writers = live.any(2), live.any(1)
         readers[:, -1] = writers[:, 0] = True  # the logits and the embedding
-        self.shape, self.device, self._exists = support.shape, device, wiring.edges
+        self.shape, self.device, self._exists = support.shape, device, full_graph.edges
         self._cells = [
             (r.nonzero(), w.nonzero()[:, 0]) for r, w in zip(readers, writers, strict=True)
         ]
         self._before = [F.pad(each.cumsum(1), (1, 0)).tolist() for each in (readers, writers)]
         self.steps: dict[Node, Step] = {}
-        for stage in wiring.stages:
+        for stage in full_graph.stages:
             read = readers[:, -1:] if stage.node == LOGITS else writers[:, stage.writers]
             if read.any():
                 gated = readers[:, stage.readers].unflatten(1, (-1, read.shape[1]))
@@ -165,9 +169,14 @@ class CircuitPass(Pass):
     """
 
     def __init__(
-        self, network: Network, route: Route, gates: Tensor, empty: EmptyCircuit, share: float = 1.0
+        self,
+        network: Network,
+        route: Route,
+        gates: Tensor,
+        empty: FullyAblatedRun,
+        alpha: float = 1.0,
     ) -> None:
-        """`share` is how far the embedding has moved from the ablated one to the clean one."""
+        """`alpha` is how far the embedding has moved from the ablated one to the clean one."""
         super().__init__(empty.embed, empty.window)
         self._network, self._route, self._empty = network, route, empty
         self._gates = [each.to(empty.embed.dtype) for each in route.pack(gates)]
@@ -177,12 +186,12 @@ class CircuitPass(Pass):
         for each, tokens in zip(self._gates, self._tokens, strict=True):
             embed = empty.embed_change[tokens]
             self.changes.append(embed.new_empty(each.shape[1], *embed.shape))
-            self.changes[-1][0] = embed * share
+            self.changes[-1][0] = embed * alpha
         self._graph: list[_Computed] = []
         run(network, [self])
 
     def heads(self, layer: int, attention: Attention, resid: Resid) -> HeadStates:
-        if step := self._route.steps.get(Node(layer, 0)):
+        if step := self._route.steps.get(Node.head(layer, 0)):
             self._compute(step, resid, attention)
         return self._empty.captured[layer][0]
 

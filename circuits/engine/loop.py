@@ -13,7 +13,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuits.core.progress import Progress, silent, track
+from circuits.core.progress import track
 from circuits.engine.attention import HeadStates, Resid, pattern, project_all, write
 from circuits.engine.layouts import Layout, Whole
 from circuits.engine.weights import (
@@ -146,11 +146,9 @@ class Pass:
             self.captured.append(self._capture(state))
 
 
-def run(
-    source: Source, passes: Sequence[Pass], progress: Progress = silent, label: str = ""
-) -> None:
+def run(source: Source, passes: Sequence[Pass], label: str = "") -> None:
     spans = [range(source.n_layers)[each.start : each.stop] for each in passes]
-    for layer in track(sorted(set().union(*spans)), progress, label):
+    for layer in track(sorted(set().union(*spans)), label):
         block = source.block(layer)
         for each, span in zip(passes, spans, strict=True):
             if layer in span:
@@ -163,12 +161,11 @@ def forward(
     tokens: Int[Tensor, "prompt pos"],
     capture: Capture | None = None,
     stop: int | None = None,
-    progress: Progress = silent,
     label: str = "",
 ) -> Pass:
     """A plain run of whole prompts, finished."""
     done = Pass(network.embedding(tokens), stop=stop, capture=capture)
-    run(network, [done], progress, label)
+    run(network, [done], label)
     return done
 
 

@@ -6,7 +6,6 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuits.core.progress import Progress, silent
 from circuits.engine.attention import Resid
 from circuits.engine.loop import LayerState, Network, forward
 
@@ -36,11 +35,7 @@ def behaviour(
 
 
 def watch_heads(
-    network: Network,
-    tokens: Int[Tensor, "batch pos"],
-    names: Sequence[str],
-    period: int,
-    progress: Progress = silent,
+    network: Network, tokens: Int[Tensor, "batch pos"], names: Sequence[str], period: int
 ) -> tuple[Float[Tensor, "name layer head"], Resid]:
     """Every head's named scores, averaged over the prompts, and the last layer's output."""
 
@@ -48,5 +43,5 @@ def watch_heads(
         patterns = state.pattern()
         return torch.stack([behaviour(patterns, name, period) for name in names])
 
-    done = forward(network, tokens, scores, None, progress, "Finding the heads' roles")
+    done = forward(network, tokens, scores, None, "Finding the heads' roles")
     return torch.stack(done.captured, 1).mean(2).cpu(), done.resid

@@ -37,7 +37,7 @@ class Outputs:
     def add(self, state: LayerState, writers: Collection[Node], layout: Layout | None) -> None:
         """Keeps what `writers` wrote in this layer. With `layout`, a whole run is cut to it."""
         layer, written = state.layer, state.heads.written
-        if any(Node(layer, head) in writers for head in range(state.block.attention.n_heads)):
+        if any(Node.head(layer, head) in writers for head in range(state.block.attention.n_heads)):
             self.heads[layer] = written if layout is None else layout.select_heads(written)
         if state.mlp_out is not None and Node.mlp(layer) in writers:
             self.mlps[layer] = state.mlp_out if layout is None else layout.select(state.mlp_out)
@@ -45,7 +45,7 @@ class Outputs:
     def of(self, node: Node) -> Float[Tensor, "... token width"]:
         """A head's is `d_head` wide: see `to_stream`."""
         if node.is_head:
-            return self.heads[node.layer][..., node.head, :, :]
+            return self.heads[node.layer][..., node.index, :, :]
         return self.resids[0] if node == EMBED else self.mlps[node.layer]
 
     def map(
@@ -59,7 +59,7 @@ def to_stream(source: Source, node: Node, output: Float[Tensor, "... token width
     """A node's output, or a change in it, as it is added to the residual stream."""
     if not node.is_head:
         return output
-    return output @ source.block(node.layer).attention.output_weights()[node.head]
+    return output @ source.block(node.layer).attention.output_weights()[node.index]
 
 
 class Input(NamedTuple):
@@ -124,7 +124,7 @@ class AblatedPass(Pass):
         super().advance(layer, block)
 
     def heads(self, layer: int, attention: Attention, resid: Resid) -> HeadStates:
-        nodes = [Node(layer, head) for head in range(attention.n_heads)]
+        nodes = [Node.head(layer, head) for head in range(attention.n_heads)]
         shared = project_all(attention, resid, self.layout.positions)
         by_kind = zip(KINDS, shared, strict=True)
         qkv = QKV(*(self._own_inputs(attention, nodes, kind, resid, x) for kind, x in by_kind))
@@ -136,8 +136,8 @@ class AblatedPass(Pass):
             written = torch.where(where, values, some_heads(states.written, heads))
             states = rewrite(attention, states, heads, written)
         for node in self._writers.intersection(nodes):
-            change = self._replacement.of(node) - states.written[..., node.head, :, :]
-            self._changes[node] = change @ attention.output_weights()[node.head]
+            change = self._replacement.of(node) - states.written[..., node.index, :, :]
+            self._changes[node] = change @ attention.output_weights()[node.index]
         return states
 
     def mlp(self, layer: int, mlp: FeedForward, resid: Resid) -> Resid:
@@ -181,7 +181,7 @@ class AblatedPass(Pass):
         return put_heads(shared, heads, _stack([x.squeeze(-3) for x in own]))
 
     def _indices(self, nodes: list[Node]) -> Tensor:
-        return torch.tensor([node.head for node in nodes], device=self.resid.device)
+        return torch.tensor([node.index for node in nodes], device=self.resid.device)
 
 
 def _stack(by_head: list[Tensor]) -> Tensor:

@@ -4,13 +4,12 @@ The estimate is the metric's gradient at the reader's `z`, dotted with the exact
 So the reader's own softmax is not linearised, as in AtP* (Kramár et al. 2024); later layers are.
 """
 
-from collections.abc import Callable
-
 import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
 from circuits.core.parts import KINDS
+from circuits.core.progress import report_progress
 from circuits.engine.attention import QKV
 from circuits.engine.loop import LayerGradients
 from circuits.engine.responses import Changes, LocalEffects, Readers
@@ -26,7 +25,6 @@ def layer_effects(
     changes: Changes,
     counted: Bool[Tensor, "batch pos"],
     scratch: int,
-    report: Callable[[float], None] = lambda done: None,
     fast: bool = False,
 ) -> Effects:
     """The edges from every writer in `changes` into one layer, within `scratch` bytes."""
@@ -44,7 +42,8 @@ def layer_effects(
     for index, kind in enumerate(KINDS):
         responses = readers.responses(kind, (changes[some] for some in chunks))
         for some, response in zip(chunks, responses, strict=True):
-            report((index + some.start / len(changes)) / len(KINDS))
+            done = (index + some.start / len(changes)) / len(KINDS)
+            report_progress("Ablating every edge", done)
             sizes = local.measure(response)
             estimate = response.z.mul_(gradient).sum(2).sum(-1)
             effects[:, :, some, :, index] = torch.stack([*sizes, estimate]).mT

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from circuits.ablation.experiment import Experiment
-from circuits.core.devices import analysis_mode
+from circuits.core.devices import verb
 from circuits.core.errors import InputError
 from circuits.core.parts import EMBED, LOGITS, Node, Part, parse_parts
 from circuits.core.progress import Progress, silent, track
@@ -81,7 +81,7 @@ class Activations(Result, Mapping[str, Tensor]):
         return matrix_heatmap(norms.T.rename_axis(index="activation"), "norm", signed=False)
 
 
-@analysis_mode()
+@verb
 def activations(
     model: ModelLike,
     task: TaskLike,
@@ -112,7 +112,7 @@ def activations(
         bos: Whether prompts begin with the start token.
         progress: Called with a label and the share that is done.
     """
-    model = load(model, progress=progress)
+    model = load(model)
     task = without_answers(make_task(model, task, seed=seed, bos=bos))
     if corrupt and task.corrupt is None:
         raise InputError(f"The task {task.name} has no corrupt prompts. Leave corrupt out.")
@@ -124,7 +124,7 @@ def activations(
     removed = [experiment.check(part) for part in parse_parts(remove)]
     prompts = task.corrupt if corrupt and task.corrupt else task.clean
     tensors = _empty(model, wanted, len(task), max(map(len, prompts)))
-    for batch in track(make_batches(model, task), progress, "Running the prompts"):
+    for batch in track(make_batches(model, task), "Running the prompts"):
         batch = batch.swap() if corrupt else batch
         for name, values in _run(experiment, batch, wanted, removed).items():
             values = _real_tokens(values, batch, wanted[name]).cpu()
@@ -141,7 +141,7 @@ def _parse(model: Model, task: Task, name: str) -> _Wanted:
     if (stream := _RESID.fullmatch(text)) and not inside:
         if int(stream[1]) > model.arch.n_layers:
             raise InputError(f"This model's streams run from resid0 to resid{model.arch.n_layers}.")
-        return _Wanted(Node(int(stream[1]), 0), "resid", at)
+        return _Wanted(Node.resid(int(stream[1])), "resid", at)
     node = Node.parse(name.partition("@")[0].partition(":")[0])
     if inside and not (node.is_head and inside in _INSIDE_A_HEAD):
         raise InputError(
@@ -149,7 +149,7 @@ def _parse(model: Model, task: Task, name: str) -> _Wanted:
             f"{', '.join(_INSIDE_A_HEAD)}."
         )
     if node != LOGITS:
-        model.wiring.check(node)
+        model.full_graph.check(node)
     return _Wanted(node, inside or "output", at)
 
 
@@ -195,8 +195,8 @@ def _in_layer(state: LayerState, wanted: _Wanted) -> Tensor:
     if node.is_mlp and state.mlp_out is not None:
         return state.mlp_out
     if what == "output":
-        return heads.written[:, node.head] @ attention.output_weights()[node.head]
-    own = {name: x[:, node.head] for name, x in (heads.qkv._asdict() | {"z": heads.z}).items()}
+        return heads.written[:, node.index] @ attention.output_weights()[node.index]
+    own = {name: x[:, node.index] for name, x in (heads.qkv._asdict() | {"z": heads.z}).items()}
     return pattern(attention, own["q"], own["k"]) if what == "pattern" else own[what]
 
 

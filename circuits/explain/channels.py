@@ -9,7 +9,7 @@ from torch import Tensor
 
 from circuits.ablation.experiment import Experiment
 from circuits.ablation.verification import verify_edge
-from circuits.core.devices import analysis_mode
+from circuits.core.devices import verb
 from circuits.core.errors import check_count
 from circuits.core.parts import Edge, EdgeLike
 from circuits.core.progress import Progress, silent, track
@@ -90,7 +90,7 @@ class Channels(Result):
         return self.vocabulary.pieces(values.topk(min(_LISTED, len(values))).indices.tolist())
 
 
-@analysis_mode()
+@verb
 def edge_channels(
     model: ModelLike,
     edge: EdgeLike,
@@ -121,7 +121,7 @@ def edge_channels(
         bos: Whether prompts begin with the start token.
         progress: Called with a label and the share that is done.
     """
-    tables = Tables(load(model, progress=progress), extended, progress)
+    tables = Tables(load(model), extended)
     model, edge = tables.model, tables.model.arch.edge(edge)
     check_distance(model, distance)
     tables.check_extends(edge.writer.layer if edge.kind == "V" else edge.reader.layer)
@@ -132,15 +132,13 @@ def edge_channels(
     for channel in chosen:
         check_count("A channel", channel, 0, len(channels.svd.strengths) - 1)
     experiment = Experiment.of(model, task, ablation, reference, seed, bos)
-    return replace(channels, ablations=_ablate_channels(experiment, channels, chosen, progress))
+    return replace(channels, ablations=_ablate_channels(experiment, channels, chosen))
 
 
-def _ablate_channels(
-    experiment: Experiment, channels: Channels, chosen: list[int], progress: Progress
-) -> pd.DataFrame:
+def _ablate_channels(experiment: Experiment, channels: Channels, chosen: list[int]) -> pd.DataFrame:
     parts = {"whole edge": None} | {f"channel {i}": channels.svd.projector(i) for i in chosen}
     rows = []
-    for name, through in track(parts.items(), progress, "Ablating channels"):
+    for name, through in track(parts.items(), "Ablating channels"):
         result = verify_edge(experiment, channels.edge, through=through)
         columns = "effect", "stderr", "pattern_change", "output_change", "verdict"
         rows.append({"ablated": name} | {column: getattr(result, column) for column in columns})
@@ -151,8 +149,8 @@ def _open_edge(tables: Tables, edge: Edge, distance: int) -> Channels:
     model, (writer, reader, kind) = tables.model, edge
     writing = fold(model.attention(writer.layer))
     near, far = fold(model.attention(reader.layer), distance).reading(kind)
-    v, o = writing.v[writer.head], writing.o[writer.head]
-    svd = channel_svd(v, o, near[reader.head], far[reader.head])
+    v, o = writing.v[writer.index], writing.o[writer.index]
+    svd = channel_svd(v, o, near[reader.index], far[reader.index])
     responses = tables.read(writer.layer, svd.inputs.to(v))
     effects = tables.far_side(reader.layer, kind, svd.outputs.to(v))
     return Channels(

@@ -8,9 +8,9 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.ablation.experiment import BatchRun, Columns, Experiment
+from circuits.ablation.experiment import BatchRun, Experiment
 from circuits.ablation.leaks import warn_of_leak
-from circuits.core.devices import analysis_mode
+from circuits.core.devices import verb
 from circuits.core.errors import InputError, check_count
 from circuits.core.parts import Node, is_head
 from circuits.core.progress import Progress, silent
@@ -21,6 +21,7 @@ from circuits.explain.losses import in_context_score, token_losses
 from circuits.explain.task_damage import TaskDamage, pool_effects
 from circuits.explain.text import Text, TextLike, read_text_or_task
 from circuits.models.loading import ModelLike, load
+from circuits.tasks.batching import Columns
 from circuits.tasks.making import TaskLike, make_task
 
 _CONTEXT_SHOWN = 8
@@ -102,7 +103,7 @@ class Damage(Result):
         return head_heatmap(table, column, scale_for(table[column].to_numpy()))
 
 
-@analysis_mode()
+@verb
 def ablate_heads(
     model: ModelLike,
     heads: Heads | Iterable[Heads] | None = None,
@@ -136,7 +137,7 @@ def ablate_heads(
         bos: Whether prompts begin with the start token.
         progress: Called with a label and the share that is done.
     """
-    model = load(model, progress=progress)
+    model = load(model)
     sets, tokens = head_sets(model, heads), None
     made = read_text_or_task(model, text, task, seed, bos)
     if isinstance(made, Text):
@@ -152,24 +153,22 @@ def ablate_heads(
     experiment = Experiment.of(model, made, ablation, reference, seed, bos or made.start_token)
     notes = warn_of_leak(experiment)
     if tokens is None:
-        return pool_effects(experiment, sets, position, notes, progress)
-    losses = _losses(experiment, sets, progress)
+        return pool_effects(experiment, sets, position, notes)
+    losses = _losses(experiment, sets)
     runs = tuple(map(set_name, sets))
     return Damage(model.name, tokens, experiment.ablation, runs, losses[0], losses[1:], notes)
 
 
-def _losses(
-    experiment: Experiment, sets: list[list[Node]], progress: Progress
-) -> Float[Tensor, "1+run pos-1"]:
+def _losses(experiment: Experiment, sets: list[list[Node]]) -> Float[Tensor, "1+run pos-1"]:
     """The clean run's come first. The experiment's task is the text alone."""
     model = experiment.model
 
-    def work(run: BatchRun, share: Progress) -> Columns:
+    def work(run: BatchRun) -> Columns:
         def losses(final: Tensor) -> Tensor:
             return token_losses(model.network.unembedding, final.flatten(0, -3), run.batch.tokens)
 
-        ablated = run.ablate_each([dict.fromkeys(each, run.where) for each in sets], share, losses)
+        ablated = run.ablate_each([dict.fromkeys(each, run.where) for each in sets], losses)
         clean = losses(run.clean.resids[model.arch.n_layers])
         return {"losses": torch.cat([clean, ablated])[..., None]}
 
-    return experiment.measure(work, set().union(*sets), progress)["losses"][..., 0]
+    return experiment.measure(work, set().union(*sets))["losses"][..., 0]

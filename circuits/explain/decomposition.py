@@ -11,10 +11,10 @@ import torch
 from jaxtyping import Bool, Float
 from torch import Tensor
 
-from circuits.core.devices import analysis_mode
+from circuits.core.devices import verb
 from circuits.core.errors import InputError, check_choice
 from circuits.core.parts import Node, parse_head
-from circuits.core.progress import Progress, portion, silent
+from circuits.core.progress import Progress, portion, report_progress, silent
 from circuits.core.results import Chart, Result
 from circuits.engine.attention import softmax, visible
 from circuits.explain.spread import Pairs, Split, counted_cells, lifts, spreads
@@ -130,7 +130,7 @@ class Decomposition(Result):
         return pd.DataFrame(flat, pairs).reset_index()
 
 
-@analysis_mode()
+@verb
 def decompose(
     model: ModelLike,
     head: str | Node,
@@ -165,31 +165,30 @@ def decompose(
         progress: Called with a label and the share that is done.
     """
     head = parse_head(head)
-    model = load(model, progress=progress)
+    model = load(model)
     head = model.arch.head(head)
     made = read_text_or_task(model, text, task, seed, bos, pooled=(query, key) != (None, None))
     if isinstance(made, Text):
-        return _decompose_text(model, head, made, first_token in (None, True), progress)
+        return _decompose_text(model, head, made, first_token in (None, True))
     _check_size(model, head, max(map(len, made.clean)))
-    return pool_lifts(model, head, made, query, key, bool(first_token), progress)
+    return pool_lifts(model, head, made, query, key, bool(first_token))
 
 
-def _decompose_text(
-    model: Model, head: Node, text: Text, first_token: bool, progress: Progress
-) -> Decomposition:
+def _decompose_text(model: Model, head: Node, text: Text, first_token: bool) -> Decomposition:
     _check_size(model, head, len(text))
     attention, length = model.attention(head.layer), len(text)
-    split = split_scores(model.network, text.tensor(model.device), head, portion(progress, 0, 0.6))
+    with portion(0, 0.6):
+        split = split_scores(model.network, text.tensor(model.device), head)
     q, k, scores = split.q[:, 0], split.k[:, 0], split.scores[0]
     seen = visible(attention, length, q.device)
     counted = counted_cells(attention, length, first_token, q.device)
-    progress("Measuring every pair of parts", 0.6)
+    report_progress("Measuring every pair of parts", 0.6)
     kept = slice(0 if first_token else 1, None)
     std, centred_std = (
         attention.scale * x for x in spreads(q[:, kept], k[:, kept], seen[kept, kept])
     )
     lift = lifts(attention, q[:, 1:], k, scores[1:], counted[1:])
-    progress("Measuring every pair of parts", 1.0)
+    report_progress("Measuring every pair of parts", 1.0)
     return Decomposition(
         model=model.name,
         head=head,

@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.core.devices import analysis_mode
+from circuits.core.devices import verb
 from circuits.core.errors import InputError
 from circuits.core.progress import Progress, silent, track
 from circuits.core.results import Chart, Result
@@ -49,7 +49,7 @@ def neuron_cosines(mlp: MLP) -> Float[Tensor, "neuron"]:
     return F.cosine_similarity(mlp.norm.fold(mlp.up.weight), mlp.norm.centre(written), dim=-1)
 
 
-@analysis_mode()
+@verb
 def find_erasers(model: ModelLike, *, progress: Progress = silent) -> Erasers:
     """Every neuron's cosine between its input and output weights, the most opposed first.
 
@@ -57,9 +57,9 @@ def find_erasers(model: ModelLike, *, progress: Progress = silent) -> Erasers:
         model: A loaded model, or anything that `load` takes.
         progress: Called with a label and the share that is done.
     """
-    model = load(model, progress=progress)
+    model = load(model)
     cosines = {}
-    for layer in track(range(model.arch.n_layers), progress, "Comparing neurons' weights"):
+    for layer in track(range(model.arch.n_layers), "Comparing neurons' weights"):
         mlp = model.network.block(layer).mlp
         if isinstance(mlp, Mixture):  # its neurons are numbered through all its experts, in turn
             experts = (replace(expert, norm=mlp.norm) for expert in mlp.experts)

@@ -8,7 +8,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.core.devices import analysis_mode
+from circuits.core.devices import verb
 from circuits.core.parts import is_head
 from circuits.core.progress import Progress, silent
 from circuits.core.results import Chart, Result
@@ -77,7 +77,7 @@ class Attribution(Result):
         return ranked_bars(means[means.index.map(is_head)] if heads_only else means, 16)
 
 
-@analysis_mode()
+@verb
 def attribute_logits(
     model: ModelLike,
     text: TextLike = None,
@@ -107,14 +107,14 @@ def attribute_logits(
         bos: Whether prompts begin with the start token.
         progress: Called with a label and the share that is done.
     """
-    model = load(model, progress=progress)
+    model = load(model)
     made = read_text_or_task(model, text, task, seed, bos, pooled=(target, token) != (None, None))
     if isinstance(made, Text):
-        return _attribute_text(model, made, progress)
-    return pool_shares(model, made, target, token, progress)
+        return _attribute_text(model, made)
+    return pool_shares(model, made, target, token)
 
 
-def _attribute_text(model: Model, text: Text, progress: Progress) -> Attribution:
+def _attribute_text(model: Model, text: Text) -> Attribution:
     tokens, unembedding = text.tensor(model.device), model.network.unembedding
     norm = unembedding.norm
     weight, bias = token_readers(unembedding.linear, tokens[0, 1:], model.vocabulary.size)
@@ -126,7 +126,7 @@ def _attribute_text(model: Model, text: Text, progress: Progress) -> Attribution
     def share(x: Float[Tensor, "1 pos d_model"]) -> Float[Tensor, "pos 2"]:
         return torch.bmm(x[0, :, None], rows.mT, out=next(room))[:, 0]
 
-    read, resid = split_stream(model.network, tokens[:, :-1], None, share, progress)
+    read, resid = split_stream(model.network, tokens[:, :-1], None, share)
     scale = norm.scale(resid[0])
     parts = {name: part / scale for name, part in read.items()}
     if norm.bias is not None:

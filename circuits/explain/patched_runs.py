@@ -7,14 +7,14 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits.ablation.circuit import CircuitBatch, check_can_run_circuits
-from circuits.ablation.experiment import BatchRun, Columns, Experiment
+from circuits.ablation.experiment import BatchRun, Experiment
 from circuits.core.parts import Edge, Node
-from circuits.core.progress import Progress, shares
+from circuits.core.progress import track
 from circuits.engine.layouts import Window
 from circuits.engine.plan import Plan
 from circuits.engine.replacement import Site
 from circuits.explain.pooling import Position
-from circuits.tasks.batching import Batch, make_batches
+from circuits.tasks.batching import Batch, Columns, by_prompt, map_batches
 from circuits.tasks.readout import Readout
 
 Groups = Sequence[Sequence[Site]]
@@ -31,7 +31,6 @@ def patch_sites(
     groups: Groups,
     positions: Positions,
     direction: str,
-    progress: Progress,
     ends: bool = False,
 ) -> Columns:
     """For the prompts in `rows`, in that order: the `effects` by group and position, and the metric
@@ -44,30 +43,23 @@ def patch_sites(
     apart = isinstance(positions[0], str) and len(groups) > _FEW_GROUPS
     spans = [[name] for name in positions] if apart else [positions]
 
-    def patch(plan: Plan) -> Columns:
-        found = Columns()
+    def patch(batch: Batch, plan: Plan) -> Columns:
+        columns, readout = Columns(), None
         if ends:
             check_can_run_circuits(experiment, plan.token_bytes * plan.length)
-        batches = make_batches(model, task.take(rows), plan.batch_tokens)
-        for part, share in shares(batches, progress):
-            batch, columns = Batch(task, [rows[row] for row in part.rows], model.device), Columns()
-            readout = None
-            if ends:
-                both = CircuitBatch(experiment, plan, batch)
-                readout = both.readout
-                columns["ends"] = readout.metric(
-                    both.read(torch.stack([both.clean, both.empty.resid]))
-                )
-                del both  # and with it, two recorded runs
-            patched, effects = batch.swap() if direction == "restore" else batch, []
-            for run, masks, own in _runs(experiment, plan, patched, nodes, spans, share):
-                readout = readout or run.readout
-                columns["start"] = readout.metric(run.readout.clean)
-                effects.append(_metrics(run, readout, groups, masks, own) - columns["start"])
-            experiment.gather(found, batch, columns | {"effects": torch.cat(effects, 1)})
-        return {name: values[..., list(rows)] for name, values in found.items()}
+            both = CircuitBatch(experiment, plan, batch)
+            readout = both.readout
+            columns["ends"] = readout.metric(both.read(torch.stack([both.clean, both.empty.resid])))
+            del both  # and with it, two recorded runs
+        patched, effects = batch.swap() if direction == "restore" else batch, []
+        for run, masks in _runs(experiment, plan, patched, nodes, spans):
+            readout = readout or run.readout
+            columns["start"] = readout.metric(run.readout.clean)
+            effects.append(_metrics(run, readout, groups, masks) - columns["start"])
+        return columns | {"effects": torch.cat(effects, 1)}
 
-    return experiment.within_memory(patch)
+    found = by_prompt(map_batches(model, task, patch, rows=rows))
+    return {name: values[..., list(rows)] for name, values in found.items()}
 
 
 def _runs(
@@ -76,20 +68,19 @@ def _runs(
     batch: Batch,
     writers: Sequence[Node],
     spans: Sequence[Positions],
-    progress: Progress,
-) -> Iterator[tuple[BatchRun, list[Tensor], Progress]]:
+) -> Iterator[tuple[BatchRun, list[Tensor]]]:
     """Each span of positions has a window that starts at it, since nothing earlier can change."""
     inside = experiment.window(batch)
-    for span, share in shares(spans, progress):
+    for span in track(spans):
         masks = [batch.at(position) for position in span]
         begun = torch.stack(masks).any(0)
         begun[batch.read] = True
         window = Window(inside & (begun.cumsum(1) > 0))
-        yield experiment.prepare(plan, batch, writers, window, streams=True), masks, share
+        yield experiment.prepare(plan, batch, writers, window, streams=True), masks
 
 
 def _metrics(
-    run: BatchRun, readout: Readout, groups: Groups, masks: list[Tensor], progress: Progress
+    run: BatchRun, readout: Readout, groups: Groups, masks: list[Tensor]
 ) -> Float[Tensor, "group position prompt"]:
     """It is the unpatched metric where nothing can differ, and NaN without the position."""
     inside = [run.layout.select(mask) & run.where for mask in masks]
@@ -97,7 +88,7 @@ def _metrics(
     metrics = readout.metric(run.readout.clean).repeat(len(groups), len(masks), 1)
     if live:
         runs = [dict.fromkeys(group, inside[index]) for group in groups for index in live]
-        found = run.ablate_each(runs, progress, lambda final: readout.metric(run.read(final)))
+        found = run.ablate_each(runs, lambda final: readout.metric(run.read(final)))
         metrics[:, live] = found.unflatten(0, (-1, len(live)))
     lacking = torch.stack([~mask[: len(run.batch)].any(1) for mask in masks])
     return metrics.masked_fill(lacking, torch.nan)

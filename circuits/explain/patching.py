@@ -13,7 +13,7 @@ import torch
 
 from circuits.ablation.experiment import Experiment
 from circuits.ablation.leaks import warn_of_leak
-from circuits.core.devices import analysis_mode
+from circuits.core.devices import verb
 from circuits.core.errors import InputError, check_choice, check_count
 from circuits.core.parts import KINDS, Edge, EdgeLike, Node
 from circuits.core.progress import Progress, silent
@@ -67,7 +67,7 @@ class Patching(Result):
         return f"Patching by {what}, {how[self.direction]}, over {count}"
 
 
-@analysis_mode()
+@verb
 def patch_activations(
     model: ModelLike,
     task: TaskLike = "induction",
@@ -122,7 +122,7 @@ def patch_activations(
     chosen = site if edge is None else Edge.parse(edge)
     if max_prompts is not None:
         check_count("The most prompts", max_prompts)
-    experiment = Experiment.of(load(model, progress=progress), task, ablation, reference, seed, bos)
+    experiment = Experiment.of(load(model), task, ablation, reference, seed, bos)
     _check_patchable(experiment, by_edges, direction)
     task = experiment.task
     if prompt is not None:
@@ -131,7 +131,7 @@ def patch_activations(
     inputs = [] if into is None else _inputs(experiment.model, into)
     sites = _paths(experiment.model, inputs) if inputs else _sites(experiment.model, chosen)
     notes = warn_of_leak(experiment)
-    found = patch_sites(experiment, rows, list(sites.values()), columns, direction, progress, True)
+    found = patch_sites(experiment, rows, list(sites.values()), columns, direction, True)
     ends, effects = found["ends"].double(), found["effects"].flatten(0, 1)
     pieces = tuple(experiment.model.vocabulary.pieces(list(task.clean[rows[0]])))
     table = _labels(sites, chosen, columns, pieces, token_names(task, rows[0]))
@@ -170,7 +170,7 @@ def _sites(model: Model, by: str | Edge) -> dict[int | Node, list[Site]]:
     """By layer or by head: what is patched together in one run."""
     layers, heads = range(model.arch.n_layers), model.arch.heads
     if isinstance(by, Edge):
-        model.wiring.check(by)
+        model.full_graph.check(by)
         return {0: [by]}
     if by == "residual":
         return {layer: [Residual(layer)] for layer in layers}
@@ -181,7 +181,7 @@ def _sites(model: Model, by: str | Edge) -> dict[int | Node, list[Site]]:
     if by in HEAD_SITES:  # a pattern is made from the queries and the keys
         kinds = [by] if by in KINDS else ["Q", "K"]
         return {head: [Input(head, kind) for kind in kinds] for head in heads}
-    if mlps := [node for node in model.wiring.writers if node.is_mlp]:
+    if mlps := [node for node in model.full_graph.writers if node.is_mlp]:
         return {node.layer: [node] for node in mlps}
     raise InputError(f"{model.name} has no MLPs. Patch the residual, attention or each head.")
 
@@ -199,7 +199,7 @@ def _inputs(model: Model, into: str | Iterable[str]) -> list[tuple[Node, str]]:
             "L9H9:Q, an MLP, as in MLP10, or logits."
         )
     for edge in edges:
-        model.wiring.check(edge)
+        model.full_graph.check(edge)
     return list(dict.fromkeys((edge.reader, edge.kind) for edge in edges))
 
 

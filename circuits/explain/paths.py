@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.core.devices import analysis_mode
+from circuits.core.devices import verb
 from circuits.core.errors import InputError
 from circuits.core.parts import KINDS, Node, all_heads
 from circuits.core.progress import Progress, silent, track
@@ -59,7 +59,7 @@ class Paths(Result):
         return ranked_bars(scores, len(table)).properties(title=f"Paths into {self.reader}")
 
 
-@analysis_mode()
+@verb
 def rank_paths(
     model: ModelLike,
     reader: str | Node,
@@ -77,15 +77,13 @@ def rank_paths(
         distance: From key to query, for rotary models.
         progress: Called with a label and the share that is done.
     """
-    weights = open_weights(model, progress=progress)
+    weights = open_weights(model)
     check_distance(weights, distance)
     start = None if writer is None else weights.arch.head(writer)
-    return _score_paths(weights, weights.arch.head(reader), start, distance, progress)
+    return _score_paths(weights, weights.arch.head(reader), start, distance)
 
 
-def _score_paths(
-    weights: Weights, reader: Node, writer: Node | None, distance: int, progress: Progress
-) -> Paths:
+def _score_paths(weights: Weights, reader: Node, writer: Node | None, distance: int) -> Paths:
     """From every earlier head, or from `writer` alone."""
     first = 0 if writer is None else writer.layer
     if reader.layer - first < 2:
@@ -93,19 +91,19 @@ def _score_paths(
             f"No head lies between {writer or 'layer 0'} and {reader}, so no three-head path "
             "joins them. Choose a reader at least two layers after the writer."
         )
-    reads = _reading(fold(weights.attention(reader.layer), distance), reader.head)
+    reads = _reading(fold(weights.attention(reader.layer), distance), reader.index)
     heads = all_heads(reader.layer, weights.arch.n_heads)
     writers = [head for head in heads if head.layer < reader.layer - 1 and writer in (None, head)]
     middles = [head for head in heads if head.layer > first]
     factors: list[Tensor] = []  # of the writers so far, by layer
     columns = []
-    for layer in track(range(first, reader.layer), progress, "Scoring paths"):
+    for layer in track(range(first, reader.layer), "Scoring paths"):
         folded = fold(weights.attention(layer))
         if factors:
             column = torch.cat(_through(folded, factors, reads))
             missing = column.new_full((len(writers) - len(column), *column.shape[1:]), torch.nan)
             columns.append(torch.cat([column, missing]))
-        if rows := [head.head for head in writers if head.layer == layer]:
+        if rows := [head.index for head in writers if head.layer == layer]:
             factors.append(product(folded.v[rows], folded.o[rows]).side_b())
     direct = torch.cat([_norms(torch.einsum("wad,kbd->wkab", f, reads)) for f in factors])
     return Paths(reader, tuple(writers), tuple(middles), torch.cat(columns, 1).cpu(), direct.cpu())

@@ -70,7 +70,7 @@ def position_circuit(model: Model, head: Node) -> PositionCircuit:
             "different distances instead."
         )
     positions, folded = widen(table[: model.context]), fold(attention)
-    q, k = (positions @ rows[head.head].T for rows in (folded.q, folded.k))
+    q, k = (positions @ rows[head.index].T for rows in (folded.q, folded.k))
     seen = visible(attention, len(positions), positions.device)
     pattern = softmax(attention, raw_scores(attention, q, k), seen).masked_fill_(~seen, torch.nan)
     return PositionCircuit(head, pattern.cpu().numpy(), *_principal_components(positions.cpu()))

@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.core.devices import analysis_mode
+from circuits.core.devices import verb
 from circuits.core.errors import check_choice
 from circuits.core.parts import Node
 from circuits.core.progress import Progress, portion, silent
@@ -80,7 +80,7 @@ class Roles(Result):
         return heatmaps.head_heatmap(self.frame(), score, style.sequential(), "attention")
 
 
-@analysis_mode()
+@verb
 def head_roles(
     model: ModelLike, *, seed: int = 0, bos: bool = True, progress: Progress = silent
 ) -> Roles:
@@ -92,21 +92,22 @@ def head_roles(
         bos: Whether prompts begin with the start token.
         progress: Called with a label and the share that is done.
     """
-    model = load(model, progress=progress)
+    model = load(model)
     task = induction(model, seed, bos)
     period = task.period or 0
     model.certify_length(task.longest)
     tokens = torch.tensor(task.clean, device=model.device)
-    found, resid = watch_heads(model.network, tokens, _MEASURED, period, portion(progress, 0, 0.5))
+    with portion(0, 0.5):
+        found, resid = watch_heads(model.network, tokens, _MEASURED, period)
     scores = dict(zip(_MEASURED, found.flatten(1), strict=True))
     loss = token_losses(model.network.unembedding, resid, tokens).mean(0).cpu()
     scores[RESPELLED] = torch.full_like(scores["induction"], torch.nan)
     if prompts := respelled_prompts(model.vocabulary, task):
         tokens = torch.tensor(prompts, device=model.device)
-        late = portion(progress, 0.5, 1)
-        scores[RESPELLED] = watch_heads(model.network, tokens, ["induction"], period, late)[
-            0
-        ].flatten()
+        with portion(0.5, 1):
+            scores[RESPELLED] = watch_heads(model.network, tokens, ["induction"], period)[
+                0
+            ].flatten()
     return Roles(model.name, tuple(model.arch.heads), scores, loss, period, task.start_token, seed)
 
 

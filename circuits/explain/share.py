@@ -9,7 +9,7 @@ from torch import Tensor
 
 from circuits.core.devices import analysis_mode
 from circuits.core.parts import Edge, EdgeLike
-from circuits.core.progress import Progress, silent, track
+from circuits.core.progress import track
 from circuits.core.statistics import resampled_means
 from circuits.engine.attention import combine
 from circuits.engine.loop import layer_state
@@ -30,9 +30,7 @@ class Share(NamedTuple):
 
 
 @analysis_mode()
-def edge_share(
-    model: ModelLike, edge: EdgeLike, task: TaskLike = "induction", *, progress: Progress = silent
-) -> Share:
+def edge_share(model: ModelLike, edge: EdgeLike, task: TaskLike = "induction") -> Share:
     """The share of the reader's scores, or for a V edge of its output, that comes from the writer.
 
     For Q or K: the lift of the terms that have the writer as their query part (Q) or key part (K),
@@ -48,12 +46,10 @@ def edge_share(
     edge, task = model.arch.edge(edge), make_task(model, task)
     terms = torch.zeros(2, len(task), dtype=torch.float64)  # the writer's part, and the whole
     if edge.kind == "V":
-        for batch in track(make_batches(model, without_answers(task)), progress, "Reading values"):
+        for batch in track(make_batches(model, without_answers(task)), "Reading values"):
             terms[:, batch.rows] = _output_terms(model, edge, batch).to(terms)
     else:
-        for row, parts, lifts in prompt_lifts(
-            model, edge.reader, task, None, None, False, progress
-        ):
+        for row, parts, lifts in prompt_lifts(model, edge.reader, task, None, None, False):
             own = lifts.select("QK".index(edge.kind), parts.index(str(edge.writer)))
             terms[:, row] = torch.stack([own.sum(), lifts.sum()]).cpu()
     low, high = np.quantile(_ratio(*resampled_means(terms.numpy())), [0.025, 0.975]).tolist()
@@ -66,7 +62,7 @@ def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
 
 
 def _output_terms(model: Model, edge: Edge, batch: Batch) -> Float[Tensor, "2 prompt"]:
-    attention, head = model.attention(edge.reader.layer), edge.reader.head
+    attention, head = model.attention(edge.reader.layer), edge.reader.index
     (parts,), resid = split_inputs(model.network, batch.tokens, edge.reader, "V")
     state = layer_state(model.network, edge.reader.layer, resid)
     values = torch.stack([parts[str(edge.writer)], state.heads.qkv.v[:, head]])

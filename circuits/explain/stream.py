@@ -14,7 +14,6 @@ from torch import Tensor
 
 from circuits.core.errors import InputError
 from circuits.core.parts import EMBED, Node
-from circuits.core.progress import Progress, silent
 from circuits.engine.attention import Resid, combine, project, project_all, raw_scores
 from circuits.engine.loop import LayerState, Network, forward
 from circuits.engine.weights import Attention, Norm, widen
@@ -60,7 +59,7 @@ class LayerOutputs:
         output = self.heads.new_empty(*self.heads.shape[:-2], by_head.shape[-1])
         for head, weights in enumerate(by_head):
             torch.matmul(self.heads[..., head, :], weights, out=output)
-            parts[str(Node(self.layer, head))] = read(output)
+            parts[str(Node.head(self.layer, head))] = read(output)
         if self.bias is not None:
             add_part(parts, BIAS, read(self.bias))
         if self.mlp is not None:
@@ -77,7 +76,7 @@ def embedding_parts(network: Network, tokens: Tokens, read: Read, at: Index = EV
 
 
 def split_stream(
-    network: Network, tokens: Tokens, stop: int | None, read: Read, progress: Progress = silent
+    network: Network, tokens: Tokens, stop: int | None, read: Read
 ) -> tuple[Parts, Resid]:
     """The linear map `read` of each part of layer `stop`'s input, and that input itself."""
     parts = embedding_parts(network, tokens, read)
@@ -85,7 +84,7 @@ def split_stream(
     def split_layer(state: LayerState) -> None:
         LayerOutputs.of(state).add_to(parts, state.block.attention, read)
 
-    done = forward(network, tokens, split_layer, stop, progress, "Splitting the stream")
+    done = forward(network, tokens, split_layer, stop, "Splitting the stream")
     return parts, done.resid
 
 
@@ -166,17 +165,13 @@ class HeadInput:
 
 
 def split_inputs(
-    network: Network,
-    tokens: Tokens,
-    head: Node,
-    kinds: str,
-    progress: Progress = silent,
+    network: Network, tokens: Tokens, head: Node, kinds: str
 ) -> tuple[list[Parts], Resid]:
     """The parts of the head's input of each kind (`"QK"` gives two), and its layer's input."""
     attention = network.blocks[head.layer].attention
-    inputs = [HeadInput.of(attention, head.head, kind) for kind in kinds]
+    inputs = [HeadInput.of(attention, head.index, kind) for kind in kinds]
     rows = attention.norm.fold(torch.cat([each.weight for each in inputs]))
-    read, resid = split_stream(network, tokens, head.layer, lambda x: x @ rows.T, progress)
+    read, resid = split_stream(network, tokens, head.layer, lambda x: x @ rows.T)
     by_kind = {name: part.split(attention.d_head, -1) for name, part in read.items()}
     return [
         each.finish({name: part[index] for name, part in by_kind.items()}, resid)
@@ -191,16 +186,14 @@ class SplitScores(NamedTuple):
     scores: Float[Tensor, "prompt query key"]  # from the head's whole q and k, unmasked
 
 
-def split_scores(
-    network: Network, tokens: Tokens, head: Node, progress: Progress = silent
-) -> SplitScores:
+def split_scores(network: Network, tokens: Tokens, head: Node) -> SplitScores:
     attention = network.blocks[head.layer].attention
-    sides, resid = split_inputs(network, tokens, head, "QK", progress)
+    sides, resid = split_inputs(network, tokens, head, "QK")
     names = in_order(sides[0] | sides[1])
     nothing = resid.new_zeros(*tokens.shape, attention.d_head)  # a bias may be on one side only
     q, k = (torch.stack([side.pop(name, nothing) for name in names]) for side in sides)
     whole = project_all(attention, resid, torch.arange(tokens.shape[1], device=resid.device))
-    scores = raw_scores(attention, whole.q[:, head.head], whole.k[:, head.head])
+    scores = raw_scores(attention, whole.q[:, head.index], whole.k[:, head.index])
     return SplitScores(tuple(names), q, k, scores)
 
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from circuits.core.errors import InputError
 from circuits.core.parts import Node
-from circuits.core.progress import Progress, track
+from circuits.core.progress import track
 from circuits.core.results import Chart
 from circuits.engine.attention import raw_scores, softmax, visible
 from circuits.engine.loop import LayerState, forward
@@ -93,7 +93,7 @@ class TaskAttention(TaskResult):
         return f"from {pooling.describe(self.query)}, on {self.source}"
 
     def _index(self, head: str | Node) -> int:
-        layer, index = self.arch.head(head)
+        layer, _, index = self.arch.head(head)
         return layer * self.arch.n_heads + index
 
     def _key(self, key: str) -> int:
@@ -112,14 +112,12 @@ class TaskAttention(TaskResult):
         return int(corrupt)
 
 
-def pool_attention(
-    model: Model, task: Task, query: Position | None, progress: Progress
-) -> TaskAttention:
+def pool_attention(model: Model, task: Task, query: Position | None) -> TaskAttention:
     query = pooling.check_position(task, END if query is None else query)
     keys, runs = pooling.key_names(task), ("clean", "corrupt")[: 1 + (task.corrupt is not None)]
     values = pooling.empty_values(task, len(runs), len(model.arch.heads), len(keys))
     batches = make_batches(model, pooling.without_answers(task))
-    for batch in track(batches, progress, "Reading the prompts"):
+    for batch in track(batches, "Reading the prompts"):
         for run, each in enumerate([batch, batch.swap()][: len(runs)]):
             values[run][..., batch.rows] = _by_key(model, each, query, keys).cpu()
     return TaskAttention(

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from circuits.core.errors import InputError, check_choice
 from circuits.core.parts import is_head
-from circuits.core.progress import Progress, track
+from circuits.core.progress import track
 from circuits.core.results import Chart
 from circuits.engine.layouts import Cells
 from circuits.engine.loop import forward
@@ -121,14 +121,14 @@ class _Reading(NamedTuple):
 
 
 def pool_shares(
-    model: Model, task: Task, target: str | None, token: str | int | None, progress: Progress
+    model: Model, task: Task, target: str | None, token: str | int | None
 ) -> TaskAttribution:
     target = _choose_target(task, target, token)
     chosen = None if token is None else find_token(model.vocabulary, token)
     unembedding, found, rows = model.network.unembedding, [], []
     by_metric = _metric_reader(unembedding) if target == "metric" else None
     batches = make_batches(model, task if by_metric else pooling.without_answers(task))
-    for batch in track(batches, progress, "Reading the prompts"):
+    for batch in track(batches, "Reading the prompts"):
         last = batch.cells(batch.last_tokens)
         cells = batch.read if by_metric else last
         done = forward(model.network, batch.tokens, partial(stream.LayerOutputs.of, at=cells))

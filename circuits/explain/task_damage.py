@@ -9,7 +9,6 @@ from torch import Tensor
 
 from circuits.ablation.experiment import Experiment
 from circuits.core.parts import Node, is_head
-from circuits.core.progress import Progress
 from circuits.core.results import Chart
 from circuits.core.verdicts import Ablation
 from circuits.explain import pooling
@@ -76,11 +75,10 @@ def pool_effects(
     sets: list[list[Node]],
     position: Position | None,
     notes: tuple[str, ...],
-    progress: Progress,
 ) -> TaskDamage:
     model, task, reference = experiment.model, experiment.task, experiment.reference
     position = None if position is None else pooling.check_position(task, position)
-    found = patch_sites(experiment, range(len(task)), sets, [position], "corrupt", progress)
+    found = patch_sites(experiment, range(len(task)), sets, [position], "corrupt")
     return TaskDamage(
         model=model.name,
         task=task,

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from circuits.core.errors import InputError, check_choice, check_count
 from circuits.core.parts import Node, is_head
-from circuits.core.progress import Progress, shares
+from circuits.core.progress import track
 from circuits.core.results import Chart
 from circuits.explain import pooling
 from circuits.explain.pooling import Position, TaskResult
@@ -128,11 +128,10 @@ def pool_lifts(
     query: Position | None,
     key: Position | None,
     first_token: bool,
-    progress: Progress,
 ) -> TaskDecomposition:
     query, key = (None if at is None else pooling.check_position(task, at) for at in (query, key))
     values = None
-    for row, parts, found in prompt_lifts(model, head, task, query, key, first_token, progress):
+    for row, parts, found in prompt_lifts(model, head, task, query, key, first_token):
         values = pooling.empty_values(task, *found.shape) if values is None else values
         values[..., row], names = found.cpu(), parts
     if values is None or values[0, 0].isnan().all():
@@ -154,12 +153,11 @@ def prompt_lifts(
     query: Position | None,
     key: Position | None,
     first_token: bool,
-    progress: Progress,
 ) -> Iterator[tuple[int, tuple[str, ...], Pairs]]:
     """For each prompt: its row in the task, the names of the parts, and every pair's lift."""
     attention = model.attention(head.layer)
-    for batch, share in shares(make_batches(model, pooling.without_answers(task)), progress):
-        split = split_scores(model.network, batch.tokens, head, share)
+    for batch in track(make_batches(model, pooling.without_answers(task))):
+        split = split_scores(model.network, batch.tokens, head)
         counted = counted_cells(attention, batch.tokens.shape[1], first_token, batch.device)
         queries = batch.after_first if query is None else batch.at(query)
         for index, (rows, keys) in enumerate(zip(queries, batch.at(key), strict=True)):

@@ -11,10 +11,10 @@ from dataclasses import dataclass
 import pandas as pd
 import torch
 
-from circuits.core.devices import analysis_mode
+from circuits.core.devices import verb
 from circuits.core.errors import InputError, check_choice, check_count
 from circuits.core.parts import Edge, Node
-from circuits.core.progress import Progress, shares, silent
+from circuits.core.progress import Progress, silent, track
 from circuits.core.results import Chart, Result
 from circuits.engine.folding import fold
 from circuits.explain.head_sets import Heads, head_set
@@ -112,7 +112,7 @@ class TokenCircuit(Result):
         return matrix_heatmap(centred, "less row mean", self.vocabulary.pieces(list(sample.index)))
 
 
-@analysis_mode()
+@verb
 def weight_circuit(
     model: ModelLike,
     of: Heads | Edge,
@@ -138,7 +138,7 @@ def weight_circuit(
     check_choice("query", query, QUERIES)
     if query != "embedding" and circuit != "QK":
         raise InputError("Only a head's QK circuit has a query. Ask for QK, or leave query out.")
-    tables = Tables(load(model, progress=progress), extended, progress)
+    tables = Tables(load(model), extended)
     model = tables.model
     check_distance(model, distance)
     if isinstance(of, Edge) or (isinstance(of, str) and ":" in of):
@@ -146,7 +146,7 @@ def weight_circuit(
             raise InputError(f"The edge {of} has one full circuit. Leave {circuit!r} out.")
         edge = model.arch.edge(of)
         tables.check_extends(edge.writer.layer if edge.kind == "V" else edge.reader.layer)
-        return _full_circuit(tables, edge, distance, progress)
+        return _full_circuit(tables, edge, distance)
     heads = head_set(model, of)
     check_choice("circuit", circuit or "OV", CIRCUITS)
     if circuit not in (None, "OV") and len(heads) > 1:
@@ -157,39 +157,37 @@ def weight_circuit(
         return position_circuit(model, heads[0])
     tables.check_extends(heads[0].layer)
     if circuit == "QK":
-        return _qk_circuit(tables, heads[0], query, distance, progress)
-    return _ov_circuit(tables, heads, progress)
+        return _qk_circuit(tables, heads[0], query, distance)
+    return _ov_circuit(tables, heads)
 
 
-def _ov_circuit(tables: Tables, heads: Sequence[Node], progress: Progress) -> TokenCircuit:
+def _ov_circuit(tables: Tables, heads: Sequence[Node]) -> TokenCircuit:
     """`W_E OV W_U`, with `OV` summed over the heads."""
     folded = {
         layer: fold(tables.model.attention(layer)) for layer in {head.layer for head in heads}
     }
-    v = torch.cat([folded[layer].v[index] for layer, index in heads])
-    o = torch.cat([folded[layer].o[index] for layer, index in heads])
+    v = torch.cat([folded[layer].v[index] for layer, _, index in heads])
+    o = torch.cat([folded[layer].o[index] for layer, _, index in heads])
     if len(v) > v.shape[1]:  # many heads together are still of rank d_model at most
         v, o = torch.eye(v.shape[1], device=v.device), v.T @ o
     left, right = tables.read(min(heads).layer, v), tables.logits(o)
     name = f"OV circuit of {' + '.join(map(str, heads))}"
-    return _measured(name, ("attended", "promoted"), left, right, tables, progress)
+    return _measured(name, ("attended", "promoted"), left, right, tables)
 
 
-def _qk_circuit(
-    tables: Tables, head: Node, query: str, distance: int, progress: Progress
-) -> TokenCircuit:
+def _qk_circuit(tables: Tables, head: Node, query: str, distance: int) -> TokenCircuit:
     """`W_E QK W_Eᵀ` or `W_Uᵀ QK W_Eᵀ`, scaled as the head scales its scores."""
     attention = tables.model.attention(head.layer)
     folded = fold(attention, distance)
-    q, right = attention.scale * folded.q[head.head], tables.read(head.layer, folded.k[head.head])
+    q, right = attention.scale * folded.q[head.index], tables.read(head.layer, folded.k[head.index])
     if query == "unembedding":
         name = f"QK circuit of {head}, from the unembedding"
-        return _measured(name, ("predicted", "key"), tables.logits(q), right, tables, progress)
+        return _measured(name, ("predicted", "key"), tables.logits(q), right, tables)
     left = tables.read(head.layer, q)
-    return _measured(f"QK circuit of {head}", ("query", "key"), left, right, tables, progress)
+    return _measured(f"QK circuit of {head}", ("query", "key"), left, right, tables)
 
 
-def _full_circuit(tables: Tables, edge: Edge, distance: int, progress: Progress) -> TokenCircuit:
+def _full_circuit(tables: Tables, edge: Edge, distance: int) -> TokenCircuit:
     """`W_E OV_writer B`, then `W_Eᵀ` or `W_U`. A row is the token that the writer attended to.
 
     For K that is `W_E QK OVᵀ W_Eᵀ` transposed, so matches are counted over queries for each key.
@@ -199,19 +197,19 @@ def _full_circuit(tables: Tables, edge: Edge, distance: int, progress: Progress)
         fold(tables.model.attention(writer.layer)),
         tables.model.attention(reader.layer),
     )
-    near, far = (rows[reader.head] for rows in fold(attention, distance).reading(kind))
-    left = tables.read(writer.layer, near @ written.o[writer.head].T @ written.v[writer.head])
+    near, far = (rows[reader.index] for rows in fold(attention, distance).reading(kind))
+    left = tables.read(writer.layer, near @ written.o[writer.index].T @ written.v[writer.index])
     right = tables.far_side(reader.layer, kind, far if kind == "V" else attention.scale * far)
     axes = "attended_by_writer", {"Q": "key", "K": "query", "V": "promoted"}[kind]
-    return _measured(f"Full circuit of {edge}", axes, left, right, tables, progress)
+    return _measured(f"Full circuit of {edge}", axes, left, right, tables)
 
 
 def _measured(
-    name: str, axes: tuple[str, str], left: Table, right: Table, tables: Tables, progress: Progress
+    name: str, axes: tuple[str, str], left: Table, right: Table, tables: Tables
 ) -> TokenCircuit:
     figures: dict[str, float] = {}
-    for (end, rows), share in shares({"top": left, "bottom": -left}.items(), progress):
-        ranks = own_ranks(rows, right, max(_PLACES), share)
+    for end, rows in track({"top": left, "bottom": -left}.items()):
+        ranks = own_ranks(rows, right, max(_PLACES))
         figures |= {f"{end}{n}": int((ranks < n).sum()) / len(ranks) for n in _PLACES}
     copying = copying_score(left, right) if axes[1] == "promoted" else None
     vocabulary = tables.model.vocabulary

@@ -4,7 +4,7 @@ import torch
 from jaxtyping import Int
 from torch import Tensor
 
-from circuits.core.progress import Progress, track
+from circuits.core.progress import track
 from circuits.engine.products import linear
 from circuits.explain.tokens import Table
 
@@ -19,12 +19,12 @@ def copying_score(left: Table, right: Table) -> float:
     return float(eigenvalues.real.sum() / size) if size else 0.0
 
 
-def own_ranks(left: Table, right: Table, most: int, progress: Progress) -> Int[Tensor, "vocab"]:
+def own_ranks(left: Table, right: Table, most: int) -> Int[Tensor, "vocab"]:
     """How many other entries of each row equal or beat its diagonal one, counted up to `most`."""
     own = (left * right).sum(-1)
     rivals = torch.zeros_like(own, dtype=torch.int64)
     ids = torch.arange(len(own), device=own.device)
-    for first in track(range(0, len(right), _COLUMNS), progress, "Ranking every token"):
+    for first in track(range(0, len(right), _COLUMNS), "Ranking every token"):
         tile = right[first : first + _COLUMNS]
         # In most heads nearly every row is beaten often enough in the first tile, and drops out.
         for rows in ids[rivals < most].split(_ROWS):

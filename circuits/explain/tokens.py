@@ -8,7 +8,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits.core.errors import InputError, check_count
-from circuits.core.progress import Progress, silent, track
+from circuits.core.progress import track
 from circuits.engine.weights import Linear, widen
 from circuits.models.model import Model
 from circuits.models.vocabulary import Vocabulary
@@ -26,7 +26,6 @@ class Tables:
 
     model: Model
     extended: bool = False
-    progress: Progress = silent
 
     def read(self, layer: int, directions: Directions) -> Table:
         """Each token's embedding along directions that this layer reads."""
@@ -67,7 +66,7 @@ class Tables:
         if model not in _extended and mlp is not None:
             ids = torch.arange(model.vocabulary.size, device=model.device)
             table = model.embedding().of_tokens(ids)
-            for rows in track(table.split(_CHUNK), self.progress, "Extending the embedding"):
+            for rows in track(table.split(_CHUNK), "Extending the embedding"):
                 rows += mlp(rows)
             _extended[model] = table
         return _extended[model]

@@ -12,7 +12,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.core.devices import analysis_mode
+from circuits.core.devices import verb
 from circuits.core.errors import check_count
 from circuits.core.parts import Node
 from circuits.core.progress import Progress, silent
@@ -52,7 +52,7 @@ class Patterns(Result):
 
     def pattern(self, head: str | Node) -> np.ndarray:
         """The head's (query, key) pattern, NaN where masked."""
-        layer, index = self.arch.head(head)
+        layer, _, index = self.arch.head(head)
         return self._layers[layer].rows(slice(index, index + 1), slice(None))[0].numpy()
 
     def layer(self, layer: int) -> dict[str, np.ndarray]:
@@ -97,7 +97,7 @@ class Patterns(Result):
         return token_views.map_grid(self.layer(layer), self.text.pieces, "attention", signed=False)
 
 
-@analysis_mode()
+@verb
 def attention(
     model: ModelLike,
     text: TextLike = None,
@@ -121,19 +121,17 @@ def attention(
         bos: Whether prompts begin with the start token.
         progress: Called with a label and the share that is done.
     """
-    model = load(model, progress=progress)
+    model = load(model)
     made = read_text_or_task(model, text, task, seed, bos, pooled=query is not None)
     if isinstance(made, Text):
-        return _record_patterns(model, made, progress)
-    return pool_attention(model, made, query, progress)
+        return _record_patterns(model, made)
+    return pool_attention(model, made, query)
 
 
-def _record_patterns(model: Model, text: Text, progress: Progress) -> Patterns:
+def _record_patterns(model: Model, text: Text) -> Patterns:
     def keep(state: LayerState) -> _Layer:
         settings = map_tensors(state.block.attention, lambda weights: weights.to("meta"))
         return _Layer(settings, *(x[0].cpu() for x in state.heads.qkv[:2]))
 
-    done = forward(
-        model.network, text.tensor(model.device), keep, None, progress, "Reading the text"
-    )
+    done = forward(model.network, text.tensor(model.device), keep, None, "Reading the text")
     return Patterns(model.name, model.arch, text, tuple(done.captured))

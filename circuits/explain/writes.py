@@ -9,7 +9,7 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
-from circuits.core.devices import analysis_mode
+from circuits.core.devices import verb
 from circuits.core.errors import check_count
 from circuits.core.parts import Node, parse_head
 from circuits.core.progress import Progress, silent, track
@@ -111,7 +111,7 @@ class Writes(TaskResult):
         return f"{self.head} writes at {pooling.describe(self.position)}, on {self.source}"
 
 
-@analysis_mode()
+@verb
 def head_writes(
     model: ModelLike,
     head: str | Node,
@@ -137,15 +137,15 @@ def head_writes(
         progress: Called with a label and the share that is done.
     """
     head = parse_head(head)
-    model = load(model, progress=progress)
+    model = load(model)
     head = model.arch.head(head)
     given = read_text_or_task(model, text, task, seed, bos)
     made = given.as_task() if isinstance(given, Text) else given
     position, keys = pooling.check_position(made, position), pooling.key_names(made)
     outputs, tables = pooling.empty_values(made, model.arch.d_head), []
-    unembedded = Tables(model).logits(model.attention(head.layer).output_weights()[head.head])
+    unembedded = Tables(model).logits(model.attention(head.layer).output_weights()[head.index])
     batches = make_batches(model, pooling.without_answers(made))
-    for batch in track(batches, progress, "Reading the prompts"):
+    for batch in track(batches, "Reading the prompts"):
         queries = batch.at(position)
         output, attention = _read_head(model, head, batch, queries)
         outputs[:, batch.rows] = output.T.cpu()
@@ -171,7 +171,7 @@ def _read_head(
     def capture(state: LayerState) -> tuple[Tensor, Tensor] | None:
         if state.layer != head.layer:
             return None
-        return state.heads.written[:, head.head], attention_from(queries, state)[:, head.head]
+        return state.heads.written[:, head.index], attention_from(queries, state)[:, head.index]
 
     done = forward(model.network, batch.tokens, capture)
     written, attention = done.captured[head.layer]

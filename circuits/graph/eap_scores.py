@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
+from circuits.core.computation_graph import ComputationGraph
 from circuits.core.errors import InputError
-from circuits.core.wiring import Wiring
 from circuits.graph.build import Graph, Key, Record
 
 SOURCE = "eap-ig"
@@ -83,20 +83,22 @@ def _order(graph: Graph) -> list[Key]:
     if not isinstance(order, list) or not order or any(finite(index) is None for index in order):
         return []  # in a version 1 file, this may be a key of the user's own
     order = [int(index) for index in order]  # some editors write whole numbers with a point
-    wiring = _searched_wiring(graph, graph.graph.get("n_edges", len(order)))
-    if not 0 <= min(order) <= max(order) < wiring.n_edges:
-        raise _damaged("order", f"a model of its shape has only {wiring.n_edges:,} edges")
-    return [edge.key for edge in wiring.edges_at(order)]
+    full_graph = _searched_graph(graph, graph.graph.get("n_edges", len(order)))
+    if not 0 <= min(order) <= max(order) < full_graph.n_edges:
+        raise _damaged("order", f"a model of its shape has only {full_graph.n_edges:,} edges")
+    return [edge.key for edge in full_graph.edges_at(order)]
 
 
-def _searched_wiring(graph: Graph, n_edges: int) -> Wiring:
+def _searched_graph(graph: Graph, n_edges: int) -> ComputationGraph:
     """A graph's shape does not say whether the model has MLPs, but its count of edges does."""
     shape = [graph.graph.get(name) for name in ("n_layers", "n_heads")]
     if None in shape:
         raise _damaged("order", "the graph does not record its model's layers and heads")
     (n_layers, n_heads), parallel = map(int, shape), bool(graph.graph.get("parallel_attn_mlp"))
-    bare = Wiring(n_heads, [False] * n_layers, parallel)
-    return bare if bare.n_edges == n_edges else Wiring(n_heads, [True] * n_layers, parallel)
+    bare = ComputationGraph(n_heads, [False] * n_layers, parallel)
+    return (
+        bare if bare.n_edges == n_edges else ComputationGraph(n_heads, [True] * n_layers, parallel)
+    )
 
 
 def _damaged(field: str, cause: str) -> InputError:

@@ -45,16 +45,17 @@ def _load(name: str, data: bytes) -> Record:
 
 
 def _as_json(saved: Record) -> Record:
-    """Rows and columns count by their place, as in EAP-IG, whose order is that of our wiring."""
+    """Rows and columns count by their place, as in EAP-IG, whose order is our own."""
     spelling = Spelling(read_shape(saved.get("cfg")))
-    wiring = spelling.wiring
-    size = len(wiring.writers), len(wiring.readers)
+    full_graph = spelling.full_graph
+    size = len(full_graph.writers), len(full_graph.readers)
     if size[0] * size[1] > MAX_CELLS:
         raise InputError(f"its matrices have over {MAX_CELLS:,} cells, which is the limit")
     scores, marks = (
-        _numbers(saved, name, size).T[wiring.edges] for name in ("edges_scores", "edges_in_graph")
+        _numbers(saved, name, size).T[full_graph.edges]
+        for name in ("edges_scores", "edges_in_graph")
     )
-    names = (spelling.spell(edge.key) for edge in wiring.edges_at(range(wiring.n_edges)))
+    names = (spelling.spell(edge.key) for edge in full_graph.edges_at(range(full_graph.n_edges)))
     edges = {
         name: {"score": score, "in_graph": mark}
         for name, score, mark in zip(names, scores.tolist(), marks.tolist(), strict=True)
@@ -64,7 +65,7 @@ def _as_json(saved: Record) -> Record:
         columns["score"] = _numbers(saved, "nodes_scores", size[:1]).tolist()
     nodes = {
         spelling.names[str(writer)]: {field: column[index] for field, column in columns.items()}
-        for index, writer in enumerate(wiring.writers)
+        for index, writer in enumerate(full_graph.writers)
     }
     masks = {"neurons": True} if "neurons_in_graph" in saved else {}
     return {"cfg": saved["cfg"], "nodes": nodes, "edges": edges} | masks

@@ -12,9 +12,9 @@ import reprlib
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+from circuits.core.computation_graph import ComputationGraph
 from circuits.core.errors import InputError
 from circuits.core.parts import EMBED, INTO, KINDS, LOGITS, Edge, Node, node_fields
-from circuits.core.wiring import Wiring
 from circuits.graph.build import Graph, Key, Record, new_graph
 from circuits.graph.eap_scores import FILE_SCORES, SOURCE, finite, mib_scores, own_score
 
@@ -38,21 +38,21 @@ class Spelling:
 
     def __init__(self, shape: Record) -> None:
         mlps = [True] * shape["n_layers"]
-        self.wiring = Wiring(shape["n_heads"], mlps, shape["parallel_attn_mlp"])
-        self.names = {str(node): _their_name(node) for node in (*self.wiring.writers, LOGITS)}
+        self.full_graph = ComputationGraph(shape["n_heads"], mlps, shape["parallel_attn_mlp"])
+        self.names = {str(node): _their_name(node) for node in (*self.full_graph.writers, LOGITS)}
 
     def has(self, key: Key) -> bool:
         try:
             edge = Edge.parse(key)
-            self.wiring.locate(edge)
+            self.full_graph.locate(edge)
         except InputError:
             return False
         return edge.key == key
 
     def edges(self) -> Iterator[Key]:
-        for reader in (*self.wiring.writers[1:], LOGITS):
+        for reader in (*self.full_graph.writers[1:], LOGITS):
             kinds, target = KINDS if reader.is_head else (INTO,), str(reader)
-            for source in map(str, self.wiring.sources(reader, kinds[0])):
+            for source in map(str, self.full_graph.sources(reader, kinds[0])):
                 yield from ((source, target, kind) for kind in kinds)
 
     def spell(self, key: Key) -> str:
@@ -63,7 +63,7 @@ class Spelling:
 
 def _their_name(node: Node) -> str:
     if node.is_head:
-        return f"a{node.layer}.h{node.head}"
+        return f"a{node.layer}.h{node.index}"
     return f"m{node.layer}" if node.is_mlp else "input" if node == EMBED else "logits"
 
 

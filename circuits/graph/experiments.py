@@ -12,13 +12,17 @@ Record = dict[str, Any]
 
 
 class ExperimentKey(NamedTuple):
-    """Two verifications of an edge may replace each other only if these are equal."""
+    """Names an experiment on a model, for results, the cache and the study alike.
+
+    Two verifications of an edge may replace each other only if these are equal.
+    """
 
     task: str | None  # the prompts' digest, or the task's name in a record that has none
     ablation: str | None
     scope: str = "edge"
     position: str | None = None
     reference: str | None = None
+    precision: str = "float32"
 
     @classmethod
     def of(cls, record: Mapping[str, Any]) -> "ExperimentKey":
@@ -29,6 +33,7 @@ class ExperimentKey(NamedTuple):
             record.get("scope", "edge"),
             None if position is None else str(position),
             None if reference is None else str(reference),
+            str(record.get("precision") or "float32"),
         )
 
 
@@ -47,6 +52,7 @@ def describe_experiment(record: Mapping[str, Any]) -> str:
         "of the whole writer" * (key.scope == "head"),
         key.position and f"at {key.position}",
         key.reference and f"reference prompts {key.reference[:6]}",
+        f"{key.precision} precision" * (key.precision != "float32"),
     ]
     return ", ".join(filter(None, parts))
 

@@ -72,8 +72,8 @@ class Architecture:
     def head(self, name: str | Node) -> Node:
         """The named head, checked against this model."""
         head = parse_head(name)
-        if not (0 <= head.layer < self.n_layers and 0 <= head.head < self.n_heads):
-            last = Node(self.n_layers - 1, self.n_heads - 1)
+        if not (0 <= head.layer < self.n_layers and 0 <= head.index < self.n_heads):
+            last = Node.head(self.n_layers - 1, self.n_heads - 1)
             raise InputError(f"This model has no head {head}. Its heads run from L0H0 to {last}.")
         return head
 

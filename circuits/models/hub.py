@@ -16,7 +16,7 @@ import huggingface_hub as hf
 
 from circuits.core.errors import InputError, first_line
 from circuits.core.files import expand
-from circuits.core.progress import Progress, portion, silent
+from circuits.core.progress import portion, report_progress, track
 from circuits.models.folders import WEIGHT_FILES, Location, read_config, weight_files
 from circuits.models.presets import full_name
 from circuits.models.transfer import in_background, watched
@@ -37,13 +37,13 @@ _REFUSALS = {
 }
 
 
-def locate(name: str, progress: Progress = silent) -> Location:
+def locate(name: str) -> Location:
     found = find_local(name)
     if found is not None and (is_folder(name) or has_tokenizer(found.folder)):
         return found
     check_name(name)
     try:
-        return _download(name, progress)
+        return _download(name)
     except InputError:
         if found is None:
             raise
@@ -159,10 +159,10 @@ def _explain(name: str, error: BaseException) -> str:
     )
 
 
-def download_file(name: str, filename: str, progress: Progress = silent) -> Path:
-    """Whatever `progress` raises stops the download, and reaches the caller as it is."""
+def download_file(name: str, filename: str) -> Path:
+    """Whatever the progress callback raises stops the download, and reaches the caller as it is."""
     repository, revision = split_revision(_recorded_name(name))
-    report = partial(progress, f"Downloading {filename}")
+    report = partial(report_progress, f"Downloading {filename}")
     report(0.0)
     result = watched(partial(hf.hf_hub_download, repository, filename, revision=revision), report)
     with hub_errors(name):
@@ -187,22 +187,22 @@ def _matching(files: list[str], patterns: tuple[str, ...]) -> list[str]:
     return [file for file in files if "/" not in file and any(fnmatch(file, p) for p in patterns)]
 
 
-def _download(name: str, progress: Progress) -> Location:
+def _download(name: str) -> Location:
     files = list_files(name)
     if split_revision(name)[1] and any(f"{whole}.index.json" in files for whole in WEIGHT_FILES):
         # Beside a step's shards, the single file is often the final model's.
         files = [file for file in files if file not in WEIGHT_FILES]
     matching = partial(_matching, files)
-    starting = portion(progress, 0, 0)
-    configs = [download_file(name, file, starting) for file in matching(_CONFIGS)]
+    with portion(0, 0):
+        configs = [download_file(name, file) for file in matching(_CONFIGS)]
     if not configs:
         raise InputError(f"{name} has no config.json, so it is not a transformers model.")
     location = Location(_recorded_name(name), configs[0].parent)
     certify_config(location.name, read_config(location))
     for file in matching(_TEXT_FILES):
-        download_file(name, file, starting)
+        with portion(0, 0):
+            download_file(name, file)
     weights = matching(_WEIGHTS[0]) or matching(_WEIGHTS[1])
-    for index, file in enumerate(weights):
-        share = portion(progress, index / len(weights), (index + 1) / len(weights))
-        download_file(name, file, share)
+    for file in track(weights):
+        download_file(name, file)
     return location

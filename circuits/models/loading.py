@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from circuits.core.devices import analysis_mode
+from circuits.core.devices import verb
 from circuits.core.errors import InputError, check_choice
 from circuits.core.files import expand
-from circuits.core.progress import Progress, silent
+from circuits.core.progress import Progress, report_progress, silent
 from circuits.models import hub, teaching
 from circuits.models.checkpoint import Checkpoint, open_checkpoint
 from circuits.models.folders import Location
@@ -29,7 +29,7 @@ Device = str | torch.device | None
 Dtype = str | torch.dtype | None
 
 
-@analysis_mode()
+@verb
 def load(
     model: ModelLike,
     *,
@@ -66,8 +66,8 @@ def load(
     placement = Placement.of(device, dtype, stream, precision)
     if not isinstance(model, str | os.PathLike):
         return load_object(model, tokenizer, placement)
-    location = find(os.fspath(model), progress)
-    progress("Loading the model", 0.0)
+    location = find(os.fspath(model))
+    report_progress("Loading the model", 0.0)
     loaded = load_folder(location, placement)
     loaded.source = str(expand(model).resolve() if os.path.exists(expand(model)) else model)  # noqa: PTH110
     if loaded.vocabulary.tokenizer is None and not os.path.exists(expand(model)):  # noqa: PTH110
@@ -77,7 +77,7 @@ def load(
             "network and load it again.",
         )
         warnings.warn(loaded.notes[-1], stacklevel=3)
-    progress("Loading the model", 1.0)
+    report_progress("Loading the model", 1.0)
     return loaded
 
 
@@ -105,38 +105,33 @@ def _as_asked(
 
 
 def open_weights(
-    model: ModelLike,
-    *,
-    device: Device = None,
-    dtype: Dtype = None,
-    precision: str | None = None,
-    progress: Progress = silent,
+    model: ModelLike, *, device: Device = None, dtype: Dtype = None, precision: str | None = None
 ) -> Weights:
     """What scores need: a checkpoint's files where we can read them, else the loaded model."""
     if isinstance(model, Checkpoint):
         return model
     if isinstance(model, str | os.PathLike):
         placement = replace(Placement.of(device, dtype, None, precision), dtype=torch.float32)
-        location = find(os.fspath(model), progress)
+        location = find(os.fspath(model))
         is_pickle = isinstance(location, teaching.StateDictFile)
         if not is_pickle and (checkpoint := open_checkpoint(location, placement)):
             return checkpoint
-    return load(model, device=device, dtype=dtype, precision=precision, progress=progress)
+    return load(model, device=device, dtype=dtype, precision=precision)
 
 
-def find(name: str, progress: Progress = silent) -> Location:
+def find(name: str) -> Location:
     """Where the named model is, once it has been downloaded or trained."""
     if _is_toy(name):
-        return _checkpoint_of(name, toy.ensure_toy(progress))
+        return _checkpoint_of(name, toy.ensure_toy())
     if hub.is_folder(name) and runs.is_run(folder := expand(name)):
         return _checkpoint_of(name, folder)
     if found := teaching.find_local(name):
         return found
     if teaching.repository(name) and not hub.is_folder(name):
-        return teaching.download(name, progress)
+        return teaching.download(name)
     if name.endswith(teaching.SUFFIXES) and not hub.is_folder(name):
         raise InputError(f"There is no file {name!r}. Check the path.")
-    location = hub.locate(name, progress)
+    location = hub.locate(name)
     check_one_model(location)
     return location
 

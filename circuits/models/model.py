@@ -9,8 +9,8 @@ from typing import Protocol
 
 import torch
 
+from circuits.core.computation_graph import ComputationGraph
 from circuits.core.errors import InputError
-from circuits.core.wiring import Wiring
 from circuits.engine.loop import Network
 from circuits.engine.plan import Plan
 from circuits.engine.weights import Attention, Embedding
@@ -100,11 +100,11 @@ class Model:
         return self.placement.dtype
 
     @cached_property
-    def wiring(self) -> Wiring:
+    def full_graph(self) -> ComputationGraph:
         layers = [0] * self.arch.n_layers if self.placement.stream else range(self.arch.n_layers)
         mlps = [self.network.block(layer).mlp is not None for layer in layers]
         coupled = self.attention(0).post_norm.kind != "none"
-        return Wiring(self.arch.n_heads, mlps, self.arch.parallel, coupled)
+        return ComputationGraph(self.arch.n_heads, mlps, self.arch.parallel, coupled)
 
     def plan(self, length: int, budget: int | None = None, patterns: bool = True) -> Plan:
         """For prompts of up to `length` tokens. The budget is by default the user's setting."""

@@ -13,7 +13,6 @@ import huggingface_hub as hf
 
 from circuits.core.errors import InputError
 from circuits.core.files import expand
-from circuits.core.progress import Progress, silent
 from circuits.models import hub
 from circuits.models.folders import WEIGHT_FILES, Location
 
@@ -74,7 +73,7 @@ def find_local(name: str) -> StateDictFile | None:
     return None
 
 
-def download(name: str, progress: Progress = silent) -> StateDictFile:
+def download(name: str) -> StateDictFile:
     full, label = str(repository(name)), hub.split_revision(name)[1]
     files = hub.list_files(full)
     chosen = _choose(files, label)
@@ -83,7 +82,7 @@ def download(name: str, progress: Progress = silent) -> StateDictFile:
         raise InputError(f"{full} has no weights for {name}. Its first checkpoints are: {steps}.")
     if "config.json" in files:
         hub.download_file(full, "config.json")
-    weights = hub.download_file(full, chosen, progress)
+    weights = hub.download_file(full, chosen)
     return StateDictFile(_recorded(name), weights.parents[chosen.count("/")], weights)
 
 

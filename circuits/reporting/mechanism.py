@@ -8,16 +8,16 @@ from typing import Any
 
 import torch
 
-from circuits.ablation.circuit import wiring_of
+from circuits.ablation.circuit import full_graph_of
 from circuits.ablation.experiment import Experiment
 from circuits.ablation.removal import prompt_texts
+from circuits.core.computation_graph import Circuit
 from circuits.core.errors import InputError
 from circuits.core.parts import KINDS, Edge, Node, Part
-from circuits.core.progress import Progress, portion, track
-from circuits.core.wiring import Circuit
+from circuits.core.progress import portion, track
 from circuits.discovery import evidence
 from circuits.discovery.evaluator import Evaluator
-from circuits.discovery.figures import Figures, finite
+from circuits.discovery.figures import CircuitMetrics, finite
 from circuits.discovery.options import SIZES, Options
 from circuits.discovery.profiles import Profiles, measure_profiles
 from circuits.discovery.reasons import leading_parts
@@ -54,15 +54,14 @@ def find_mechanism(
     repeats: int,
     workers: Executor | None,
     on_draft: Callable[[Graph], None] | None,
-    progress: Progress,
 ) -> Graph:
     """The circuit's graph, with all of a report. `repeats` more searches test stability."""
-    task, wiring = experiment.task, wiring_of(experiment, by_position=True)
-    parts, main = _split(task, options), portion(progress, 0, 1 / (1 + 0.6 * repeats))
-    searched = Evaluator(experiment.on(parts.search), wiring, portion(main, 0, 0.05))
-    profiles = measure_profiles(
-        searched.experiment, wiring.positions or (), portion(main, 0.05, 0.08)
-    )
+    task, full_graph = experiment.task, full_graph_of(experiment, by_position=True)
+    parts = _split(task, options)
+    with portion(0, 1 / (1 + 0.6 * repeats)), portion(0, 0.05):
+        searched = Evaluator(experiment.on(parts.search), full_graph)
+    with portion(0, 1 / (1 + 0.6 * repeats)), portion(0.05, 0.08):
+        profiles = measure_profiles(searched.experiment, full_graph.positions or ())
 
     def drawn(learnt: Search, judge: Evaluator, circuit: Circuit) -> Graph:
         graph = circuit_graph(judge, circuit, judge.judge(circuit), learnt.scores)
@@ -76,13 +75,15 @@ def find_mechanism(
             graph.graph["draft"] = True
             on_draft(graph)
 
-    learnt = search(searched, options, None, portion(main, 0.08, 0.65), draft)
-    choice = Evaluator(
-        experiment.on(parts.choice), wiring, portion(main, 0.65, 0.67), searched=False
-    )
-    size, curve, notes = _choose_size(learnt, choice, options, portion(main, 0.67, 0.73))
+    with portion(0, 1 / (1 + 0.6 * repeats)), portion(0.08, 0.65):
+        learnt = search(searched, options, None, draft)
+    with portion(0, 1 / (1 + 0.6 * repeats)), portion(0.65, 0.67):
+        choice = Evaluator(experiment.on(parts.choice), full_graph, searched=False)
+    with portion(0, 1 / (1 + 0.6 * repeats)), portion(0.67, 0.73):
+        size, curve, notes = _choose_size(learnt, choice, options)
     del choice
-    judge = Evaluator(experiment.on(parts.test), wiring, portion(main, 0.73, 0.75), searched=False)
+    with portion(0, 1 / (1 + 0.6 * repeats)), portion(0.73, 0.75):
+        judge = Evaluator(experiment.on(parts.test), full_graph, searched=False)
     source, circuit = learnt.circuit(size)
     circuit = learnt.pruned(circuit)
     graph = drawn(learnt, judge, circuit)
@@ -90,13 +91,15 @@ def find_mechanism(
     notes += caveats(experiment, judge.judge(circuit), options.target)
     graph.graph.update(provenance(task, parts.search, parts.test, options))
     graph.graph.update(n_choice=len(parts.choice), ranking=source, size=size, notes=notes)
-    tested = _test(graph, judge, circuit, profiles, options.seed, portion(main, 0.75, 0.97))
+    with portion(0, 1 / (1 + 0.6 * repeats)), portion(0.75, 0.97):
+        tested = _test(graph, judge, circuit, profiles, options.seed)
     graph.graph["evidence"] = tested | {"sizes": curve}
-    _add_reasons(graph, searched.experiment, profiles, portion(main, 0.97, 0.99))
+    with portion(0, 1 / (1 + 0.6 * repeats)), portion(0.97, 0.99):
+        _add_reasons(graph, searched.experiment, profiles)
     _add_composition(graph, experiment.model, options.cache)
     if repeats:
-        late = portion(progress, 1 / (1 + 0.6 * repeats), 1)
-        found = evidence.stable(searched, options, size, repeats, workers, late)
+        with portion(1 / (1 + 0.6 * repeats), 1):
+            found = evidence.stable(searched, options, size, repeats, workers)
         _add_stability(graph, searched, found)
     return graph
 
@@ -113,18 +116,18 @@ def _split(task: Task, options: Options) -> _Parts:
 
 
 def _choose_size(
-    learnt: Search, choice: Evaluator, options: Options, progress: Progress
+    learnt: Search, choice: Evaluator, options: Options
 ) -> tuple[int, list[Record], list[str]]:
     """The smallest size at which KL recovered and agreement both reach the target."""
     wanted = SIZES if options.edges is None else (options.edges,)
-    tried: dict[int, Figures] = {}
+    tried: dict[int, CircuitMetrics] = {}
     notes: list[str] = []
 
     def lesser(size: int) -> float:
         return min(tried[size].kl_recovered, tried[size].means["agreement"])
 
     for size in track(
-        sorted({min(n, choice.wiring.n_edges) for n in wanted}), progress, "Running circuits"
+        sorted({min(n, choice.full_graph.n_edges) for n in wanted}), "Running circuits"
     ):
         tried[size] = choice.judge(learnt.circuit(size)[1])
         if options.edges is not None or lesser(size) >= options.target:
@@ -148,21 +151,16 @@ def _choose_size(
 
 
 def _test(
-    graph: Graph,
-    judge: Evaluator,
-    circuit: Circuit,
-    profiles: Profiles,
-    seed: int,
-    progress: Progress,
+    graph: Graph, judge: Evaluator, circuit: Circuit, profiles: Profiles, seed: int
 ) -> Record:
     """Also gives each group and head the effect of its removal, and the graph its `backups`."""
     groups, experiment = graph.graph["groups"], judge.experiment
     by_group = {group["id"]: evidence.members_of(group) for group in groups}
     by_head = {name: [Part(node)] for name in graph if (node := Node.parse(name)).is_head}
-    removed = evidence.minimal(judge, circuit, by_group | by_head, portion(progress, 0, 0.5))
-    in_model = (
-        evidence.in_the_model(experiment, by_group, portion(progress, 0.5, 0.75)) if groups else {}
-    )
+    with portion(0, 0.5):
+        removed = evidence.minimal(judge, circuit, by_group | by_head)
+    with portion(0.5, 0.75):
+        in_model = evidence.in_the_model(experiment, by_group) if groups else {}
     for group in groups:
         group["removed"] = removed[group["id"]] | {"metric_in_model": in_model[group["id"]]}
     for name in by_head:
@@ -177,23 +175,22 @@ def _test(
         | {name: float(figures.per_prompt[name][row]) for name in ("kl", "metric", "metric_full")}
         for row in figures.failing()[:_SHOWN_PROMPTS]
     ]
-    return {
-        "failures": failures,
-        "necessary": evidence.necessary(judge, circuit),
-        "specific": evidence.specific(judge, circuit, seed, portion(progress, 0.8, 1)),
-        "backed_up": backed_up,
-    }
+    with portion(0.8, 1):
+        return {
+            "failures": failures,
+            "necessary": evidence.necessary(judge, circuit),
+            "specific": evidence.specific(judge, circuit, seed),
+            "backed_up": backed_up,
+        }
 
 
-def _add_reasons(
-    graph: Graph, experiment: Experiment, profiles: Profiles, progress: Progress
-) -> None:
+def _add_reasons(graph: Graph, experiment: Experiment, profiles: Profiles) -> None:
     roles = {
         Part(Node.parse(name), role["at"]): role
         for name, own in graph.nodes(data="roles")
         for role in own or ()
     }
-    for part, lifts in leading_parts(experiment, [*roles], progress).items() if roles else ():
+    for part, lifts in leading_parts(experiment, [*roles]).items() if roles else ():
         role, cell = roles[part], profiles.cell(part.writer, part.at or "")
         attention = profiles.attention[cell][profiles.targets.index(role["attends"])]
         measured = {"attention_paid": attention, "attended_logit": profiles.attended_logit[cell]}
@@ -216,15 +213,17 @@ def _add_composition(graph: Graph, model: Model, cache: bool) -> None:
 
 
 def _add_stability(graph: Graph, searched: Evaluator, circuits: list[Circuit]) -> None:
-    wiring, stacked = searched.wiring, torch.stack(circuits)
+    full_graph, stacked = searched.full_graph, torch.stack(circuits)
     cells = stacked.flatten(1).nonzero()[:, 1].tolist()
-    pairs = Counter(map(wiring.part, cells))
+    pairs = Counter(map(full_graph.part, cells))
     for part in circuit_parts(graph):
         data = graph.edges[part.what.key]  # type: ignore[union-attr]
         data.setdefault("stability", {})[part.at] = pairs[part] / len(circuits)
     kept = stacked.flatten(1, 2).any(1).float().mean(0).tolist()
     heads = {
-        str(node): share for node, share in zip(wiring.writers, kept, strict=True) if node.is_head
+        str(node): share
+        for node, share in zip(full_graph.writers, kept, strict=True)
+        if node.is_head
     }
     heads = {name: share for name, share in heads.items() if share or name in graph}
     graph.graph["evidence"]["stable"] = {"searches": len(circuits), "heads": heads}

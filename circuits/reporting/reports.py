@@ -1,6 +1,7 @@
 """`report`: a task's circuit by position, its heads' roles, its evidence and its figure."""
 
 import copy
+import inspect
 import os
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import Executor
@@ -12,7 +13,7 @@ import pandas as pd
 
 from circuits.ablation.experiment import Experiment
 from circuits.core.cluster import cluster
-from circuits.core.devices import analysis_mode
+from circuits.core.devices import verb
 from circuits.core.errors import InputError, check_count
 from circuits.core.files import PathLike, write_file
 from circuits.core.progress import Progress, silent
@@ -135,7 +136,7 @@ def check_suffix(path: PathLike) -> str:
     return suffix
 
 
-@analysis_mode()
+@verb
 def report(
     model: ModelLike,
     task: TaskLike = "induction",
@@ -184,7 +185,7 @@ def report(
         check_count("The number of searches for stability", stability, 0, MOST_SEARCHES)
     given = {"edges": edges, "target": target, "stability": stability, "ablation": ablation}
     given |= {"steps": steps, "max_prompts": max_prompts, "seed": seed, "bos": bos}
-    model = load(model, progress=progress)
+    model = load(model)
     made = make_task(model, task, seed=seed, bos=bos, n_prompts=search_prompts(task, True))
     experiment = Experiment.of(model, made, ablation, reference, seed, bos)
     spare = model.device.type == "cuda" or executor is not None or scheduler is not None
@@ -197,7 +198,7 @@ def report(
             on_draft(mechanism_chart(graph))
 
     with cluster(executor, scheduler) as workers:
-        graph = find_mechanism(experiment, options, repeats, workers, on_draft and draft, progress)
+        graph = find_mechanism(experiment, options, repeats, workers, on_draft and draft)
     graph.graph["repeat"] = _python_lines(model.name, task, reference, given)
     return Report(graph)
 
@@ -208,7 +209,7 @@ def _python_lines(model: str, task: Any, reference: Any, given: dict[str, Any]) 
     def source(value: Any, variable: str) -> str:
         return repr(os.fspath(value)) if isinstance(value, str | os.PathLike) else variable
 
-    defaults = report.__wrapped__.__kwdefaults__  # type: ignore[attr-defined]
+    defaults = inspect.unwrap(report).__kwdefaults__
     arguments = [repr(model), source(task, "task")]
     arguments += [f"{name}={value!r}" for name, value in given.items() if value != defaults[name]]
     arguments += [] if reference is None else [f"reference={source(reference, 'reference')}"]

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from circuits.core.devices import GB, shrinking, wide
 from circuits.core.parts import KINDS
-from circuits.core.progress import Progress, portion, track
+from circuits.core.progress import portion, track
 from circuits.engine import pairs
 from circuits.engine.attention import Resid
 from circuits.engine.factors import psd_root
@@ -38,14 +38,15 @@ class _Usage:
 
 
 def score_calibrated(
-    model: Model, samples: Sequence[Sample], distance: int, progress: Progress
+    model: Model, samples: Sequence[Sample], distance: int
 ) -> Float[Tensor, "writer reader kind"]:
     budget = min(room_for_factors(model), memory_budget(model.device, GB))
     usage = [_Usage(Moments(), [Moments() for _ in range(n)]) for n in range(model.arch.n_layers)]
-    for sample in track(samples, portion(progress, 0, 0.5), "Reading the calibration text"):
-        _observe(model, sample, usage)
-    late = portion(progress, 0.5, 1)
-    return shrinking(lambda scratch: _shares(model, usage, distance, scratch, late), budget).cpu()
+    with portion(0, 0.5):
+        for sample in track(samples, "Reading the calibration text"):
+            _observe(model, sample, usage)
+    with portion(0.5, 1):
+        return shrinking(lambda scratch: _shares(model, usage, distance, scratch), budget).cpu()
 
 
 def _observe(model: Model, sample: Sample, usage: list[_Usage]) -> None:
@@ -69,7 +70,7 @@ def _observe(model: Model, sample: Sample, usage: list[_Usage]) -> None:
 
 
 def _shares(
-    model: Model, usage: list[_Usage], distance: int, scratch: int, progress: Progress
+    model: Model, usage: list[_Usage], distance: int, scratch: int
 ) -> Float[Tensor, "writer reader kind"]:
     n, layers, end = model.arch.n_heads, range(model.arch.n_layers), model.network.unembedding
     logits = row_covariance(
@@ -78,7 +79,7 @@ def _shares(
     outputs = [model.attention(layer).output_weights() for layer in layers[:-1]]
     values = torch.full((len(layers) * n, len(layers) * n, 3), torch.nan, device=model.device)
     room = values.new_empty(len(layers) - 1, n, model.arch.d_head, model.arch.d_model)
-    for layer in track(layers[1:], progress, "Scoring every pair of heads"):
+    for layer in track(layers[1:], "Scoring every pair of heads"):
         readers = _readers(fold(model.attention(layer), distance), usage[layer].inputs, logits)
         for earlier, written in enumerate(usage[layer].written):
             roots = psd_root(written.covariance()).to(room)

@@ -10,7 +10,7 @@ from torch import Tensor
 from circuits.core.cache import Entry
 from circuits.core.devices import GB, shrinking, wide
 from circuits.core.errors import InputError
-from circuits.core.progress import Progress
+from circuits.core.progress import report_progress
 from circuits.engine import pairs
 from circuits.engine.composition import Rule, compose, null_scores, z_scores
 from circuits.engine.folding import FoldedHeads, fold
@@ -25,7 +25,7 @@ _TABLES = 4  # the scores and their z, and the copy of each that is written to t
 _RANGE_CUTOFF = 1e-10  # of the largest variance: what lies below it is rounding
 
 
-def score_weights(weights: Weights, measure: Measure, distance: int, progress: Progress) -> Entry:
+def score_weights(weights: Weights, measure: Measure, distance: int) -> Entry:
     """`values`, `z` and `null`, as `Scores` holds them."""
     arch = weights.arch
     fast = weights.precision == "fast"
@@ -38,7 +38,7 @@ def score_weights(weights: Weights, measure: Measure, distance: int, progress: P
         lambda layer: rebase(fold(weights.attention(layer), distance)),
         arch.n_layers,
         rule,
-        report=partial(progress, "Scoring every pair of heads"),
+        report=partial(report_progress, "Scoring every pair of heads"),
     )
     composition = shrinking(work, room_for_factors(weights))
     return {

@@ -8,7 +8,7 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from circuits.core.parts import KINDS
-from circuits.core.progress import Progress, track
+from circuits.core.progress import track
 from circuits.engine.attention import attend, project, split_heads
 from circuits.engine.loop import LayerState, forward
 from circuits.engine.responses import LocalEffects, Response
@@ -19,12 +19,10 @@ from circuits.scores.table import PerEdge
 _NUDGE = 0.05
 
 
-def responsive(
-    calibrated: PerEdge, model: Model, samples: Sequence[Sample], progress: Progress
-) -> PerEdge:
+def responsive(calibrated: PerEdge, model: Model, samples: Sequence[Sample]) -> PerEdge:
     """Each share, times the change in the reader's output for a unit change in that input."""
     generator, gains = torch.Generator().manual_seed(0), []
-    for tokens, counted in track(samples, progress, "Measuring how each head responds"):
+    for tokens, counted in track(samples, "Measuring how each head responds"):
         order = torch.randperm(int(counted.sum()), generator=generator).to(model.device)
         done = forward(model.network, tokens, partial(_gains, counted=counted, order=order))
         gains.append(torch.cat(done.captured, 1))

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from circuits.core.cache import Entry, cached
-from circuits.core.devices import analysis_mode
+from circuits.core.devices import verb
 from circuits.core.errors import InputError, check_choice, check_count
-from circuits.core.progress import Progress, silent
+from circuits.core.progress import Progress, report_progress, silent
 from circuits.models.loading import Device, ModelLike, load, open_weights
 from circuits.models.model import Model, Weights, precision_record
 from circuits.scores.calibrated import score_calibrated
@@ -23,7 +23,7 @@ from circuits.tasks.task import Task
 MAX_HEADS = 16_384
 
 
-@analysis_mode()
+@verb
 def score(
     model: ModelLike,
     measure: str = DEFAULT_MEASURE,
@@ -56,7 +56,7 @@ def score(
     if text is not None and not chosen.needs_text:
         raise InputError(f"The measure {measure} reads no text. Use calibrated, or give no text.")
     opened = load if chosen.needs_text else open_weights
-    weights = opened(model, device=device, precision=precision, progress=progress)
+    weights = opened(model, device=device, precision=precision)
     arch = weights.arch
     check_has_edges(weights)
     check_distance(weights, distance)
@@ -68,37 +68,30 @@ def score(
 
         task = calibration_task(weights, text, bos=bos)
         settings["calibration"] = task.record()
-    progress("Reading the weights", 0.0)
+    report_progress("Reading the weights", 0.0)
     tokens = weights.vocabulary.size if chosen.whitened or chosen.needs_text else None
 
     def entry_of(name: str) -> Entry:
         key = ["scores", identity(weights), name, settings, tokens]
-        return cached(
-            key, lambda: _compute(weights, name, distance, task, entry_of, progress), cache
-        )
+        return cached(key, lambda: _compute(weights, name, distance, task, entry_of), cache)
 
     origin = weights.name, weights.fingerprint, arch
     return Scores(*origin, measure, **entry_of(measure), settings=settings, notes=_notes(weights))
 
 
 def _compute(
-    weights: Weights,
-    name: str,
-    distance: int,
-    task: Task | None,
-    entry_of: Callable[[str], Entry],
-    progress: Progress,
+    weights: Weights, name: str, distance: int, task: Task | None, entry_of: Callable[[str], Entry]
 ) -> Entry:
     measure = MEASURES[name]
     if task is None or not isinstance(weights, Model):
-        return score_weights(weights, measure, distance, progress)
+        return score_weights(weights, measure, distance)
     size = 1024 if measure.adjusts else 512  # `responsive` draws its noise from within a batch
     batches = make_batches(weights, with_metric(task, "next-token"), size)
     samples = [(batch.tokens, batch.after_first) for batch in batches]
     if measure.adjusts:
-        values = responsive(entry_of(measure.adjusts)["values"], weights, samples, progress)
+        values = responsive(entry_of(measure.adjusts)["values"], weights, samples)
     else:
-        values = score_calibrated(weights, samples, distance, progress)
+        values = score_calibrated(weights, samples, distance)
     return {"values": values, "z": None, "null": torch.empty(0)}  # a share's baseline is 0
 
 

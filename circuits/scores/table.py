@@ -22,13 +22,15 @@ def edge_mask(n_layers: int, n_heads: int) -> Bool[Tensor, "writer reader kind"]
 
 
 def cell_of(edge: Edge, n_heads: int) -> Cell:
-    writer, reader = (head.layer * n_heads + head.head for head in edge[:2])
+    writer, reader = (head.layer * n_heads + head.index for head in edge[:2])
     return writer, reader, KINDS.index(edge.kind)
 
 
 def edge_at(cell: Cell | list[int], n_heads: int) -> Edge:
     writer, reader, kind = cell
-    return Edge(Node(*divmod(writer, n_heads)), Node(*divmod(reader, n_heads)), KINDS[kind])
+    return Edge(
+        Node.head(*divmod(writer, n_heads)), Node.head(*divmod(reader, n_heads)), KINDS[kind]
+    )
 
 
 def edge_frame(n_layers: int, n_heads: int, **columns: PerEdge | float) -> "pd.DataFrame":

@@ -1,19 +1,28 @@
-"""The one batcher: a task's prompts as padded tensors, and where their logits are read."""
+"""A task's prompts as padded tensors, where their logits are read, and the one loop over them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import closing, suppress
 from dataclasses import replace
 from functools import cached_property
+from typing import TypeVar
 
 import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
+from circuits.core.devices import halving
+from circuits.core.progress import track
 from circuits.engine.layouts import Cells
+from circuits.engine.plan import Plan
+from circuits.models.memory import check_memory
 from circuits.models.model import Model
 from circuits.tasks.positions import END, first_difference, line_up, token_names
 from circuits.tasks.task import Ids, Task, tokens_of
 
 Cell = tuple[int, int]
+Columns = dict[str, Tensor]
+"""Measurements by name. The last axis of each is the prompts'."""
+T = TypeVar("T")
 
 
 class Batch:
@@ -205,21 +214,75 @@ def scored_positions(task: Task, row: int) -> range:
     return range(task.first_scored, length - 1 if task.metric == "next-token" else length)
 
 
-def make_batches(model: Model, task: Task, tokens: int | None = None) -> list[Batch]:
-    """The prompts, longest first, in batches of at most `tokens` padded tokens.
+def make_batches(
+    model: Model, task: Task, tokens: int | None = None, rows: Sequence[int] | None = None
+) -> list[Batch]:
+    """The prompts in `rows`, or all, longest first, in batches of at most `tokens` padded tokens.
 
     By default that is as many as suit the model's device and the memory budget.
     """
     task.check_fits(model)
     tokens = model.plan(task.longest).batch_tokens if tokens is None else tokens
-    endings = [task.continuations(row) for row in range(len(task))]
-    widths = [len(ids) + max(map(len, ends)) for ids, ends in zip(task.clean, endings, strict=True)]
+    endings = {row: task.continuations(row) for row in (range(len(task)) if rows is None else rows)}
+    widths = {row: len(task.clean[row]) + max(map(len, ends)) for row, ends in endings.items()}
     groups: list[list[int]] = []
     count = 0
-    for row in sorted(range(len(task)), key=lambda row: -widths[row]):
+    for row in sorted(widths, key=lambda row: -widths[row]):
         count += len(endings[row])
         if not groups or count * widths[groups[-1][0]] > tokens:
             groups.append([])
             count = len(endings[row])
         groups[-1].append(row)
-    return [Batch(task, rows, model.device) for rows in groups]
+    return [Batch(task, each, model.device) for each in groups]
+
+
+def map_batches(
+    model: Model,
+    task: Task,
+    work: Callable[[Batch, Plan], T],
+    *,
+    rows: Sequence[int] | None = None,
+    tokens: Callable[[Plan], int] = lambda plan: plan.batch_tokens,
+    patterns: bool = True,
+    label: str = "Running the prompts",
+    elsewhere: Callable[[list[Batch], Plan], Iterable[T]] | None = None,
+) -> Iterator[tuple[Batch, T]]:
+    """The one loop over prompts: each batch, with what `work` found on it.
+
+    If the device runs out of memory, the prompts that are left go on in smaller batches. So `work`
+    must change nothing: its caller adds up what it returns.
+
+    Args:
+        rows: Some of the prompts, such as `task.sample_rows(n, seed)`. By default, all.
+        tokens: The most in a batch, for work that holds more than a plain run does.
+        patterns: Whether `work` may hold a whole layer's attention patterns.
+        elsewhere: Does the work on all the batches in place of this process, in their order.
+    """
+    plan = model.plan(task.longest, patterns=patterns)
+    what = f"Running a prompt of {task.longest:,} tokens"
+    check_memory(plan.token_bytes * task.longest, model.device, what, "Use shorter prompts.")
+    left, most = dict.fromkeys(range(len(task)) if rows is None else rows), tokens(plan)
+    for budget in halving(plan.budget):
+        plan = replace(plan, budget=budget)
+        batches = make_batches(model, task, min(most, tokens(plan)), list(left))
+        here = (work(batch, plan) for batch in track(batches, label))  # noqa: B023
+        with suppress(torch.OutOfMemoryError), closing(here):
+            found = here if elsewhere is None else elsewhere(batches, plan)
+            for batch, result in zip(batches, found, strict=True):
+                for row in batch.rows:
+                    del left[row]
+                yield batch, result
+            return
+        most = max(batch.tokens.numel() for batch in batches) // 2
+
+
+def by_prompt(found: Iterable[tuple[Batch, Columns]]) -> Columns:
+    """Each batch's measurements in their places among the whole task's, on the CPU."""
+    columns = Columns()
+    for batch, measured in found:
+        for name, values in measured.items():
+            if name not in columns:
+                shape = *values.shape[:-1], len(batch.whole)
+                columns[name] = values.new_zeros(shape, device="cpu")
+            columns[name][..., batch.rows] = values.cpu()
+    return columns

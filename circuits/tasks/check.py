@@ -11,7 +11,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits.core.errors import InputError
-from circuits.core.progress import Progress, silent, track
+from circuits.core.progress import track
 from circuits.core.results import Result
 from circuits.engine.loop import forward
 from circuits.models.model import Model
@@ -68,9 +68,9 @@ class TaskCheck(Result):
         return "\n".join([self.description, *tokens, *self.findings, *pairs, *warnings])
 
 
-def check_task(model: Model, task: Task, progress: Progress = silent) -> TaskCheck:
+def check_task(model: Model, task: Task) -> TaskCheck:
     """Runs the model on the prompts, or on an evenly spaced sample of a large task."""
-    prompts = _run_sample(model, task, progress)
+    prompts = _run_sample(model, task)
     able, evidence = _judge(model, task, prompts)
     findings = [f"A sample of {len(prompts)} was run."] if len(prompts) < len(task) else []
     findings.append(evidence)
@@ -111,7 +111,7 @@ def unread_warning(columns: tuple[str, ...]) -> str:
 
 def check_ids_are_meant(model: Model, task: Task, column: str) -> None:
     """Another tokenizer's ids, or years, are valid ids too; only the model can tell."""
-    prompts = _run_sample(model, replace(task, corrupt=None), silent)
+    prompts = _run_sample(model, replace(task, corrupt=None))
     if prompts["relative"].median() >= REAL_PROBABILITY:
         return
     decoded = ", ".join(prompts["answer"].head(5))
@@ -124,21 +124,21 @@ def check_ids_are_meant(model: Model, task: Task, column: str) -> None:
     )
 
 
-def gets_right(model: Model, task: Task, progress: Progress) -> list[bool]:
+def gets_right(model: Model, task: Task) -> list[bool]:
     """Whether each prompt's answer beats the wrong one, or with none, is the model's choice."""
     right = [False] * len(task)
     plain = _plainly_judged(replace(task, corrupt=None))
-    for batch in track(make_batches(model, plain), progress, "Finding the prompts it gets right"):
+    for batch in track(make_batches(model, plain), "Finding the prompts it gets right"):
         answered = _answered(model, batch, forward(model.network, batch.tokens).resid)
         for row, value in zip(batch.rows, answered["right"], strict=True):
             right[row] = value
     return right
 
 
-def _run_sample(model: Model, task: Task, progress: Progress) -> pd.DataFrame:
+def _run_sample(model: Model, task: Task) -> pd.DataFrame:
     count = min(len(task), MOST_PROMPTS, max(1, MOST_TOKENS // task.longest))
     rows = [index * len(task) // count for index in range(count)]
-    batches = track(make_batches(model, task.take(rows)), progress, "Trying the task")
+    batches = track(make_batches(model, task.take(rows)), "Trying the task")
     frame = pd.concat([_run(model, batch) for batch in batches]).sort_index()
     frame.insert(0, "prompt", [row + 1 for row in rows])
     return frame

@@ -4,7 +4,6 @@ import random
 from dataclasses import replace
 
 from circuits.core.errors import InputError
-from circuits.core.progress import Progress
 from circuits.models.model import Model
 from circuits.tasks.bad_rows import BadRow, OptionError, settle
 from circuits.tasks.check import gets_right
@@ -47,9 +46,9 @@ def first_tokens(model: Model, task: Task, skip: bool) -> Task:
     )
 
 
-def only_right(model: Model, task: Task, progress: Progress) -> Task:
+def only_right(model: Model, task: Task) -> Task:
     _need_answers(task, "so no prompt is right or wrong", "only_correct")
-    rows = [row for row, right in enumerate(gets_right(model, task, progress)) if right]
+    rows = [row for row, right in enumerate(gets_right(model, task)) if right]
     rule = "is the model's own first choice" if task.wrong is None else "beats the wrong one"
     if not rows:
         raise OptionError(

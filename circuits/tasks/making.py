@@ -3,7 +3,7 @@
 import warnings
 from typing import Any
 
-from circuits.core.devices import analysis_mode
+from circuits.core.devices import verb
 from circuits.core.errors import InputError, check_choice, check_count
 from circuits.core.progress import Progress, silent
 from circuits.models.loading import ModelLike, load
@@ -24,7 +24,7 @@ class UnreadAnswersWarning(UserWarning):
     """A table gave no answers, and has a filled column that may hold them."""
 
 
-@analysis_mode()
+@verb
 def make_task(
     model: ModelLike,
     task: TaskLike = "induction",
@@ -100,28 +100,28 @@ def make_task(
     name = built_in_name(task)
     if name is None and not isinstance(task, Task):
         table = load_table(task, reading)
-        model = load(model, progress=progress)
+        model = load(model)
         made = user_task(model, table, reading).made_for(model)
     elif name is None:
         _check_applicable(reading, task)
         made = task
     else:
         _check_applicable(reading)
-        model = load(model, progress=progress)
+        model = load(model)
         made = TASKS[name].build(model, seed, bos, n_prompts).made_for(model)
     made = with_metric(made, metric, metric_name)
     if n_prompts is not None:
         made = filters.sample(made, int(n_prompts), reading.seed)
     if reading.first or only_correct:
-        made.check_fits(model := load(model, progress=progress))
+        made.check_fits(model := load(model))
         made = filters.first_tokens(model, made, skip_bad_rows) if reading.first else made
-        made = filters.only_right(model, made, progress) if only_correct else made
+        made = filters.only_right(model, made) if only_correct else made
     if made.unread and not isinstance(task, Task):
         warnings.warn(check.unread_warning(made.unread), UnreadAnswersWarning, stacklevel=3)
     return made
 
 
-@analysis_mode()
+@verb
 def check_task(
     model: ModelLike, task: TaskLike = "induction", *, progress: Progress = silent
 ) -> check.TaskCheck:
@@ -132,8 +132,8 @@ def check_task(
         task: Anything that `make_task` takes. To give options, make the task first.
         progress: Called with a label and the share done, while the model is loaded or run.
     """
-    loaded = load(model, progress=progress)
-    return check.check_task(loaded, make_task(loaded, task), progress)
+    loaded = load(model)
+    return check.check_task(loaded, make_task(loaded, task))
 
 
 def calibration_task(model: ModelLike, text: TaskLike = None, *, bos: bool = True) -> Task:

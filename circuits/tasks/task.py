@@ -2,10 +2,13 @@
 
 import hashlib
 import uuid
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
+
+import xxhash
 
 from circuits.core.errors import InputError
 from circuits.models.model import Model
@@ -151,6 +154,27 @@ class Task:
             if (column := getattr(self, name)) is not None
         }
         return replace(self, **columns)
+
+    def shuffled_rows(self, seed: int = 0) -> list[int]:
+        """Every row, in a random order that depends on what the rows hold, not on their order."""
+        columns = self.clean, self.corrupt, self.answers, self.wrong, self.positions
+        copies: Counter[str] = Counter()
+        draws = []
+        for row in zip(*filter(None, columns), strict=True):
+            copies[text := repr(row)] += 1
+            draws.append(xxhash.xxh3_64_intdigest(f"{int(seed)} {copies[text]} {text}".encode()))
+        return sorted(range(len(self)), key=draws.__getitem__)
+
+    def sample_rows(self, most: int | None, seed: int = 0) -> list[int]:
+        """The rows that a job on at most this many prompts uses, in rising order."""
+        if most is None or most >= len(self):
+            return list(range(len(self)))
+        return sorted(self.shuffled_rows(seed)[:most])
+
+    def sample(self, most: int | None, seed: int = 0) -> "Task":
+        return (
+            self if most is None or most >= len(self) else self.take(self.sample_rows(most, seed))
+        )
 
     def made_for(self, model: Model) -> "Task":
         """The same task, knowing the model's tokenizer as its own."""

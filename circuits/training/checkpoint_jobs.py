@@ -11,7 +11,7 @@ from circuits.core.cache import Entry
 from circuits.core.devices import analysis_mode
 from circuits.core.errors import InputError, NotEnoughMemoryError
 from circuits.core.parts import Edge
-from circuits.core.progress import Progress, silent
+from circuits.core.progress import current_progress, reporting_to, silent
 from circuits.models.loading import load
 from circuits.models.model import Model
 from circuits.scores.scoring import score
@@ -67,12 +67,10 @@ class Job:
     stream: bool | None = None
     precision: str = "float32"
 
-    def __call__(
-        self, source: Source, questions: Questions, progress: Progress = silent
-    ) -> Outcome:
+    def __call__(self, source: Source, questions: Questions) -> Outcome:
         with _ONE_AT_A_TIME, analysis_mode():
             try:
-                outcome, lingers = self._answer(source, questions, progress)
+                outcome, lingers = self._answer(source, questions)
             except NotEnoughMemoryError:
                 raise  # the machine's fault, and no reason to leave this checkpoint out
             except InputError as error:
@@ -81,19 +79,19 @@ class Job:
                 gc.collect()  # TransformerLens's modules refer to each other, and so would linger
         return outcome
 
-    def _answer(
-        self, source: Source, questions: Questions, progress: Progress
-    ) -> tuple[Outcome, bool]:
+    def _answer(self, source: Source, questions: Questions) -> tuple[Outcome, bool]:
         """Also says whether the model has left anything in memory that is worth collecting."""
+        outer = current_progress()
 
         def downloading(label: str, done: float) -> None:
             if label.startswith("Downloading"):
-                progress(f"Downloading step {source.step}", done)
+                outer(f"Downloading step {source.step}", done)
 
         name = source.path or source.name
         model = load(name, **vars(self), progress=downloading)
         model.name, arch = source.name, model.arch
-        answers = {key: question(model) for key, question in questions.items()}
+        with reporting_to(silent):
+            answers = {key: question(model) for key, question in questions.items()}
         size = arch.d_model * (arch.d_vocab + 4 * arch.n_layers * arch.d_model)
         alive, model = weakref.ref(model), None  # type: ignore[assignment]
         return answers, size >= _WORTH_COLLECTING or alive() is not None

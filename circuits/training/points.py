@@ -2,7 +2,7 @@
 
 from circuits.core.cache import Entry
 from circuits.core.errors import InputError
-from circuits.core.progress import Progress, portion
+from circuits.core.progress import portion, report_progress
 from circuits.models.architecture import Architecture
 from circuits.scores.result import Scores
 from circuits.training.schedule import Answers, Questions, Schedule
@@ -10,13 +10,11 @@ from circuits.training.series import Series, Source
 from circuits.training.timeline import Point, identical_steps
 
 
-def last_readable(
-    schedule: Schedule, series: Series, questions: Questions, progress: Progress
-) -> tuple[Source, Entry]:
+def last_readable(schedule: Schedule, series: Series, questions: Questions) -> tuple[Source, Entry]:
     """The latest checkpoint that loads, and its vitals. It decides which edge is followed."""
     reasons = []
     for source in reversed(series.sources):
-        outcome = schedule.ask([source], questions, progress)[source.step]
+        outcome = schedule.ask([source], questions)[source.step]
         if not isinstance(outcome, str):
             return source, outcome["vitals"]
         reasons.append(outcome)
@@ -24,15 +22,17 @@ def last_readable(
 
 
 def assemble(
-    schedule: Schedule, series: Series, last: Source, questions: Questions, progress: Progress
+    schedule: Schedule, series: Series, last: Source, questions: Questions
 ) -> tuple[tuple[Point, ...], tuple[str, ...]]:
     """The points, and warnings about the checkpoints that gave none."""
     share = 1 / len(series.sources)
-    final = schedule.ask([last], questions, portion(progress, 0, share))[last.step]
+    with portion(0, share):
+        final = schedule.ask([last], questions)[last.step]
     if isinstance(final, str):  # it loads, so the fault is in the edge, the task or the measure
         raise InputError(final)
     others = [source for source in series.sources if source != last]
-    outcomes = schedule.ask(others, questions, portion(progress, share, 1)) | {last.step: final}
+    with portion(share, 1):
+        outcomes = schedule.ask(others, questions) | {last.step: final}
     points, notes = [], list(series.warnings)
     for source in series.sources:
         outcome = outcomes[source.step]
@@ -48,7 +48,7 @@ def assemble(
             f"The loss at steps {', '.join(unlike)} is on other text than the last step's. "
             "Save the same tokenizer with every checkpoint."
         )
-    progress("Measuring the checkpoints", 1.0)
+    report_progress("Measuring the checkpoints", 1.0)
     return tuple(points), tuple(notes)
 
 

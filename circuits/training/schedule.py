@@ -9,7 +9,7 @@ from typing import Any
 
 from circuits.core.cache import Entry, cached
 from circuits.core.cluster import LostWorkerError, as_finished
-from circuits.core.progress import Progress, portion
+from circuits.core.progress import portion, track
 from circuits.training.series import Source
 
 Questions = Mapping[str, Any]
@@ -21,13 +21,11 @@ Outcome = Answers | str  # or why there are none
 
 @dataclass(frozen=True)
 class Schedule:
-    job: Callable[..., Outcome]  # takes a source, questions and, when run here, `progress`
+    job: Callable[..., Outcome]  # takes a source and questions
     setting: object  # whatever else the answers depend on, as JSON
     executor: futures.Executor | None = None
 
-    def ask(
-        self, sources: Sequence[Source], questions: Questions, progress: Progress
-    ) -> dict[int, Outcome]:
+    def ask(self, sources: Sequence[Source], questions: Questions) -> dict[int, Outcome]:
         """By step. A checkpoint is loaded only for the questions that have no saved answer."""
         saved = {source: self._saved(source, questions) for source in sources}
         outcomes: dict[int, Outcome] = {source.step: saved[source] for source in sources}
@@ -37,7 +35,7 @@ class Schedule:
             if (missing := {name: q for name, q in questions.items() if name not in saved[source]})
         }
         start = 1 - len(work) / max(1, len(sources))
-        with closing(self._finished(work, portion(progress, start, 1))) as finished:
+        with portion(start, 1), closing(self._finished(work)) as finished:
             for source, outcome in finished:
                 if isinstance(outcome, str):
                     outcomes[source.step] = outcome
@@ -56,16 +54,14 @@ class Schedule:
                 answers[name] = cached(self._key(source, question), _not_saved)
         return answers
 
-    def _finished(self, work: Mapping[Source, Questions], progress: Progress) -> Any:
+    def _finished(self, work: Mapping[Source, Questions]) -> Any:
         """A generator of each source with its outcome, as they finish."""
         if self.executor is None:
-            for index, (source, questions) in enumerate(work.items()):
-                share = portion(progress, index / len(work), (index + 1) / len(work))
-                share("Measuring the checkpoints", 0.0)
-                yield source, self.job(source, questions, share)
+            for source, questions in track(work.items(), "Measuring the checkpoints"):
+                yield source, self.job(source, questions)
             return
         jobs = {source: partial(self.job, source, asked) for source, asked in work.items()}
-        with closing(as_finished(self.executor, jobs, progress)) as finished:
+        with closing(as_finished(self.executor, jobs)) as finished:
             for source, outcome in finished:
                 lost = isinstance(outcome, LostWorkerError)
                 yield source, f"Its worker failed ({outcome}). Run it again." if lost else outcome

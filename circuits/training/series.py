@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 from circuits.core.errors import InputError
 from circuits.core.files import expand
-from circuits.core.progress import Progress
 from circuits.models import hub, teaching
 from circuits.models.presets import TOY, full_name
 from circuits.training import runs, toy
@@ -42,9 +41,9 @@ class Series:
         return replace(self, sources=tuple(self.sources[index] for index in kept))
 
 
-def find_series(name: str, progress: Progress) -> Series:
+def find_series(name: str) -> Series:
     if name == TOY:
-        ours = _of_run(toy.ensure_toy(progress))
+        ours = _of_run(toy.ensure_toy())
         named = (s._replace(name=f"{TOY}@{s.step}", path=s.name) for s in ours.sources)
         return replace(ours, name=TOY, sources=tuple(named))
     if hub.is_folder(name):

@@ -64,8 +64,8 @@ def induction_edge(behaviour: Float[Tensor, "watched layer head"]) -> Edge | Non
     if len(previous) < 2:
         return None
     n_heads = previous.shape[1]
-    reader = Node(*divmod(n_heads + int(induction[1:].argmax()), n_heads))
-    return Edge(Node(*divmod(int(previous[: reader.layer].argmax()), n_heads)), reader, "K")
+    reader = Node.head(*divmod(n_heads + int(induction[1:].argmax()), n_heads))
+    return Edge(Node.head(*divmod(int(previous[: reader.layer].argmax()), n_heads)), reader, "K")
 
 
 @dataclass(frozen=True, eq=False, repr=False)

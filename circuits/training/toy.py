@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from circuits.core.errors import InputError
 from circuits.core.files import cache_folder, write_file
-from circuits.core.progress import Progress, silent
+from circuits.core.progress import current_progress, report_progress, reporting_to
 from circuits.training import runs
 from circuits.training.recipe import Recipe
 from circuits.training.trainer import train_run
@@ -29,15 +29,15 @@ def find_toy() -> Path | None:
     return next((run for home in homes if _is_sealed(run := _run_in(home))), None)
 
 
-def ensure_toy(progress: Progress = silent) -> Path:
+def ensure_toy() -> Path:
     """The toy's run. Where the cache cannot be written, it lasts as long as this process."""
     if found := find_toy():
         return found
     try:
-        return _train_in(cache_folder(), "Training the toy model, once", progress)
+        return _train_in(cache_folder(), "Training the toy model, once")
     except (OSError, InputError):
         label = "Training the toy model, to be lost at exit: CIRCUITS_CACHE cannot be written"
-        return _train_in(Path(_spare().name), label, progress)
+        return _train_in(Path(_spare().name), label)
 
 
 @cache
@@ -50,28 +50,30 @@ def _run_in(home: Path) -> Path:
     return home / "toy" / xxhash.xxh32_hexdigest(f"{runs.VERSION} {RECIPE}".encode())
 
 
-def _train_in(home: Path, label: str, progress: Progress) -> Path:
+def _train_in(home: Path, label: str) -> Path:
     folder = _run_in(home)
     folder.parent.mkdir(parents=True, exist_ok=True)
-    with _turn(folder.with_suffix(".lock"), progress):
+    with _turn(folder.with_suffix(".lock")):
         if not _is_sealed(folder):
             if not _is_resumable(folder):
                 shutil.rmtree(folder, ignore_errors=True)
             # Always on the CPU, so that the toy does not depend on who asked first.
-            train_run(folder, RECIPE, torch.device("cpu"), lambda _, done: progress(label, done))
+            outer = current_progress()
+            with reporting_to(lambda _, done: outer(label, done)):
+                train_run(folder, RECIPE, torch.device("cpu"))
             write_file(folder / _SEAL, _digest(folder))
     return folder
 
 
 @contextmanager
-def _turn(path: Path, progress: Progress) -> Iterator[None]:
+def _turn(path: Path) -> Iterator[None]:
     """Waits for any other thread or process. Reporting meanwhile lets a page give up."""
     lock = FileLock(path, timeout=0.5)
     while not lock.is_locked:
         try:
             lock.acquire()
         except Timeout:
-            progress("Waiting for the toy model, which is being trained elsewhere", 0.0)
+            report_progress("Waiting for the toy model, which is being trained elsewhere", 0.0)
     try:
         yield
     finally:

@@ -11,7 +11,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from circuits.core.errors import InputError
-from circuits.core.progress import Progress, silent
+from circuits.core.progress import report_progress
 from circuits.engine.patterns import INDUCTION_CIRCUIT, watch_heads
 from circuits.training import runs
 from circuits.training.language import repeated_blocks
@@ -28,17 +28,13 @@ _LOCK = ".lock"
 
 
 def train_run(
-    folder: Path,
-    recipe: Recipe,
-    device: torch.device,
-    progress: Progress = silent,
-    watch: Watcher | None = None,
+    folder: Path, recipe: Recipe, device: torch.device, watch: Watcher | None = None
 ) -> Run:
     with _claimed(folder, recipe) as run:
         learner = Learner(recipe, device)
         if run.history:
             learner.restore(runs.read_state(folder), run.step)
-            _repair(run, learner, progress)
+            _repair(run, learner)
         saved = set(recipe.checkpoint_steps)
         read = saved | set(range(0, recipe.steps, max(1, recipe.steps // _READINGS)))
         for step in range(run.step + 1 if run.history else 0, recipe.steps + 1):
@@ -51,19 +47,19 @@ def train_run(
                 if watch is not None:
                     watch(run)
             if step % 10 == 0:  # often enough for a page to stop a large model promptly
-                progress("Training", step / recipe.steps)
-    progress("Training", 1.0)
+                report_progress("Training", step / recipe.steps)
+    report_progress("Training", 1.0)
     return run
 
 
-def _repair(run: Run, latest: Learner, progress: Progress) -> None:
+def _repair(run: Run, latest: Learner) -> None:
     """Writes damaged checkpoints again: the latest from the state, and others by retraining."""
     replay, damaged = Learner(run.recipe, latest.device), runs.damaged_steps(run)
     for step in damaged:
         learner = latest if step == run.step else replay
         while learner.step < step:
             learner.advance()
-            progress(f"Training again to repair step {step}", learner.step / step)
+            report_progress(f"Training again to repair step {step}", learner.step / step)
         history = tuple(reading for reading in run.history if reading[0] <= step)
         if learner is replay and not math.isclose(
             _reading(replay)[1], history[-1][1], rel_tol=1e-4

@@ -7,7 +7,7 @@ from concurrent.futures import Executor
 import torch
 
 from circuits.core.cluster import cluster
-from circuits.core.devices import analysis_mode, choose_device
+from circuits.core.devices import choose_device, verb
 from circuits.core.errors import InputError, check_choice, check_count
 from circuits.core.files import PathLike, expand
 from circuits.core.parts import Edge, EdgeLike
@@ -29,7 +29,7 @@ from circuits.training.timeline import Timeline, induction_edge
 from circuits.training.trainer import Watcher, train_run
 
 
-@analysis_mode()
+@verb
 def train(
     folder: PathLike,
     *,
@@ -66,10 +66,10 @@ def train(
         progress: Called with a label and the share that is done.
     """
     recipe = Recipe(layers, heads, width, positions, data, learning_rate, init_scale, steps, seed)
-    return train_run(expand(folder), recipe, choose_device(device), progress, watch)
+    return train_run(expand(folder), recipe, choose_device(device), watch)
 
 
-@analysis_mode()
+@verb
 def timeline(
     run: PathLike,
     measure: str = DEFAULT_MEASURE,
@@ -116,11 +116,12 @@ def timeline(
     if device is not None and executor is None and scheduler is None:
         choose_device(device)
     job = Job(None if device is None else str(device), str(choose_dtype(dtype)), stream, precision)
-    series = _series(run, at_most, progress)
+    series = _series(run, at_most)
     with cluster(executor, scheduler) as workers:
         schedule = Schedule(job, repr(job), workers)
         questions: dict[str, object] = {"vitals": Vitals(series.data, int(seed), bos)}
-        last, vitals = last_readable(schedule, series, questions, portion(progress, 0, 0.05))
+        with portion(0, 0.05):
+            last, vitals = last_readable(schedule, series, questions)
         inducing = induction_edge(vitals["behaviour"])
         if followed := followed or inducing:
             if not (built_in_name(task) or isinstance(task, Task)):
@@ -129,9 +130,10 @@ def timeline(
                 del model
             questions["scores"] = Composition(measure, bos)
             questions["ablation"] = Effect(followed, task, ablation, int(seed), bos)
-        points, notes = assemble(schedule, series, last, questions, portion(progress, 0.05, 1))
+        with portion(0.05, 1):
+            points, notes = assemble(schedule, series, last, questions)
     for note in notes:
-        warnings.warn(note, stacklevel=3)
+        warnings.warn(note, stacklevel=4)
     return Timeline(series.name, measure, points, inducing, followed, notes)
 
 
@@ -142,12 +144,12 @@ def _check_options(measure: str, ablation: str | None, seed: int) -> None:
     check_count("The seed", seed, least=0)
 
 
-def _series(run: PathLike, at_most: int | None, progress: Progress) -> Series:
+def _series(run: PathLike, at_most: int | None) -> Series:
     if not isinstance(run, str | os.PathLike):
         raise InputError(f"A {type(run).__name__} has no checkpoints. Give a run's name or folder.")
     if at_most is not None:
         check_count("The number of checkpoints", at_most, 2, MAX_CHECKPOINTS)
-    series = find_series(os.fspath(run), progress)
+    series = find_series(os.fspath(run))
     if at_most is None and len(series.sources) > MAX_CHECKPOINTS:
         raise InputError(
             f"{series.name} is over the limit of {MAX_CHECKPOINTS:,} checkpoints. "

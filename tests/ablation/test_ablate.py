@@ -67,8 +67,8 @@ def test_only_a_circuit_is_kept_some_of_it_at_one_position(family, small, how):
 
 
 def test_the_full_circuit_is_the_clean_prompt_and_the_empty_one_its_pair(family, small):
-    model, wiring = small(family), small(family).wiring
-    every = [wiring.edge(*cell) for cell in wiring.edges.nonzero().tolist()]
+    model, full_graph = small(family), small(family).full_graph
+    every = [full_graph.edge(*cell) for cell in full_graph.edges.nonzero().tolist()]
     swapped = replace(UNEVEN, clean=UNEVEN.corrupt, positions=None)
     for keep, task in ((every, UNEVEN), ([], swapped)):
         expected = [row[0] for row in Hooked(small_model(family).double(), task, "zero").rows()]

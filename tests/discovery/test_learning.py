@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import circuits
-from circuits.ablation.circuit import wiring_of
+from circuits.ablation.circuit import full_graph_of
 from circuits.ablation.experiment import Experiment
 from circuits.core.parts import Part
 from circuits.discovery import gates, sampled_kl
@@ -24,7 +24,7 @@ from tests.support.small_tasks import UNEVEN
 @pytest.fixture
 def evaluator(small):
     experiment = Experiment(small("llama"), UNEVEN)
-    return Evaluator(experiment, wiring_of(experiment, by_position=True))
+    return Evaluator(experiment, full_graph_of(experiment, by_position=True))
 
 
 @pytest.fixture
@@ -48,8 +48,8 @@ def test_the_sampled_kl_averages_to_the_exact_one(evaluator, half_the_vocabulary
 
 def test_one_route_for_all_steps_learns_the_same_order(small, paired, monkeypatch):
     experiment = Experiment(small("llama"), paired)
-    evaluator = Evaluator(experiment, wiring_of(experiment, by_position=True))
-    shortlist = random_ranking(evaluator.wiring, 0)[:600]
+    evaluator = Evaluator(experiment, full_graph_of(experiment, by_position=True))
+    shortlist = random_ranking(evaluator.full_graph, 0)[:600]
     sparse = gates.learn_order(evaluator, shortlist, 4)
     as_on_a_gpu(monkeypatch)
     fixed = gates.learn_order(evaluator, shortlist, 4)
@@ -69,7 +69,7 @@ def test_no_step_waits_for_a_gpu(evaluator, half_the_vocabulary, monkeypatch):
             return func(*args, **(kwargs or {}))
 
     as_on_a_gpu(monkeypatch)
-    shortlist, counts = random_ranking(evaluator.wiring, 0)[:300], []
+    shortlist, counts = random_ranking(evaluator.full_graph, 0)[:300], []
     for steps in (1, 3):
         seen = Counter()
         with Waits():
@@ -96,9 +96,9 @@ def test_a_heads_main_edges_are_its_largest_input_and_its_largest_outputs(evalua
         "L0H0:logits@END": 3,
         "MLP1:logits@END": 9,
     }
-    wiring = evaluator.wiring
-    edges = torch.cat([wiring.circuit([Part.parse(x)]).flatten().nonzero()[0] for x in sizes])
-    main = main_edges(wiring, edges, torch.tensor([*sizes.values()], dtype=torch.float32))
+    full_graph = evaluator.full_graph
+    edges = torch.cat([full_graph.circuit([Part.parse(x)]).flatten().nonzero()[0] for x in sizes])
+    main = main_edges(full_graph, edges, torch.tensor([*sizes.values()], dtype=torch.float32))
     assert main.tolist() == [True, False, True, False, True, False]
 
 
@@ -119,14 +119,14 @@ def test_workers_give_the_same_stability(small):
 def test_without_room_for_the_models_logits_the_figures_are_the_same(evaluator, monkeypatch):
     monkeypatch.setenv("CIRCUITS_MEMORY_GB", "1e-6")
     monkeypatch.setattr(Readout, "keep_clean", None)
-    lean = Evaluator(evaluator.experiment, evaluator.wiring)
-    circuit = as_circuit(lean.wiring, random_ranking(lean.wiring, 0)[:900])
+    lean = Evaluator(evaluator.experiment, evaluator.full_graph)
+    circuit = as_circuit(lean.full_graph, random_ranking(lean.full_graph, 0)[:900])
     assert lean.judge(circuit).means == pytest.approx(evaluator.judge(circuit).means, abs=1e-5)
 
 
 @pytest.mark.parametrize("size", [3, 12, 40])
 def test_a_random_circuit_is_connected_and_as_large_as_the_one_it_is_compared_with(evaluator, size):
     for seed in range(5):
-        drawn = random_circuit(evaluator.wiring, size, seed)
+        drawn = random_circuit(evaluator.full_graph, size, seed)
         assert size <= drawn.sum() <= size + 5
-        assert torch.equal(evaluator.wiring.connected(drawn), drawn)
+        assert torch.equal(evaluator.full_graph.connected(drawn), drawn)

@@ -63,7 +63,9 @@ def test_mibs_ranking_of_a_discovered_circuit_gives_it_back(small, paired, mlps)
     edited = circuits.evaluate_circuit(model, found, remove=[next(iter(found.graph.edges))])
     for graph in (*found.graphs.values(), edited.graph):
         content = json.loads(export_bytes(graph, "eap"))
-        assert sum(edge["score"] > 0 for edge in content["edges"].values()) == model.wiring.n_edges
+        assert (
+            sum(edge["score"] > 0 for edge in content["edges"].values()) == model.full_graph.n_edges
+        )
         for absolute in (False, True):
             assert set(mib_oracle.ranking(content, absolute)[: len(graph.edges)]) == set(
                 graph.edges

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import circuits
-from circuits.ablation.circuit import wiring_of
+from circuits.ablation.circuit import full_graph_of
 from circuits.ablation.experiment import Experiment
 from circuits.core.parts import Node, Part
 from circuits.discovery.evaluator import Evaluator
@@ -32,21 +32,21 @@ NAMES = [
 
 def evaluator_of(model, task, ablation=None):
     experiment = Experiment(model, task, ablation)
-    return Evaluator(experiment, wiring_of(experiment, by_position=True))
+    return Evaluator(experiment, full_graph_of(experiment, by_position=True))
 
 
-def names_of(wiring, circuit):
-    parts = map(wiring.part, circuit.flatten().nonzero()[:, 0].tolist())
+def names_of(full_graph, circuit):
+    parts = map(full_graph.part, circuit.flatten().nonzero()[:, 0].tolist())
     return [str(part).replace(":in", "") for part in parts]
 
 
 @pytest.mark.parametrize("ablation", ["resample", "mean"])
 def test_random_circuits_by_position_match_hooks(family, small, ablation):
     judge = evaluator_of(small(family), NAMED, ablation)
-    draws = torch.rand(judge.wiring.edges.shape, generator=torch.Generator().manual_seed(0))
-    circuit = judge.wiring.edges & (draws < 0.3)
+    draws = torch.rand(judge.full_graph.edges.shape, generator=torch.Generator().manual_seed(0))
+    circuit = judge.full_graph.edges & (draws < 0.3)
     hooked = Hooked(small_model(family).double(), NAMED, ablation, names=NAMES)
-    clean, kept, kl, top, own = np.array(hooked.rows(keep=names_of(judge.wiring, circuit))).T
+    clean, kept, kl, top, own = np.array(hooked.rows(keep=names_of(judge.full_graph, circuit))).T
     found = judge.judge(circuit).per_prompt
     np.testing.assert_allclose(
         [found["metric_full"], found["metric"], found["kl"]], [clean, kept, kl], atol=2e-4
@@ -58,11 +58,13 @@ def test_random_circuits_by_position_match_hooks(family, small, ablation):
 def test_gates_by_position_have_the_oracles_gradient(family, small):
     task, hf, names = NAMED.take([0]), small_model(family).double(), NAMES[0]
     judge = evaluator_of(small(family), task)
-    wiring, (batch,) = judge.wiring, judge.batches
-    support = grow(wiring, random_ranking(wiring, 1), 250)
+    full_graph, (batch,) = judge.full_graph, judge.batches
+    support = grow(full_graph, random_ranking(full_graph, 1), 250)
     gates = support * torch.rand(support.shape, generator=torch.Generator().manual_seed(1))
-    at = [wiring.positions.index(name) for name in names]
-    cells = {wiring.edge(*cell).key: cell for cell in wiring.edges.any(0).nonzero().tolist()}
+    at = [full_graph.positions.index(name) for name in names]
+    cells = {
+        full_graph.edge(*cell).key: cell for cell in full_graph.edges.any(0).nonzero().tolist()
+    }
     (ablated,), full = circuit_oracle.ablated_outputs(hf, task), PatchedRun(hf, task.clean[0])
     with torch.enable_grad():
         run = batch.run(judge.route(support), gates)
@@ -81,7 +83,7 @@ def test_gates_by_position_have_the_oracles_gradient(family, small):
 
 def test_with_uneven_pairs_the_ends_are_the_clean_and_the_corrupt_prompt(family, small):
     judge = evaluator_of(small(family), UNEVEN)
-    full, empty = judge.judge(judge.wiring.edges), judge.judge(judge.wiring.nothing())
+    full, empty = judge.judge(judge.full_graph.edges), judge.judge(judge.full_graph.nothing())
     swapped = replace(UNEVEN, clean=UNEVEN.corrupt, positions=None)
     corrupt = [row[0] for row in Hooked(small_model(family).double(), swapped, "zero").rows()]
     np.testing.assert_allclose(empty.per_prompt["metric"], corrupt, atol=1e-4)
@@ -89,11 +91,11 @@ def test_with_uneven_pairs_the_ends_are_the_clean_and_the_corrupt_prompt(family,
 
 
 def test_a_grown_circuit_has_no_pair_that_cannot_reach_the_logits(small):
-    wiring = evaluator_of(small("gpt2"), NAMED).wiring
+    full_graph = evaluator_of(small("gpt2"), NAMED).full_graph
     inputs = ["embed:L0H0:V@x", "L0H0:logits@END"]
     dead = ["embed:L0H0:Q@x", "L0H0:MLP1@x", "MLP1:logits@END", "embed:L1H0:K@END", "L1H0:L2H0:V@x"]
-    circuit = wiring.circuit(map(Part.parse, [*inputs, *dead, "L2H0:logits@END"]))
-    assert sorted(names_of(wiring, wiring.connected(circuit))) == sorted(inputs)
+    circuit = full_graph.circuit(map(Part.parse, [*inputs, *dead, "L2H0:logits@END"]))
+    assert sorted(names_of(full_graph, full_graph.connected(circuit))) == sorted(inputs)
 
 
 def test_a_circuit_by_position_is_saved_evaluated_and_edited(small, tmp_path):
@@ -148,7 +150,7 @@ def test_accuracy_asks_for_every_token_of_some_right_answer(small):
 
 @pytest.mark.parametrize("family", ["gpt2", "qwen3", "olmo2"])
 def test_attention_and_lifts_are_those_of_the_models_own_scores(family, small):
-    model, task, head = small(family), NAMED.take([2]), Node(2, 1)
+    model, task, head = small(family), NAMED.take([2]), Node.head(2, 1)
     experiment, prompt = Experiment(model, task), list(task.clean[0])
     own = small_model(family)(torch.tensor([prompt]), output_attentions=True).attentions[2][
         0, 1, -1

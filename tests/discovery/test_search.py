@@ -194,20 +194,20 @@ def test_copies_of_a_prompt_are_never_on_both_sides_and_a_large_task_is_sampled(
 
 @pytest.mark.parametrize("size", [1, 4, 25, 150])
 def test_grown_circuits_are_connected_and_fill_their_size(small, size):
-    wiring = small("gpt2").wiring
-    circuit = grow(wiring, random_ranking(wiring, seed=3), size)
+    full_graph = small("gpt2").full_graph
+    circuit = grow(full_graph, random_ranking(full_graph, seed=3), size)
     graph = nx.MultiDiGraph()
-    graph.add_edges_from((*wiring.edge(*cell).key, {}) for cell in circuit.nonzero().tolist())
+    graph.add_edges_from((*full_graph.edge(*cell).key, {}) for cell in circuit.nonzero().tolist())
     assert_connected(graph)
     assert size // 2 < graph.number_of_edges() <= size
 
 
 def test_the_composition_baseline_ranks_edges_between_heads_by_their_score(small):
-    scores, wiring = circuits.score(small("llama")), small("llama").wiring
+    scores, full_graph = circuits.score(small("llama")), small("llama").full_graph
     table = scores.frame().sort_values("score", ascending=False)
     expected = list(zip(table["writer"], table["reader"], table["kind"], strict=True))
-    order = composition_ranking(wiring, scores.excess).tolist()
-    keys = [wiring.edge(*divmod(edge, len(wiring.writers))).key for edge in order]
+    order = composition_ranking(full_graph, scores.excess).tolist()
+    keys = [full_graph.edge(*divmod(edge, len(full_graph.writers))).key for edge in order]
     assert [key for key in keys if key in set(expected)] == expected
 
 
@@ -218,7 +218,7 @@ def test_gates_add_up_to_the_budget():
 
 @pytest.mark.real
 def test_gpt2_has_32491_edges_and_its_published_ioi_heads_lead(gpt2):
-    assert gpt2.wiring.n_edges == 32_491
+    assert gpt2.full_graph.n_edges == 32_491
     task = circuits.make_task(gpt2, "ioi", n_prompts=8)
     found = circuits.discover(gpt2, task, edges=100, steps=0, baselines=False)
     assert {"L3H0", "L5H5", "L8H6", "L8H10", "L9H9"} <= set(found.graph)

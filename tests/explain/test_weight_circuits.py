@@ -4,7 +4,6 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import circuits
-from circuits.core.progress import silent
 from circuits.explain import token_ranks
 from tests.support.dense_heads import Dense, llama_maps
 from tests.support.observed import observe
@@ -118,10 +117,10 @@ def test_ranks_are_exact_across_tiles_and_ties_are_no_match(monkeypatch):
     left, noise = torch.randn(2, 60, 6, generator=torch.Generator().manual_seed(0))
     dense = left @ (left + noise).T
 
-    ranks = token_ranks.own_ranks(left, left + noise, 5, silent)
+    ranks = token_ranks.own_ranks(left, left + noise, 5)
 
     assert torch.equal(ranks, (dense > dense.diag()[:, None]).sum(-1).clamp(max=5))
-    assert (token_ranks.own_ranks(0 * left, left, 5, silent) == 5).all()
+    assert (token_ranks.own_ranks(0 * left, left, 5) == 5).all()
 
 
 class LargestTensor(TorchFunctionMode):

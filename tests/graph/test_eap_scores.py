@@ -12,7 +12,7 @@ import torch
 import circuits
 from circuits import InputError
 from circuits.cli import main
-from circuits.core.wiring import Wiring
+from circuits.core.computation_graph import ComputationGraph
 from circuits.graph import eap_tensors
 from circuits.graph.build import new_graph
 from circuits.graph.files import graph_bytes
@@ -39,8 +39,8 @@ def own_scores(graph):
 
 def searched(mlps=True, listed=None, inside=range(6)):
     """A circuit whose scores have both signs, and every edge in its search's order."""
-    wiring, rng = Wiring(2, [mlps] * 2), random.Random(0)
-    edges = [wiring.edge(*cell).key for cell in wiring.edges.nonzero().tolist()]
+    full_graph, rng = ComputationGraph(2, [mlps] * 2), random.Random(0)
+    edges = [full_graph.edge(*cell).key for cell in full_graph.edges.nonzero().tolist()]
     order = rng.sample(range(len(edges)), len(edges))
     kept = [(edges[order[rank]], {"score": rng.gauss()}) for rank in inside]
     record = SHAPE | {"order": order[:listed], "n_edges": len(edges)}

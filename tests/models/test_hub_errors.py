@@ -8,6 +8,7 @@ import pytest
 
 import circuits
 from circuits import InputError
+from circuits.core.progress import reporting_to
 from circuits.models import hub
 from tests.support.local_hub import local_hub  # noqa: F401
 
@@ -92,14 +93,15 @@ def test_the_bar_only_advances(serving):
         if done > 0.2:
             serving.resume.set()
 
-    assert hub.download_file("lab/model", "model.safetensors", progress).read_bytes() == WEIGHTS
+    with reporting_to(progress):
+        assert hub.download_file("lab/model", "model.safetensors").read_bytes() == WEIGHTS
     assert shares == sorted(shares) and shares[-1] == 1
     assert any(0.2 < share < 0.6 for share in shares)
 
 
 def test_stop_ends_the_transfer_and_the_next_try_succeeds(serving, tmp_path, capfd):
-    with pytest.raises(Stop):
-        hub.download_file("lab/model", "model.safetensors", stop_when(serving.sending))
+    with pytest.raises(Stop), reporting_to(stop_when(serving.sending)):
+        hub.download_file("lab/model", "model.safetensors")
 
     if not serving.xet:
         serving.resume.set()  # over HTTP, the client hangs up at its next report
@@ -117,8 +119,8 @@ def test_stop_leaves_another_download_to_finish(serving):
         assert serving.sending.wait(20)
         serving.sending.clear()
         try:
-            with pytest.raises(Stop):
-                hub.download_file("lab/model", "model.safetensors", stop_when(serving.sending))
+            with pytest.raises(Stop), reporting_to(stop_when(serving.sending)):
+                hub.download_file("lab/model", "model.safetensors")
         finally:
             serving.resume.set()
         assert other.result(20).read_bytes() == WEIGHTS[:300_000]

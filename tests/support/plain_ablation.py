@@ -113,9 +113,9 @@ class PlainAblation:
 
     def _output(self, run, head, scaled_as=None):
         weight = self._module(head.layer, self.out).weight
-        rows = (weight if self.family == "gpt2" else weight.T).chunk(self.n_heads)[head.head]
+        rows = (weight if self.family == "gpt2" else weight.T).chunk(self.n_heads)[head.index]
         gain = (scaled_as or run)["gain"].get(head.layer, 1.0)
-        return run["z"][head.layer][:, head.head] @ rows * gain
+        return run["z"][head.layer][:, head.index] @ rows * gain
 
     def _change(self, writer, row):
         own = self._output(self.clean[row], writer)

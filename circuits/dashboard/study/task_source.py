@@ -13,7 +13,6 @@ from typing import TYPE_CHECKING, Any
 
 import circuits
 from circuits.core.errors import InputError
-from circuits.core.progress import Progress, silent
 from circuits.dashboard.study.study import Choices, Study
 from circuits.tasks.columns import canonical
 from circuits.tasks.files import TaskFile
@@ -164,13 +163,13 @@ class TaskSource:
         rows = [{"clean": text} for text in texts] if model.own_text else _example_rows()
         return replace(self, content=json.dumps(rows).encode())
 
-    def make(self, model: "Model", progress: Progress = silent) -> "Task":
+    def make(self, model: "Model") -> "Task":
         if self.kind != "file":
             given = self.kind if self.kind in TASKS else self.or_example(model).prompts
-            return circuits.make_task(model, given, **self.options, progress=progress)
+            return circuits.make_task(model, given, **self.options)
         if self.content is None:
             raise InputError("The task is your own file, and there is none yet. Upload one.")
-        return circuits.make_task(model, TaskFile(*self.file), **self.options, progress=progress)
+        return circuits.make_task(model, TaskFile(*self.file), **self.options)
 
     def code(self, model: "Model") -> str:
         """The line of Python that makes it."""

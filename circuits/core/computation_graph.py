@@ -33,7 +33,7 @@ class Stage:
     coupled: bool  # a norm after the heads' sum ties each one's output to all the others
 
 
-class Wiring:
+class ComputationGraph:
     def __init__(
         self, n_heads: int, mlps: Sequence[bool], parallel: bool = False, coupled: bool = False
     ) -> None:
@@ -44,7 +44,7 @@ class Wiring:
         self._sees: list[int] = []
         for layer, has_mlp in enumerate(mlps):
             before = len(self.writers)
-            self._add([Node(layer, head) for head in range(n_heads)], before, coupled)
+            self._add([Node.head(layer, head) for head in range(n_heads)], before, coupled)
             if has_mlp:
                 self._add([Node.mlp(layer)], before if parallel else len(self.writers))
         self._add([LOGITS], len(self.writers))
@@ -59,18 +59,18 @@ class Wiring:
         names: Sequence[str],
         precedes: Bool[Tensor, "position position"],
         scored: Bool[Tensor, "position"],
-    ) -> "Wiring":
+    ) -> "ComputationGraph":
         """The same graph with each edge once for each named position, the prompts' last one last.
 
         `precedes[a, b]` says that some token at `b` can attend to one at `a`, and `scored` that
         the logits are read there.
         """
-        wiring = copy.copy(self)
-        wiring.positions, wiring._precedes = tuple(names), precedes
-        wiring.edges = self.edges.repeat(len(names), 1, 1)
-        wiring.edges[~scored, -1] = False
-        wiring.n_edges = int(wiring.edges.sum())
-        return wiring
+        full_graph = copy.copy(self)
+        full_graph.positions, full_graph._precedes = tuple(names), precedes
+        full_graph.edges = self.edges.repeat(len(names), 1, 1)
+        full_graph.edges[~scored, -1] = False
+        full_graph.n_edges = int(full_graph.edges.sum())
+        return full_graph
 
     def _add(self, nodes: list[Node], sees: int, coupled: bool = False) -> None:
         first_reader, first_writer = len(self.readers), len(self.writers)
