@@ -22,6 +22,7 @@ from circuits.cli import (
     training,
     weight_commands,
 )
+from circuits.cli.common import Command
 from circuits.core.errors import InputError
 from circuits.core.files import name_as_text
 from circuits.core.system import is_closed_pipe
@@ -40,14 +41,16 @@ def build_parser() -> argparse.ArgumentParser:
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     analyses = scores, ablation, explain, weight_commands, tasks, discovery, evaluation, reports
     for group in (*analyses, exchange, training, tools):
-        group.register(commands)
+        for each in vars(group).values():
+            if isinstance(each, Command):
+                each.add_to(commands)
     return parser
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     parser = build_parser()
     args, unknown = parser.parse_known_args(arguments)
-    if unknown and "passed_on" not in args:
+    if unknown and not args.passes_on:
         parser.error(f"unrecognized arguments: {' '.join(unknown)}")
     typed = sys.argv[1:] if arguments is None else arguments
     args.passed_on, args.typed = unknown, [*map(name_as_text, typed)]

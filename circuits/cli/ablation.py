@@ -4,60 +4,33 @@ import argparse
 import sys
 
 import circuits
-from circuits.cli import common
-from circuits.cli.task_flags import add_task_flags, task_from_args
+from circuits.cli import common, flags
+from circuits.cli.common import command
+from circuits.cli.flags import Flag, Flags, count, number, switch
+from circuits.cli.task_flags import TASK, ablation_options, task_from_args
 from circuits.core.parts import Part, parse_parts
-from circuits.scores.measures import MEASURES
+
+_CUT = Flags(
+    Flag(
+        "--remove",
+        action="extend",
+        nargs="+",
+        default=[],
+        metavar="PART",
+        help="a node or an edge, such as L9H9, MLP0 or L8H6:L9H9:Q@END; repeat for several",
+    ),
+    Flag("--keep", metavar="GRAPH", help="ablate all but this circuit's edges"),
+)
+_EXPERIMENT = Flags(flags.MODEL, flags.ABLATION, TASK)
 
 
-def register(commands: common.Commands) -> None:
-    some = common.add_command(commands, "ablate", ablate, "CSV with a row for each prompt")
-    text = common.add_command(commands, "generate", generate, "CSV of each prompt and its new text")
-    text.add_argument("--tokens", type=int, default=20, metavar="N", help="the most (default: 20)")
-    for parser in (some, text):
-        parser.add_argument(
-            "--remove",
-            action="extend",
-            nargs="+",
-            default=[],
-            metavar="PART",
-            help="a node or an edge, such as L9H9, MLP0 or L8H6:L9H9:Q@END; repeat for several",
-        )
-        parser.add_argument("--keep", metavar="GRAPH", help="ablate all but this circuit's edges")
-        common.add_ablation_flags(parser, verdicts=False)
-        add_task_flags(parser)
-    one = common.add_command(commands, "verify", verify, "JSON of the result")
-    one.add_argument(
-        "--edge", required=True, metavar="E", help="such as L4H11:L5H1:K or MLP0:L9H8:V@END"
-    )
-    one.add_argument(
-        "--scope", choices=("edge", "head"), default="edge", help="head ablates the whole writer"
-    )
-    one.add_argument("--controls", action="store_true", help="also ablate the other writers")
-    every = common.add_command(commands, "sweep", sweep, "CSV of every edge")
-    every.add_argument(
-        "--exact", type=int, default=20, metavar="N", help="run the N largest in full (default: 20)"
-    )
-    every.add_argument("--position", metavar="NAME", help="ablate only at this named position")
-    every.add_argument(
-        "--scheduler", metavar="ADDRESS", help="run the prompts on this Dask cluster"
-    )
-    common.add_cache_flag(every)
-    judge = common.add_command(commands, "trust", trust, "CSV by measure and kind")
-    judge.add_argument("--measure", choices=MEASURES, action="append", help="default: all")
-    judge.add_argument("--calibration", metavar="FILE", help="your own text, for calibrated")
-    judge.add_argument("--threshold", type=float, metavar="X", help="show what survives at this")
-    for parser in (one, every, judge):
-        common.add_ablation_flags(parser)
-        add_task_flags(parser)
-
-
+@command("CSV with a row for each prompt", _CUT, _EXPERIMENT)
 def ablate(args: argparse.Namespace) -> None:
     """Remove nodes and edges together, or keep only a circuit, and measure each prompt."""
     removed = parse_parts(args.remove)
     with common.progress_bar(), common.leaks_as_notes():
         model = common.load_model(args)
-        task, options = task_from_args(args, model), common.ablation_options(args, model)
+        task, options = task_from_args(args, model), ablation_options(args, model)
         result = circuits.ablate(model, removed, task, keep=args.keep, **options)
     common.print_notes(result)
     summary = f"{repr(result)[1:-1]}\n{common.preview(result.summary())}"
@@ -66,6 +39,9 @@ def ablate(args: argparse.Namespace) -> None:
         print(summary, file=sys.stderr)
 
 
+@command(
+    "CSV of each prompt and its new text", count("--tokens", "the most", 20), _CUT, _EXPERIMENT
+)
 def generate(args: argparse.Namespace) -> None:
     """Continue each prompt with some parts removed, or with only a circuit."""
     import pandas as pd
@@ -76,20 +52,28 @@ def generate(args: argparse.Namespace) -> None:
     with common.progress_bar():
         model = common.load_model(args)
         task = task_from_args(args, model)
-        options |= common.ablation_options(args, model)
+        options |= ablation_options(args, model)
         texts = circuits.generate(model, task, **options)
     table = pd.DataFrame({"prompt": prompt_texts(model, task), "text": texts})
     lines = (f"{prompt!r} -> {text!r}" for prompt, text in table.itertuples(index=False))
     common.write_table(args, table, "\n".join(lines))
 
 
+@command(
+    "JSON of the result",
+    flags.EDGE.but(help="such as L4H11:L5H1:K or MLP0:L9H8:V@END"),
+    Flag("--scope", choices=("edge", "head"), default="edge", help="head ablates the whole writer"),
+    switch("--controls", "also ablate the other writers"),
+    _EXPERIMENT,
+    flags.CUTOFFS,
+)
 def verify(args: argparse.Namespace) -> None:
     """Ablate one edge, and say whether it is real."""
     edge = Part.parse(args.edge)
     with common.progress_bar():
         model = common.load_model(args)
         model.full_graph.check(edge.what)
-        options = common.ablation_options(args, model)
+        options = ablation_options(args, model)
         options |= {"scope": args.scope, "controls": args.controls}
         result = circuits.verify(model, edge, task_from_args(args, model), **options)
     source = {"edge": result.edge, "model": result.model, "fingerprint": result.fingerprint}
@@ -106,12 +90,21 @@ def verify(args: argparse.Namespace) -> None:
     common.write_json(args, record, "\n".join(summary))
 
 
+@command(
+    "CSV of every edge",
+    count("--exact", "run the N largest in full", 20),
+    Flag("--position", metavar="NAME", help="ablate only at this named position"),
+    flags.SCHEDULER,
+    flags.CACHE,
+    _EXPERIMENT,
+    flags.CUTOFFS,
+)
 def sweep(args: argparse.Namespace) -> None:
     """Ablate every edge: exact local effects, and estimated effects on the task."""
     options = {name: getattr(args, name) for name in ("exact", "position", "cache", "scheduler")}
     with common.progress_bar():
         model = common.load_model(args)
-        options |= common.ablation_options(args, model)
+        options |= ablation_options(args, model)
         result = circuits.sweep(model, task_from_args(args, model), **options)
     table = result.frame()
     largest = table.sort_values("effect", key=abs, ascending=False)
@@ -121,12 +114,20 @@ def sweep(args: argparse.Namespace) -> None:
     common.write_table(args, table, f"{heading}\n{common.preview(largest, 20)}")
 
 
+@command(
+    "CSV by measure and kind",
+    flags.MEASURE.but(action="append", default=None, help="default: all"),
+    flags.CALIBRATION,
+    number("--threshold", "show what survives at this"),
+    _EXPERIMENT,
+    flags.CUTOFFS,
+)
 def trust(args: argparse.Namespace) -> None:
     """Compare each measure's scores with what ablation finds."""
     options = {"measures": args.measure, "text": args.calibration}
     with common.progress_bar():
         model = common.load_model(args)
-        options |= common.ablation_options(args, model)
+        options |= ablation_options(args, model)
         result = circuits.trust(model, task_from_args(args, model), bos=args.bos, **options)
     table = result.frame()
     summary = [

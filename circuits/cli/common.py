@@ -1,4 +1,4 @@
-"""What the commands share: their flags, progress bar and output."""
+"""What the commands share: how one is declared, and its model, progress bar and output."""
 
 import argparse
 import json
@@ -6,113 +6,51 @@ import sys
 import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
+from circuits.cli.flags import EVERY_ANALYSIS, OUTPUT, Flag, Flags
 from circuits.cli.outputs import protected
 from circuits.core.files import warn_if_misnamed, write_file
 from circuits.core.progress import report_progress, reporting_to
-from circuits.core.verdicts import ABLATIONS, Cutoffs
 
 if TYPE_CHECKING:
     import pandas as pd
 
     from circuits.models.model import Model
 
-Commands = argparse._SubParsersAction
 Run = Callable[[argparse.Namespace], None]
 
 
-def add_command(
-    commands: Commands, name: str, run: Run, output: str, model: bool = True, folder: bool = False
-) -> argparse.ArgumentParser:
-    """A command with the flags that all take. `run`'s docstring is its help.
+@dataclass(frozen=True)
+class Command:
+    """It is named after its function, whose docstring is its help."""
 
-    Its outputs come under the rule in `outputs`, unless `-o` is a `folder` that `run` looks after.
-    """
+    run: Run
+    flags: Flags
+    passes_on: str | None = None  # if it takes flags that it does not know: where they go
 
-    def checked(args: argparse.Namespace) -> None:
-        with protected(args, parser._actions):
-            run(args)
-
-    parser = commands.add_parser(
-        name, help=run.__doc__, description=run.__doc__, allow_abbrev=False
-    )
-    parser.set_defaults(run=run if folder else checked)
-    if model:
-        parser.add_argument("model", metavar="MODEL", help="a hub name, a folder, or toy")
-        add_model_flags(parser)
-    parser.add_argument(
-        "--device", help="cpu, cuda, cuda:N, cuda:0,cuda:1 or mps (default: CUDA if present)"
-    )
-    parser.add_argument(
-        "--memory",
-        type=float,
-        metavar="GB",
-        help="to work in, beyond the model (default: 2, or half of what a GPU has free)",
-    )
-    parser.add_argument("--seed", type=int, default=0, help="for random prompts (default: 0)")
-    parser.add_argument("-o", "--output", metavar="FOLDER" if folder else "FILE", help=output)
-    return parser
-
-
-def add_model_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--dtype",
-        choices=("float32", "bfloat16"),
-        default="float32",
-        help="bfloat16 holds the weights in half the memory",
-    )
-    parser.add_argument(
-        "--stream",
-        action=argparse.BooleanOptionalAction,
-        help="read each layer from the files when it is run (default: if it would not fit)",
-    )
-    parser.add_argument(
-        "--precision",
-        choices=("float32", "fast"),
-        default="float32",
-        help="fast allows bfloat16 products in scores, estimates and searches",
-    )
-    parser.add_argument("--no-bos", dest="bos", action="store_false", help="add no start token")
-
-
-def add_cache_flag(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--no-cache", dest="cache", action="store_false", help="compute afresh")
-
-
-def add_ablation_flags(parser: argparse.ArgumentParser, verdicts: bool = True) -> None:
-    group = parser.add_argument_group("ablation")
-    group.add_argument(
-        "--ablation", choices=ABLATIONS, help="default: resample if the task has pairs, else mean"
-    )
-    group.add_argument(
-        "--reference", metavar="T", help="a task or file whose prompts give the mean, for mean"
-    )
-    meanings = {
-        "effect": "the least size of a confirmed effect",
-        "stderrs": "the least standard errors of a confirmed effect",
-        "output_change": "the least change in the reader's output that is local",
-    }
-    for name, meaning in meanings.items() if verdicts else ():
-        group.add_argument(
-            f"--min-{name.replace('_', '-')}",
-            type=float,
-            default=getattr(Cutoffs, name),
-            metavar="X",
-            help=f"{meaning} (default: %(default)s)",
+    def add_to(self, commands: argparse._SubParsersAction) -> None:
+        name, about = self.run.__name__.replace("_", "-"), self.run.__doc__
+        parser = commands.add_parser(
+            name, help=about, description=about, epilog=self.passes_on, allow_abbrev=False
         )
+        self.flags.add_to(parser)
+
+        def checked(args: argparse.Namespace) -> None:
+            with protected(args, parser._actions):
+                self.run(args)
+
+        parser.set_defaults(run=checked, passes_on=self.passes_on)
 
 
-def ablation_options(args: argparse.Namespace, model: "Model") -> dict[str, Any]:
-    """The reference prompts are put into the same form as the task's."""
-    options: dict[str, Any] = {"ablation": args.ablation, "reference": None}
-    if args.reference is not None:
-        from circuits.cli.task_flags import reference_from_args
+def command(output: str, *own: Flag | Flags, metavar: str = "FILE") -> Callable[[Run], Command]:
+    """Makes a function an analysis, with its `own` flags and those that all take.
 
-        options["reference"] = reference_from_args(args, model)
-    if "min_effect" in args:
-        options["cutoffs"] = Cutoffs(args.min_effect, args.min_stderrs, args.min_output_change)
-    return options
+    `output` says what `-o` holds. A `FILE` comes under the rule in `outputs`.
+    """
+    every = Flags(*own, EVERY_ANALYSIS, OUTPUT.but(help=output, metavar=metavar))
+    return lambda run: Command(run, every)
 
 
 @contextmanager

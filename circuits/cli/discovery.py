@@ -4,17 +4,15 @@ import argparse
 import sys
 from typing import TYPE_CHECKING
 
+from circuits.cli import flags
 from circuits.cli.common import (
-    Commands,
-    ablation_options,
-    add_ablation_flags,
-    add_cache_flag,
-    add_command,
+    command,
     load_model,
     preview,
     progress_bar,
 )
-from circuits.cli.task_flags import add_task_flags, task_from_args
+from circuits.cli.flags import Flags, OneOf, count, number, switch
+from circuits.cli.task_flags import TASK, ablation_options, task_from_args
 from circuits.discovery.options import (
     MAX_PROMPTS,
     STEPS,
@@ -31,50 +29,28 @@ if TYPE_CHECKING:
     from circuits.discovery.results import Discovery
 
 
-def register(commands: Commands) -> None:
-    parser = add_command(commands, "discover", discover, "graph JSON, with the circuit's figures")
-    add_task_flags(parser)
-    add_ablation_flags(parser, verdicts=False)
-    parser.add_argument(
-        "--positions", action="store_true", help="keep each edge only at the positions that need it"
-    )
-    add_search_flags(parser, "KL recovered", TARGET, None)
-
-
-def add_search_flags(
-    parser: argparse.ArgumentParser, figures: str, target: float, steps: int | None
-) -> None:
-    add_cache_flag(parser)
-    size = parser.add_mutually_exclusive_group()
-    size.add_argument(
-        "--edges",
-        type=int,
-        metavar="N",
-        help="return a circuit of at most N edges, or pairs by position",
-    )
-    size.add_argument(
-        "--target",
-        type=float,
-        default=target,
-        metavar="X",
-        help=f"return the first circuit to reach this in {figures} (default: %(default)s)",
-    )
-    parser.add_argument(
-        "--steps",
-        type=int,
-        default=steps,
-        metavar="N",
-        help=f"of gate learning; 0 is quick (default: {STEPS}, or {STEPS_BY_POSITION} by position)",
-    )
-    parser.add_argument(
-        "--max-prompts",
-        type=int,
-        default=MAX_PROMPTS,
-        metavar="N",
-        help="of a larger task, use a random N (default: %(default)s)",
+def search_flags(figures: str, target: float, steps: int | None) -> Flags:
+    rounds = f"of gate learning; 0 is quick (default: {STEPS}, or {STEPS_BY_POSITION} by position)"
+    most = "of a larger task, use a random N (default: %(default)s)"
+    return Flags(
+        OneOf(
+            count("--edges", "return a circuit of at most N edges, or pairs by position"),
+            number("--target", f"return the first circuit to reach this in {figures}", target),
+        ),
+        count("--steps", rounds).but(default=steps),
+        flags.MAX_PROMPTS.but(default=MAX_PROMPTS, help=most),
+        flags.CACHE,
+        flags.ABLATION,
+        TASK,
     )
 
 
+@command(
+    "graph JSON, with the circuit's figures",
+    flags.MODEL,
+    switch("--positions", "keep each edge only at the positions that need it"),
+    search_flags("KL recovered", TARGET, None),
+)
 def discover(args: argparse.Namespace) -> None:
     """Find the circuit behind a task, and measure how much of the behaviour it explains."""
     # The baselines are shown only in the summary.

@@ -2,12 +2,13 @@
 
 import argparse
 import sys
-from pathlib import Path
 from typing import Any
 
 import circuits
-from circuits.cli import common
-from circuits.cli.task_flags import add_task_flags, task_from_args
+from circuits.cli import common, flags
+from circuits.cli.common import command
+from circuits.cli.flags import switch
+from circuits.cli.task_flags import ablation_options, task_flags, task_from_args
 from circuits.core.errors import InputError
 
 _FIGURES = {
@@ -32,17 +33,14 @@ _OF_THE_FILE = (
 )
 
 
-def register(commands: common.Commands) -> None:
-    parser = common.add_command(commands, "evaluate", evaluate, "JSON of the circuit's figures")
-    parser.add_argument(
-        "graph", type=Path, metavar="GRAPH", help="graph JSON, ours or EAP-IG's, or MIB's .pt"
-    )
-    parser.add_argument("--mib", action="store_true", help="also compute MIB's CPR and CMD")
-    common.add_ablation_flags(parser, verdicts=False)
-    add_task_flags(parser)
-    parser.set_defaults(task=None)
-
-
+@command(
+    "JSON of the circuit's figures",
+    flags.MODEL,
+    flags.GRAPH,
+    switch("--mib", "also compute MIB's CPR and CMD"),
+    flags.ABLATION,
+    task_flags(None, "required"),
+)
 def evaluate(args: argparse.Namespace) -> None:
     """Run a circuit with every other edge ablated, and measure how well it does a task."""
     if args.task is None:
@@ -52,7 +50,7 @@ def evaluate(args: argparse.Namespace) -> None:
     graph = circuits.load_graph(args.graph)
     with common.progress_bar():
         model = common.load_model(args)
-        task, options = task_from_args(args, model), common.ablation_options(args, model)
+        task, options = task_from_args(args, model), ablation_options(args, model)
         result = circuits.evaluate_circuit(model, graph, task, mib=args.mib, **options)
     record = {name: value for name, value in result.graph.graph.items() if name not in _OF_THE_FILE}
     record["edges"] = result.graph.number_of_edges()

@@ -5,34 +5,25 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from circuits.cli.common import Commands, add_command, preview, write_table
+from circuits.cli import flags
+from circuits.cli.common import command, preview, write_table
+from circuits.cli.flags import Flag
 from circuits.core.errors import InputError
 
 if TYPE_CHECKING:
     from circuits.graph.build import Graph
 
-_GRAPH_HELP = "graph JSON, ours or EAP-IG's, or MIB's .pt"
 
-
-def register(commands: Commands) -> None:
-    parser = add_command(commands, "export", export, "the file to write (required)", model=False)
-    parser.add_argument("graph", type=Path, metavar="GRAPH", help=_GRAPH_HELP)
-    parser.add_argument(
+@command(
+    "the file to write (required)",
+    flags.GRAPH,
+    Flag(
         "--format",
         choices=("eap", "graphml", "dot", "html", "head-circuits"),
         help="default: from the suffix of -o, where .json is eap",
-    )
-    parser.add_argument("--model", help="for eap, if the graph does not record its model's shape")
-
-    parser = add_command(commands, "compare", compare, "a CSV of both graphs' edges", model=False)
-    parser.add_argument("first", type=Path, metavar="FIRST", help=_GRAPH_HELP)
-    parser.add_argument("second", type=Path, metavar="SECOND", help=_GRAPH_HELP)
-    parser.add_argument(
-        "--heads-only", action="store_true", help="leave out the embedding, MLPs and logits"
-    )
-    parser.add_argument("--figure", metavar="FILE", help="draw both, as .svg, .png, .pdf or .html")
-
-
+    ),
+    Flag("--model", help="for eap, if the graph does not record its model's shape"),
+)
 def export(args: argparse.Namespace) -> None:
     """Convert a graph to EAP-IG/MIB JSON, GraphML, DOT or an interactive HTML file."""
     if args.output is None:
@@ -42,6 +33,13 @@ def export(args: argparse.Namespace) -> None:
     export_graph(_open(args.graph), args.output, format=args.format, model=args.model)
 
 
+@command(
+    "a CSV of both graphs' edges",
+    flags.graph_file("first"),
+    flags.graph_file("second"),
+    flags.HEADS_ONLY,
+    Flag("--figure", metavar="FILE", help="draw both, as .svg, .png, .pdf or .html"),
+)
 def compare(args: argparse.Namespace) -> None:
     """List the edges that two graphs share, and those where they differ."""
     from circuits.charts.export import chart_bytes

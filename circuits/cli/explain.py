@@ -5,8 +5,16 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 import circuits
-from circuits.cli import common
-from circuits.cli.task_flags import add_task_flags, refuse_task_flags, task_from_args
+from circuits.cli import common, flags
+from circuits.cli.common import command
+from circuits.cli.flags import Flag, Flags, count, position
+from circuits.cli.task_flags import (
+    TASK,
+    ablation_options,
+    refuse_task_flags,
+    task_flags,
+    task_from_args,
+)
 from circuits.core.errors import InputError
 from circuits.core.parts import parse_head
 from circuits.explain.sites import DIRECTIONS, SITES
@@ -15,71 +23,14 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
-def register(commands: common.Commands) -> None:
-    common.add_command(commands, "heads", heads, "CSV: every head's scores and label")
-
-    add = _add(commands, "attention", attention, "CSV by run, head and key")
-    add("--head", metavar="H", help="such as L9H9 (default: every head)")
-    add("--query", type=_position, metavar="AT", help="a position's name or index (default: END)")
-
-    add = _add(commands, "decompose", decompose, "CSV by query part and key part")
-    add("--head", required=True, metavar="H", help="such as L5H1")
-    add("--query", type=_position, metavar="AT", help="a position's name or index (default: all)")
-    add("--key", type=_position, metavar="AT", help="the same (default: where the head attends)")
-    add(
-        "--first-token",
-        action=argparse.BooleanOptionalAction,
-        help="count position 0, the attention sink (default: on a text, but not on a task)",
-    )
-
-    add = _add(commands, "attribute", attribute, "CSV: each part's share")
-    add("--target", choices=("metric", "prediction"), help="default: a task's metric")
-    add("--token", metavar="TEXT", help="explain this token's logit, with any leading space")
-    add("--heads-only", action="store_true", help="leave out the MLPs, embeddings and biases")
-
-    add = _add(commands, "writes", writes, "CSV with a row for each prompt")
-    add("--head", required=True, metavar="H", help="such as L9H9")
-    add("--position", type=_position, default="END", metavar="AT", help="default: END")
-
-    add = _add(commands, "ablate-heads", ablate_heads, "CSV with a row for each head or set", True)
-    add(
-        "--heads",
-        action="append",
-        nargs="+",
-        metavar="H",
-        help="heads to ablate together; repeat for more sets (default: each head in turn)",
-    )
-    add("--position", type=_position, metavar="AT", help="on a task, ablate only here")
-
-    parser = common.add_command(commands, "patch", patch, "CSV by layer or head, and position")
-    add = parser.add_argument
-    add("--by", choices=SITES, help="what is patched (default: residual)")
-    add("--edge", metavar="E", help="one edge, a position at a time")
-    add("--into", nargs="+", metavar="INPUT", help="each head into these only: L9H9:Q, logits")
-    add("--direction", choices=DIRECTIONS, help="default: restore, but corrupt for edges and paths")
-    add("--positions", nargs="*", metavar="NAME", help="these named positions; given none, all")
-    add("--prompt", type=int, metavar="N", help="go token by token, lined up with this row, from 0")
-    add("--max-prompts", type=int, metavar="N", help="the most prompts to average")
-    common.add_ablation_flags(parser, verdicts=False)
-    add_task_flags(parser)
+_TEXT_OR_TASK = Flags(
+    flags.MODEL,
+    Flag("--text", metavar="T", help="one text, in place of a task"),
+    task_flags(None, "default: random tokens, given twice"),
+)
 
 
-def _add(
-    commands: common.Commands, name: str, run: common.Run, output: str, ablates: bool = False
-) -> Callable[..., Any]:
-    """A command that takes a text or a task. It returns the way to add a flag."""
-    parser = common.add_command(commands, name, run, output)
-    parser.add_argument("--text", metavar="T", help="one text, in place of a task")
-    if ablates:
-        common.add_ablation_flags(parser, verdicts=False)
-    add_task_flags(parser, default=None)
-    return parser.add_argument
-
-
-def _position(text: str) -> str | int:
-    return int(text) if text.isascii() and text.isdigit() else text
-
-
+@command("CSV: every head's scores and label", flags.MODEL)
 def heads(args: argparse.Namespace) -> None:
     """Find previous-token, duplicate-token and induction heads from their behaviour."""
     with common.progress_bar():
@@ -96,6 +47,12 @@ def heads(args: argparse.Namespace) -> None:
     common.write_table(args, table, "\n".join(lines))
 
 
+@command(
+    "CSV by run, head and key",
+    _TEXT_OR_TASK,
+    flags.HEAD.but(required=False, help="such as L9H9 (default: every head)"),
+    position("--query", "a position's name or index (default: END)"),
+)
 def attention(args: argparse.Namespace) -> None:
     """Measure attention from one position to each other, on clean and corrupt prompts."""
     head = None if args.head is None else parse_head(args.head)
@@ -113,6 +70,18 @@ def attention(args: argparse.Namespace) -> None:
     _write(args, result, table, common.preview(_quoted(shown), 40))
 
 
+@command(
+    "CSV by query part and key part",
+    _TEXT_OR_TASK,
+    flags.HEAD,
+    position("--query", "a position's name or index (default: all)"),
+    position("--key", "the same (default: where the head attends)"),
+    Flag(
+        "--first-token",
+        action=argparse.BooleanOptionalAction,
+        help="count position 0, the attention sink (default: on a text, but not on a task)",
+    ),
+)
 def decompose(args: argparse.Namespace) -> None:
     """Split one head's attention scores by the parts of its query and key."""
     options = {"query": args.query, "key": args.key, "first_token": args.first_token}
@@ -131,6 +100,13 @@ def decompose(args: argparse.Namespace) -> None:
     _write(args, result, table, *lines, common.preview(table))
 
 
+@command(
+    "CSV: each part's share",
+    _TEXT_OR_TASK,
+    Flag("--target", choices=("metric", "prediction"), help="default: a task's metric"),
+    Flag("--token", metavar="TEXT", help="explain this token's logit, with any leading space"),
+    flags.HEADS_ONLY,
+)
 def attribute(args: argparse.Namespace) -> None:
     """Split a task's metric, or the model's next prediction, by head and MLP."""
     target = args.target or ("prediction" if args.text is not None else None)
@@ -144,6 +120,12 @@ def attribute(args: argparse.Namespace) -> None:
     _write(args, result, table, "\n\n".join([*lines, common.preview(largest, 16)]))
 
 
+@command(
+    "CSV with a row for each prompt",
+    _TEXT_OR_TASK,
+    flags.HEAD,
+    position("--position", "a position's name or index (default: END)").but(default="END"),
+)
 def writes(args: argparse.Namespace) -> None:
     """List the tokens that a head's output raises and lowers, beside what it attends to."""
     result = _explain(args, circuits.head_writes, parse_head(args.head), position=args.position)
@@ -151,6 +133,19 @@ def writes(args: argparse.Namespace) -> None:
     _write(args, result, result.frame(), "\n\n".join(common.preview(x, 20) for x in tables))
 
 
+@command(
+    "CSV with a row for each head or set",
+    _TEXT_OR_TASK,
+    Flag(
+        "--heads",
+        action="append",
+        nargs="+",
+        metavar="H",
+        help="heads to ablate together; repeat for more sets (default: each head in turn)",
+    ),
+    position("--position", "on a task, ablate only here"),
+    flags.ABLATION,
+)
 def ablate_heads(args: argparse.Namespace) -> None:
     """Ablate heads, one at a time or in sets, on a task's metric or a text's loss."""
     sets = args.heads and [[parse_head(head) for head in each] for each in args.heads]
@@ -164,6 +159,21 @@ def ablate_heads(args: argparse.Namespace) -> None:
     _write(args, result, table, *lines)
 
 
+@command(
+    "CSV by layer or head, and position",
+    flags.MODEL,
+    Flag("--by", choices=SITES, help="what is patched (default: residual)"),
+    flags.EDGE.but(required=False, help="one edge, a position at a time"),
+    Flag("--into", nargs="+", metavar="INPUT", help="each head into these only: L9H9:Q, logits"),
+    Flag(
+        "--direction", choices=DIRECTIONS, help="default: restore, but corrupt for edges and paths"
+    ),
+    Flag("--positions", nargs="*", metavar="NAME", help="these named positions; given none, all"),
+    count("--prompt", "go token by token, lined up with this row, from 0"),
+    flags.MAX_PROMPTS,
+    flags.ABLATION,
+    TASK,
+)
 def patch(args: argparse.Namespace) -> None:
     """Move activations between the clean and the corrupt run, by layer, head or edge."""
     names = "by", "edge", "into", "direction", "prompt", "max_prompts"
@@ -171,7 +181,7 @@ def patch(args: argparse.Namespace) -> None:
     options["positions"] = args.positions or args.positions is not None or None
     with common.progress_bar(), common.leaks_as_notes():
         model = common.load_model(args)
-        task, options = task_from_args(args, model), options | common.ablation_options(args, model)
+        task, options = task_from_args(args, model), options | ablation_options(args, model)
         result = circuits.patch_activations(model, task, **options)
     table = result.frame()
     largest = table.sort_values("effect", key=abs, ascending=False)
@@ -190,7 +200,7 @@ def _explain(
     with common.progress_bar():
         model = common.load_model(args)
         if "ablation" in args:
-            options |= common.ablation_options(args, model)
+            options |= ablation_options(args, model)
         task = None if args.task is None else task_from_args(args, model)
         options |= {"text": args.text, "task": task, "seed": args.seed, "bos": args.bos}
         return verb(model, *given, **options)

@@ -1,4 +1,4 @@
-"""One rule for every file that a command writes. `common.add_command` applies it.
+"""One rule for every file that a command writes. `common.Command` applies it.
 
 Before the work, an output is refused if it cannot be written or is one of the command's inputs. A
 graph that holds notes or verdicts is copied before it is replaced. A result that still cannot be
@@ -38,7 +38,8 @@ _GRAPH_BYTES = 512_000_000  # a larger file does not open as a graph
 @contextmanager
 def protected(args: argparse.Namespace, arguments: Sequence[argparse.Action]) -> Iterator[None]:
     """Checks the outputs among a command's `args`, and watches over them while it runs."""
-    given = {name: path for name in OUTPUTS if (path := getattr(args, name, None)) is not None}
+    names = [each.dest for each in arguments if each.dest in OUTPUTS and each.metavar == "FILE"]
+    given = {name: path for name in names if (path := getattr(args, name)) is not None}
     for name, path in given.items():
         files.check_writable(path)
         setattr(args, name, Path(path))  # only now: a Path drops the slash that ends a folder

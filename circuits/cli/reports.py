@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import circuits
-from circuits.cli import common
-from circuits.cli.discovery import add_search_flags
-from circuits.cli.task_flags import add_task_flags, task_from_args
+from circuits.cli import common, flags
+from circuits.cli.common import command
+from circuits.cli.discovery import search_flags
+from circuits.cli.flags import count
+from circuits.cli.task_flags import ablation_options, task_from_args
 from circuits.core.system import command_line
 from circuits.discovery.options import REPORT_TARGET, STEPS_BY_POSITION, search_prompts
 
@@ -17,23 +19,16 @@ if TYPE_CHECKING:
     from circuits.reporting.reports import Report
 
 
-def register(commands: common.Commands) -> None:
-    output = ".html is the report, .json its graph, and .svg, .pdf or .png its figure"
-    parser = common.add_command(commands, "report", report, output)
-    add_task_flags(parser)
-    common.add_ablation_flags(parser, verdicts=False)
-    add_search_flags(parser, "KL recovered and agreement", REPORT_TARGET, STEPS_BY_POSITION)
-    parser.add_argument(
+@command(
+    ".html is the report, .json its graph, and .svg, .pdf or .png its figure",
+    flags.MODEL,
+    search_flags("KL recovered and agreement", REPORT_TARGET, STEPS_BY_POSITION),
+    count(
         "--stability",
-        type=int,
-        metavar="N",
-        help="search N more times, on resampled prompts (default: 5 on a GPU or cluster, else 0)",
-    )
-    parser.add_argument(
-        "--scheduler", metavar="ADDRESS", help="run those searches on this Dask cluster"
-    )
-
-
+        "search N more times, on resampled prompts (default: 5 on a GPU or cluster, else 0)",
+    ),
+    flags.SCHEDULER,
+)
 def report(args: argparse.Namespace) -> None:
     """Find a task's circuit by position, measure its heads' roles, test it, and draw it."""
     from circuits.reporting.reports import check_suffix
@@ -45,9 +40,7 @@ def report(args: argparse.Namespace) -> None:
     with common.progress_bar(), drafts as folder:
         model = common.load_model(args)
         task = task_from_args(args, model, search_prompts(args.task, True), check=True)
-        options = {name: getattr(args, name) for name in names} | common.ablation_options(
-            args, model
-        )
+        options = {name: getattr(args, name) for name in names} | ablation_options(args, model)
 
         def show(chart: Any) -> None:
             _show_draft(chart, Path(folder) / "draft.svg")

@@ -3,45 +3,22 @@
 import argparse
 from typing import TYPE_CHECKING
 
-from circuits.cli import common
-from circuits.cli.task_flags import add_task_flags, task_from_args
+from circuits.cli import common, flags
+from circuits.cli.common import command
+from circuits.cli.flags import Flag, Flags, count, number, switch
+from circuits.cli.task_flags import TASK, ablation_options, task_from_args
 from circuits.core.progress import report_progress
-from circuits.scores.measures import DEFAULT_MEASURE, MEASURES
+from circuits.scores.measures import MEASURES
 
 if TYPE_CHECKING:
     from circuits.models.model import Weights
     from circuits.scores.result import Scores
 
 
-def register(commands: common.Commands) -> None:
-    _add_measure_flags(common.add_command(commands, "scores", scores, "CSV of every edge"))
-    parser = common.add_command(commands, "graph", graph, "graph JSON")
-    _add_measure_flags(parser)
-    rules = parser.add_argument_group(
-        "selection", "Each narrows the graph, in this order. Given none, it is --standout 60."
-    )
-    rules.add_argument("--threshold", type=float, metavar="X", help="the least excess")
-    rules.add_argument("--top-k", type=int, metavar="N", help="the highest, by reader and kind")
-    rules.add_argument("--edges", type=int, metavar="N", help="the highest in all")
-    rules.add_argument("--standout", type=int, metavar="N", help="those that stand out most")
-    parser.add_argument("--kinds", type=str.upper, help="some of Q, K and V, such as QK")
-    parser.add_argument("--layers", type=int, nargs=2, metavar=("FIRST", "LAST"))
-    parser.add_argument("--roles", action="store_true", help="label heads by their behaviour")
-    parser.add_argument("--effects", action="store_true", help="select by effect on the task")
-    parser.add_argument("--verify", action="store_true", help="ablate its edges on the task")
-    common.add_ablation_flags(parser)
-    add_task_flags(parser)
+_SCORING = Flags(flags.MODEL, flags.MEASURE, flags.DISTANCE, flags.CALIBRATION, flags.CACHE)
 
 
-def _add_measure_flags(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("--measure", choices=MEASURES, default=DEFAULT_MEASURE)
-    parser.add_argument(
-        "--distance", type=int, default=0, metavar="N", help="from key to query, if rotary"
-    )
-    parser.add_argument("--calibration", metavar="FILE", help="your own text, for calibrated")
-    common.add_cache_flag(parser)
-
-
+@command("CSV of every edge", _SCORING)
 def scores(args: argparse.Namespace) -> None:
     """Score how every pair of heads composes, through Q, K and V."""
     with common.progress_bar():
@@ -55,6 +32,26 @@ def scores(args: argparse.Namespace) -> None:
     common.write_table(args, table, "\n".join(summary))
 
 
+@command(
+    "graph JSON",
+    _SCORING,
+    Flags(
+        number("--threshold", "the least excess"),
+        count("--top-k", "the highest, by reader and kind"),
+        count("--edges", "the highest in all"),
+        count("--standout", "those that stand out most"),
+        title="selection",
+        about="Each narrows the graph, in this order. Given none, it is --standout 60.",
+    ),
+    Flag("--kinds", type=str.upper, help="some of Q, K and V, such as QK"),
+    Flag("--layers", type=int, nargs=2, metavar=("FIRST", "LAST")),
+    switch("--roles", "label heads by their behaviour"),
+    switch("--effects", "select by effect on the task"),
+    switch("--verify", "ablate its edges on the task"),
+    flags.ABLATION,
+    flags.CUTOFFS,
+    TASK,
+)
 def graph(args: argparse.Namespace) -> None:
     """Select edges into a graph, and optionally verify them."""
     from circuits import head_roles, sweep, verify_graph
@@ -68,7 +65,7 @@ def graph(args: argparse.Namespace) -> None:
         model = load_weights(args, ablates or args.roles or MEASURES[args.measure].needs_text)
         if ablates:
             task = task_from_args(args, model)  # type: ignore[arg-type]
-            options = common.ablation_options(args, model)  # type: ignore[arg-type]
+            options = ablation_options(args, model)  # type: ignore[arg-type]
             options.update(cache=args.cache)
         if args.roles:
             rules["labels"] = head_roles(model, seed=args.seed, bos=args.bos).labels()

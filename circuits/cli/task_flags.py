@@ -6,10 +6,12 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from circuits.cli.common import progress_bar
+from circuits.cli.flags import Flag, Flags, count, switch
 from circuits.core.errors import InputError
+from circuits.core.verdicts import Cutoffs
 from circuits.tasks.columns import ROLES, MissingColumnError
 from circuits.tasks.registry import ANSWERS, DEFAULT_TASK, METRICS, TASKS, built_in_name
 
@@ -24,56 +26,70 @@ _OPTIONS = (
 _OF_PROMPTS = ("clean", "corrupt", "positions")  # the roles that reference prompts have
 
 
-def add_task_flags(parser: argparse.ArgumentParser, default: str | None = DEFAULT_TASK) -> None:
-    add = parser.add_argument_group("task").add_argument
-    add(
-        "--task",
-        default=default,
-        help=f"{', '.join(TASKS)}; a CSV, JSON, text, .xlsx or .parquet file; or one prompt "
-        f"(default: {default or 'random tokens, given twice'})",
+def _role_and_column(text: str) -> tuple[str, str | None]:
+    role, equals, name = text.partition("=")
+    if not equals or role not in ROLES:
+        raise argparse.ArgumentTypeError(
+            f"write ROLE=NAME, as in clean=sentence, where ROLE is one of: {', '.join(ROLES)}"
+        )
+    return role, name or None
+
+
+def task_flags(default: str | None, without: str = "") -> Flags:
+    """`without` says what a command does if it has no `default` task and is given none."""
+    sources = f"{', '.join(TASKS)}; a CSV, JSON, text, .xlsx or .parquet file; or one prompt"
+    task = Flags(
+        Flag("--task", default=default, help=f"{sources} ({without or 'default: %(default)s'})"),
+        count("--prompts", "the size of a built-in task, or of a sample"),
+        Flag(
+            "--metric",
+            choices=METRICS,
+            metavar="METRIC",
+            help=f"{', '.join(METRICS)} (default: follows from the task's columns)",
+        ),
+        Flag(
+            "--answer",
+            choices=ANSWERS,
+            default=ANSWERS[0],
+            help="score every token of an answer, or its first alone (default: %(default)s)",
+        ),
+        switch("--only-correct", "keep the prompts that the model gets right"),
+        title="task",
     )
-    add("--prompts", type=int, metavar="N", help="the size of a built-in task, or of a sample")
-    add(
-        "--metric",
-        choices=METRICS,
-        metavar="METRIC",
-        help=f"{', '.join(METRICS)} (default: follows from the task's columns)",
+    own = Flags(
+        Flag(
+            "--column",
+            action="append",
+            type=_role_and_column,
+            default=[],
+            metavar="ROLE=NAME",
+            help=f"a role's column: {', '.join(ROLES)}; ROLE= leaves it unread; repeat",
+        ),
+        Flag(
+            "--template",
+            action="append",
+            dest="templates",
+            metavar="TEXT",
+            help="a sentence with slots such as {country}, filled from the file's columns; repeat",
+        ),
+        switch("--skip-bad-rows", "go on without rows that cannot be used"),
+        Flag("--encoding", metavar="NAME", help="the file's, such as cp1252 (default: UTF-8)"),
+        switch("--chat", "wrap the prompts in the model's chat template"),
+        Flag("--system", metavar="TEXT", help="a system prompt; turns --chat on"),
+        Flag("--reply", metavar="TEXT", help="what each reply starts with; turns --chat on"),
+        switch("--verbatim", "keep the file's spaces exactly as typed"),
+        title="prompts of your own",
     )
-    add(
-        "--answer",
-        choices=ANSWERS,
-        default=ANSWERS[0],
-        help="score every token of an answer, or its first alone (default: %(default)s)",
-    )
-    add("--only-correct", action="store_true", help="keep the prompts that the model gets right")
-    add = parser.add_argument_group("prompts of your own").add_argument
-    add(
-        "--column",
-        action="append",
-        type=_role_and_column,
-        default=[],
-        metavar="ROLE=NAME",
-        help=f"the file's column for a role: {', '.join(ROLES)}; ROLE= leaves it unread; repeat",
-    )
-    add(
-        "--template",
-        action="append",
-        dest="templates",
-        metavar="TEXT",
-        help="a sentence with slots such as {country}, filled from the file's columns; repeat",
-    )
-    add("--skip-bad-rows", action="store_true", help="go on without rows that cannot be used")
-    add("--encoding", metavar="NAME", help="the file's, such as cp1252 (default: UTF-8)")
-    add("--chat", action="store_true", help="wrap the prompts in the model's chat template")
-    add("--system", metavar="TEXT", help="a system prompt; turns --chat on")
-    add("--reply", metavar="TEXT", help="the words that each reply starts with; turns --chat on")
-    add("--verbatim", action="store_true", help="keep the file's spaces exactly as typed")
+    return Flags(task, own)
+
+
+TASK = task_flags(DEFAULT_TASK)
 
 
 def refuse_task_flags(args: argparse.Namespace) -> None:
     """For a command that was given no task, and so has no use for a task's options."""
     parser = argparse.ArgumentParser()
-    add_task_flags(parser, None)
+    task_flags(None).add_to(parser)
     if any(getattr(args, name) != value for name, value in vars(parser.parse_args([])).items()):
         raise InputError("An option of a task was given without one. Add --task, or leave it out.")
 
@@ -124,6 +140,16 @@ def read_task_flags(
     return task
 
 
+def ablation_options(args: argparse.Namespace, model: "Model") -> dict[str, Any]:
+    """The reference prompts are put into the same form as the task's."""
+    options: dict[str, Any] = {"ablation": args.ablation, "reference": None}
+    if args.reference is not None:
+        options["reference"] = reference_from_args(args, model)
+    if "min_effect" in args:
+        options["cutoffs"] = Cutoffs(args.min_effect, args.min_stderrs, args.min_output_change)
+    return options
+
+
 def reference_from_args(args: argparse.Namespace, model: "Model") -> "Task":
     """A reference file is read as the task's is, under those of its column names that it has."""
     from circuits.tasks.making import make_task
@@ -145,12 +171,3 @@ def reference_from_args(args: argparse.Namespace, model: "Model") -> "Task":
     for note in task.notes:
         print(f"{task.name}: {note}", file=sys.stderr)
     return task
-
-
-def _role_and_column(text: str) -> tuple[str, str | None]:
-    role, equals, name = text.partition("=")
-    if not equals or role not in ROLES:
-        raise argparse.ArgumentTypeError(
-            f"write ROLE=NAME, as in clean=sentence, where ROLE is one of: {', '.join(ROLES)}"
-        )
-    return role, name or None

@@ -6,24 +6,10 @@ import runpy
 import sys
 from pathlib import Path
 
-from circuits.cli import common
+from circuits.cli import flags
+from circuits.cli.common import Command
+from circuits.cli.flags import Flag, Flags, switch
 from circuits.core.files import clear_drafts
-
-
-def register(commands: common.Commands) -> None:
-    parser = commands.add_parser(
-        "dashboard",
-        help=dashboard.__doc__,
-        epilog="Other options go to Streamlit, such as --server.headless true.",
-        allow_abbrev=False,
-    )
-    parser.set_defaults(run=dashboard, passed_on=[])
-    parser.add_argument("--port", type=int, help="default: 8501")
-    parser.add_argument("--address", help="default: 127.0.0.1, so only this machine can reach it")
-    parser.add_argument("--device", help="the device that pages start with")
-    parser = commands.add_parser("cache", help=cache.__doc__, allow_abbrev=False)
-    parser.set_defaults(run=cache)
-    parser.add_argument("--clear", action="store_true", help="keeps the toy, verdicts and notes")
 
 
 def dashboard(args: argparse.Namespace) -> None:
@@ -50,3 +36,15 @@ def cache(args: argparse.Namespace) -> None:
     sizes = [entry.stat().st_size for entry in cache.entries()]
     used = f"{sum(sizes) / 1e6:,.1f} of {cache.size_limit() / 1e6:,.0f} MB"
     print(f"{cache.results_folder()}: {len(sizes)} results, {used}")
+
+
+DASHBOARD = Command(
+    dashboard,
+    Flags(
+        Flag("--port", type=int, help="default: 8501"),
+        Flag("--address", help="default: 127.0.0.1, so only this machine can reach it"),
+        flags.DEVICE.but(help="the device that pages start with"),
+    ),
+    passes_on="Other options go to Streamlit, such as --server.headless true.",
+)
+CACHE = Command(cache, Flags(switch("--clear", "keeps the toy, verdicts and notes")))

@@ -5,18 +5,16 @@ import dataclasses
 import sys
 from typing import TYPE_CHECKING
 
+from circuits.cli import flags
 from circuits.cli.common import (
-    Commands,
-    add_command,
-    add_model_flags,
+    command,
     preview,
     progress_bar,
     write_table,
 )
-from circuits.cli.task_flags import add_task_flags, deferred_task
+from circuits.cli.flags import Flag, count
+from circuits.cli.task_flags import TASK, deferred_task
 from circuits.core.errors import InputError
-from circuits.core.verdicts import ABLATIONS
-from circuits.scores.measures import DEFAULT_MEASURE, MEASURES
 from circuits.training.recipe import DATA, POSITIONS, Recipe
 
 if TYPE_CHECKING:
@@ -36,31 +34,20 @@ _SETTINGS = {
 _SUMMARY_ROWS = 12
 
 
-def register(commands: Commands) -> None:
-    parser = add_command(
-        commands, "train", train, "the run's folder (required)", model=False, folder=True
+def _setting(name: str, about: str) -> Flag:
+    default = getattr(Recipe, name)
+    return Flag(
+        f"--{name.replace('_', '-')}",
+        type=type(default),
+        default=default,
+        choices={"positions": POSITIONS, "data": DATA}.get(name),
+        help=f"{about} (default: {default})",
     )
-    for name, about in _SETTINGS.items():
-        default = getattr(Recipe, name)
-        parser.add_argument(
-            f"--{name.replace('_', '-')}",
-            type=type(default),
-            default=default,
-            choices={"positions": POSITIONS, "data": DATA}.get(name),
-            help=f"{about} (default: {default})",
-        )
-    parser = add_command(commands, "timeline", timeline, "CSV, a row a step", model=False)
-    add = parser.add_argument
-    add("source", metavar="RUN", help="toy, a run, a folder of checkpoints, or a hub name")
-    add("--measure", choices=list(MEASURES), default=DEFAULT_MEASURE)
-    add("--edge", help="also write this edge's score and ablation effect, as in L0H3:L1H0:K")
-    add("--ablation", choices=ABLATIONS, help="default: resample if the task has pairs, else mean")
-    add("--at-most", type=int, metavar="N", help="use N checkpoints, spread through the list")
-    add("--scheduler", metavar="ADDRESS", help="run the checkpoints on this Dask cluster")
-    add_model_flags(parser)
-    add_task_flags(parser)
 
 
+@command(
+    "the run's folder (required)", *map(_setting, _SETTINGS, _SETTINGS.values()), metavar="FOLDER"
+)
 def train(args: argparse.Namespace) -> None:
     """Train a small attention-only model, or resume a stopped run."""
     if args.output is None:
@@ -74,6 +61,17 @@ def train(args: argparse.Namespace) -> None:
     print(f"{_reading(run)}\n{len(run.checkpoints)} checkpoints are in {run.folder}.")
 
 
+@command(
+    "CSV, a row a step",
+    Flag("source", metavar="RUN", help="toy, a run, a folder of checkpoints, or a hub name"),
+    flags.MEASURE,
+    flags.EDGE.but(required=False, help="also write this edge's score and ablation effect"),
+    flags.REPLACEMENT,
+    count("--at-most", "use N checkpoints, spread through the list"),
+    flags.SCHEDULER,
+    flags.LOADING,
+    TASK,
+)
 def timeline(args: argparse.Namespace) -> None:
     """Follow loss, head behaviour and scores over a model's checkpoints."""
     from circuits.training.verbs import timeline

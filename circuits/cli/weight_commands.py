@@ -3,47 +3,36 @@
 import argparse
 
 import circuits
-from circuits.cli import common
+from circuits.cli import common, flags
+from circuits.cli.common import command
+from circuits.cli.flags import Flag, OneOf, count, switch
 from circuits.cli.scores import load_weights
-from circuits.cli.task_flags import add_task_flags, task_from_args
+from circuits.cli.task_flags import TASK, ablation_options, task_from_args
 from circuits.core.errors import InputError
 from circuits.core.parts import Edge, parse_head
 
+_EXTENDED = switch("--extended", "count the first MLP as part of the embedding")
 
-def register(commands: common.Commands) -> None:
-    circuit = common.add_command(commands, "weights", weights, "CSV of the figures, or of a row")
-    of = circuit.add_mutually_exclusive_group(required=True)
-    of.add_argument("--head", nargs="+", metavar="H", help="a head, or several to sum their OV")
-    of.add_argument("--edge", metavar="E", help="an edge, for its full circuit")
-    circuit.add_argument("--circuit", choices=("OV", "QK", "position"), help="default: OV")
-    circuit.add_argument(
+
+@command(
+    "CSV of the figures, or of a row",
+    flags.MODEL,
+    OneOf(
+        flags.HEAD.but(required=False, nargs="+", help="a head, or several to sum their OV"),
+        flags.EDGE.but(required=False, help="an edge, for its full circuit"),
+        required=True,
+    ),
+    Flag("--circuit", choices=("OV", "QK", "position"), help="default: OV"),
+    Flag(
         "--query",
         choices=("embedding", "unembedding"),
         default="embedding",
         help="for QK: the token at the query, or the one predicted there (default: %(default)s)",
-    )
-    circuit.add_argument("--token", metavar="TEXT", help="list both ends of this token's row")
-    edge = common.add_command(commands, "channels", channels, "CSV with a row for each channel")
-    edge.add_argument("--edge", required=True, metavar="E", help="such as L4H11:L5H1:K")
-    edge.add_argument(
-        "--ablate", type=int, nargs="+", default=[], metavar="N", help="channels to ablate, from 0"
-    )
-    common.add_ablation_flags(edge, verdicts=False)
-    add_task_flags(edge)
-    path = common.add_command(commands, "paths", paths, "CSV of every path")
-    path.add_argument("--reader", required=True, metavar="H", help="the head at which paths end")
-    path.add_argument("--writer", metavar="H", help="the head at which they start (default: any)")
-    for parser in (circuit, edge):
-        parser.add_argument(
-            "--extended", action="store_true", help="count the first MLP as part of the embedding"
-        )
-    for parser in (circuit, edge, path):
-        parser.add_argument(
-            "--distance", type=int, default=0, metavar="N", help="from key to query, if rotary"
-        )
-    common.add_command(commands, "erasers", erasers, "CSV of every neuron")
-
-
+    ),
+    Flag("--token", metavar="TEXT", help="list both ends of this token's row"),
+    _EXTENDED,
+    flags.DISTANCE,
+)
 def weights(args: argparse.Namespace) -> None:
     """Say what a head's or an edge's weights do to tokens: copy, suppress or match them."""
     import pandas as pd
@@ -64,6 +53,16 @@ def weights(args: argparse.Namespace) -> None:
     common.write_table(args, table, f"{repr(result)[1:-1]}\n{common.preview(shown, 20)}")
 
 
+@command(
+    "CSV with a row for each channel",
+    flags.MODEL,
+    flags.EDGE,
+    count("--ablate", "channels to ablate, from 0").but(nargs="+", default=[]),
+    _EXTENDED,
+    flags.DISTANCE,
+    flags.ABLATION,
+    TASK,
+)
 def channels(args: argparse.Namespace) -> None:
     """Split an edge into its channels, and optionally ablate some of them."""
     edge = Edge.parse(args.edge)
@@ -71,7 +70,7 @@ def channels(args: argparse.Namespace) -> None:
     with common.progress_bar():
         model = common.load_model(args)
         if args.ablate:
-            options |= {"task": task_from_args(args, model), **common.ablation_options(args, model)}
+            options |= {"task": task_from_args(args, model), **ablation_options(args, model)}
         result = circuits.edge_channels(model, edge, **options)
     table = result.frame()
     lines = [repr(result)[1:-1], common.preview(table, 5)]
@@ -86,6 +85,13 @@ def channels(args: argparse.Namespace) -> None:
     common.write_table(args, table, "\n".join(lines))
 
 
+@command(
+    "CSV of every path",
+    flags.MODEL,
+    Flag("--reader", required=True, metavar="H", help="the head at which paths end"),
+    Flag("--writer", metavar="H", help="the head at which they start (default: any)"),
+    flags.DISTANCE,
+)
 def paths(args: argparse.Namespace) -> None:
     """Rank the paths into a head that pass through one other head."""
     reader, writer = parse_head(args.reader), args.writer and parse_head(args.writer)
@@ -96,6 +102,7 @@ def paths(args: argparse.Namespace) -> None:
     common.write_table(args, table, f"{repr(result)[1:-1]}\n{common.preview(table)}")
 
 
+@command("CSV of every neuron", flags.MODEL)
 def erasers(args: argparse.Namespace) -> None:
     """List the neurons that write against the direction that they read."""
     with common.progress_bar():
