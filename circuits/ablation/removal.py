@@ -87,7 +87,7 @@ class Ablated(Result):
         return pd.DataFrame({"quantity": names}).join(summarise(table[names].T))
 
     def chart(self) -> Chart:
-        from circuits.charts.prompts import before_and_after
+        from circuits.charts.ablation import before_and_after
 
         return before_and_after(self.per_prompt, self.settings["metric"])
 

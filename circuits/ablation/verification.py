@@ -83,8 +83,7 @@ class Verification(Result):
 
     def chart(self, cells: pd.DataFrame | None = None) -> Chart:
         """A head's pattern before and after; for another reader, each prompt's metric."""
-        from circuits.charts.ablation import patterns_chart
-        from circuits.charts.prompts import before_and_after
+        from circuits.charts.ablation import before_and_after, patterns_chart
 
         if self.pattern_clean is not None:
             return patterns_chart(self.pattern_cells() if cells is None else cells, self.tokens)

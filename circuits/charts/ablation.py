@@ -1,16 +1,18 @@
-"""What ablations found: an edge beside its controls, and scores against effects."""
+"""What ablations found: by prompt, beside an edge's controls, and against the scores."""
 
 import altair as alt
 import pandas as pd
 
 from circuits.charts import style
-from circuits.charts.heatmaps import token_heatmap
+from circuits.charts.heatmaps import side_by_side, token_heatmap
+
+_MOST_POINTS = 4000
 
 
 def patterns_chart(cells: pd.DataFrame, tokens: list[str]) -> style.Chart:
     """A head's pattern in each `run`, side by side."""
-    panel = token_heatmap(cells, tokens, style.sequential(), "Attention", size=350)
-    return panel.facet(alt.Facet("run:N", sort=list(cells["run"].unique()), title=None), columns=2)
+    panel = token_heatmap(cells, tokens, style.sequential(), "Attention", 350)
+    return side_by_side(panel, "run", list(cells["run"].unique()))
 
 
 def controls_chart(table: pd.DataFrame, writer: str, value: str, title: str) -> style.Chart:
@@ -69,3 +71,22 @@ def scatter(
     lines = [rule.encode(y=alt.datum(cutoff))]
     lines += [] if threshold is None else [rule.encode(x=alt.datum(threshold))]
     return alt.layer(dots, *lines).properties(width=860, height=460)
+
+
+def before_and_after(table: pd.DataFrame, metric: str) -> style.Chart:
+    """A point for each `prompt`. One below the diagonal was hurt by the ablation."""
+    shown = table[["prompt", "metric_clean", "metric_ablated"]]
+    shown = shown.iloc[:: 1 + len(table) // _MOST_POINTS]
+    shown = shown.assign(prompt=shown["prompt"].astype(str).str[:200].map(style.drawable))
+    values = shown[["metric_clean", "metric_ablated"]]
+    ends = [float(values.min(axis=None)), float(values.max(axis=None))]
+    scale, name = alt.Scale(domain=ends, padding=12), style.drawable(metric)
+    x = alt.X("metric_clean:Q", title=f"{name}, clean", scale=scale)
+    y = alt.Y("metric_ablated:Q", title=f"{name}, ablated", scale=scale)
+    diagonal = pd.DataFrame({"metric_clean": ends, "metric_ablated": ends})
+    line = alt.Chart(diagonal).mark_line(color=style.GREY, strokeDash=[4, 3]).encode(x=x, y=y)
+    numbers = [alt.Tooltip(f"{column}:Q", format=".3f") for column in values]
+    points = alt.Chart(shown).mark_circle(size=50, color=style.BLUE)
+    count = f"{len(shown):,} of {len(table):,}" if len(shown) < len(table) else f"{len(table):,}"
+    layers = line + points.encode(x=x, y=y, tooltip=["prompt:N", *numbers])
+    return layers.properties(width=320, height=320, title=f"{count} prompts")

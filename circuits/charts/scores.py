@@ -5,6 +5,7 @@ import numpy as np
 import pandas as pd
 
 from circuits.charts import style
+from circuits.charts.heatmaps import Side, heatmap, side_by_side
 from circuits.core.parts import KINDS, Edge, Node
 from circuits.scores.result import Scores
 from circuits.scores.table import PerEdge
@@ -62,21 +63,11 @@ def heatmaps(table: pd.DataFrame, baseline: float, unit: str, title: str = "Scor
     scale = style.diverging(reach, baseline, floor=0.0) if baseline else style.sequential(reach)
     extremes = {"highest": table["score"].max(), "lowest": table["score"].min()}
     beyond = [f"({name}: {x:.3g})" for name, x in extremes.items() if abs(x - baseline) > reach]
-    axis = alt.Axis(labelAngle=0, labelOverlap=True)
-    return (
-        alt.Chart(style.rows(table))
-        .mark_rect(cursor="pointer")
-        .encode(
-            x=alt.X("reader:O", title=f"Reader {unit}", axis=axis),
-            y=alt.Y("writer:O", title=f"Writer {unit}", axis=axis),
-            color=alt.Color("score:Q", scale=scale, title=[title, *beyond]),
-            tooltip=["id:N", "kind:N", alt.Tooltip("score:Q", format=".4f")],
-            description="id:N",
-        )
-        .add_params(style.pick())
-        .properties(width=PANEL, height=PANEL)
-        .facet(alt.Facet("kind:N", sort=list(KINDS), title=None), columns=3)
+    down, across = (
+        Side(end, f"{end.title()} {unit}", PANEL, PANEL) for end in ("writer", "reader")
     )
+    panel = heatmap(table, down, across, "score", scale, [title, *beyond], tooltip=["id:N"])
+    return side_by_side(panel, "kind", KINDS)
 
 
 def histogram_table(scores: Scores, bins: int = 120) -> pd.DataFrame:

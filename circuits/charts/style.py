@@ -6,10 +6,12 @@ light and a dark page.
 
 import math
 import re
+import textwrap
 from collections.abc import Sequence
 from typing import Any
 
 import altair as alt
+import numpy as np
 import pandas as pd
 
 BLUE, ORANGE, GREEN, VERMILION = "#0072B2", "#E69F00", "#009E73", "#D55E00"
@@ -71,6 +73,12 @@ def sequential(top: float = 1.0) -> alt.Scale:
     )
 
 
+def scale_for(values: np.ndarray, signed: bool = True) -> alt.Scale:
+    """White at zero, saturating at the largest finite value."""
+    reach = np.abs(values[np.isfinite(values)]).max(initial=0)
+    return diverging(reach) if signed else sequential(reach)
+
+
 def kind_scale(kinds: Sequence[str] = ("Q", "K", "V")) -> alt.Scale:
     return alt.Scale(domain=list(kinds), range=[KIND_COLOURS[kind] for kind in kinds])
 
@@ -100,3 +108,23 @@ def token_axis(
     labels = alt.param(name=name, value=[token_label(piece) for piece in pieces])
     settings: dict[str, Any] = {"labelLimit": 90, "labelOverlap": True} | axis
     return alt.Axis(labelExpr=f"{name}[datum.value]", **settings), labels
+
+
+def title(caption: str) -> alt.Title:
+    """In short lines, so that it is no wider than its chart."""
+    lines = textwrap.wrap(drawable(caption), 60, max_lines=4, placeholder="…")
+    return alt.Title(lines, anchor="start", fontSize=12, fontWeight="normal")
+
+
+def heading(column: str) -> str:
+    return column.replace("_", " ").capitalize()
+
+
+def numbers(table: pd.DataFrame, value: str) -> list[alt.Tooltip]:
+    """A tooltip's lines for a value, and for any interval and count that the table has."""
+    names = {value: value.replace("_", " ")}
+    if "low" in table:  # where a share is drawn, the interval is still its effect's
+        names |= {"effect": "effect"} if "effect" in table else {}
+        names |= {"low": "95% from", "high": "95% to"}
+    lines = [alt.Tooltip(f"{name}:Q", format=".4g", title=shown) for name, shown in names.items()]
+    return lines + [alt.Tooltip("n:Q", title="prompts")] * ("n" in table)

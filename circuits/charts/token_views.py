@@ -12,7 +12,6 @@ import numpy as np
 import pandas as pd
 
 from circuits.charts import heatmaps, style
-from circuits.charts.parts import scale_for
 
 _NOTEBOOK_CELLS = 4250  # with the diagonals, under the 5,000 rows that Altair shows unasked
 _TOKEN_PIXELS = 10
@@ -30,11 +29,8 @@ def token_map(
     """The cells that can be labelled, from the (query, key) `corner`, on the whole map's scale."""
     queries, keys = (range(len(pieces))[first:][: heatmaps.MAX_TOKENS_DRAWN] for first in corner)
     cells = heatmaps.token_cells(values, queries, keys)
-    size = min(24 * len(queries), max(480, _TOKEN_PIXELS * len(queries)))
-    chart = heatmaps.token_heatmap(cells, pieces, scale_for(values, signed), title, size)
-    for axis in (chart.encoding.x["axis"], chart.encoding.y["axis"]):
-        axis.labelOverlap = axis.labelFlush = False  # every token has room for its label
-    return chart.properties(autosize="pad")
+    most = max(480, _TOKEN_PIXELS * len(queries))  # every token has room for its label
+    return heatmaps.token_heatmap(cells, pieces, style.scale_for(values, signed), title, most)
 
 
 def pooled_cells(values: np.ndarray, side: int) -> pd.DataFrame:
@@ -83,7 +79,7 @@ def map_grid(
         .encode(x2="x2:Q", y2="y2:Q", description="id:N", **place)
         .encode(
             color=alt.Color(
-                "value:Q", scale=scale_for(cells["value"].to_numpy(), signed), title=title
+                "value:Q", scale=style.scale_for(cells["value"].to_numpy(), signed), title=title
             ),
             tooltip=["id:N", "query:O", "query_token:N", "key:O", "key_token:N", _value(title)],
         )
@@ -108,7 +104,7 @@ def painted_text(
         description="id:N",
     )
     place = _placement([0, _LINE_LETTERS], [0, lines])
-    scale = scale_for(tokens["value"].to_numpy(), signed)
+    scale = style.scale_for(tokens["value"].to_numpy(), signed)
     legend = alt.Legend(orient="bottom", direction="horizontal", gradientLength=220)
     boxes = (
         base.transform_calculate(y2="datum.y + 0.88")

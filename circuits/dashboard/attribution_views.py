@@ -3,7 +3,8 @@
 import streamlit as st
 
 import circuits
-from circuits.charts.parts import matrix_heatmap, ranked_bars
+from circuits.charts.heatmaps import matrix_heatmap
+from circuits.charts.parts import ranked_bars
 from circuits.charts.style import token_label
 from circuits.core.parts import is_head
 from circuits.dashboard import address, display, explaining, pickers, text_choice

@@ -3,7 +3,8 @@
 import pandas as pd
 import streamlit as st
 
-from circuits.charts.parts import matrix_heatmap, ranked_bars
+from circuits.charts.heatmaps import matrix_heatmap
+from circuits.charts.parts import ranked_bars
 from circuits.charts.style import token_label
 from circuits.core.parts import Node
 from circuits.dashboard import address, display, explaining, pickers, task_views, text_choice

@@ -75,7 +75,7 @@ class Activations(Result, Mapping[str, Tensor]):
 
     def chart(self) -> Chart:
         """Each activation's norm by position, averaged over the prompts."""
-        from circuits.charts.parts import matrix_heatmap
+        from circuits.charts.heatmaps import matrix_heatmap
 
         norms = self.frame().groupby("position")[list(self.tensors)].mean().head(128)
         return matrix_heatmap(norms.T.rename_axis(index="activation"), "norm", signed=False)

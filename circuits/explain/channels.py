@@ -82,7 +82,7 @@ class Channels(Result):
 
     def chart(self, size: int = 64) -> Chart:
         """That matrix, for up to `size` directions a side."""
-        from circuits.charts.parts import matrix_heatmap
+        from circuits.charts.heatmaps import matrix_heatmap
 
         return matrix_heatmap(self.matrix().iloc[:size, :size], "coupling", most=320)
 

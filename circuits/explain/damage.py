@@ -95,12 +95,12 @@ class Damage(Result):
 
     def head_chart(self, column: str = "loss_change") -> Chart:
         from circuits.charts.heatmaps import head_heatmap
-        from circuits.charts.parts import ranked_bars, scale_for
+        from circuits.charts.parts import ranked_bars
 
         table = self.frame()
         if not table["head"].map(is_head).all():
             return ranked_bars(table.set_index("head")[column], 24)
-        return head_heatmap(table, column, scale_for(table[column].to_numpy()))
+        return head_heatmap(table, column)
 
 
 @verb

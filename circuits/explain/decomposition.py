@@ -119,7 +119,7 @@ class Decomposition(Result):
         return strongest_parts(whole, top)
 
     def chart(self, statistic: str = "lift", top: int | None = 30) -> Chart:
-        from circuits.charts.parts import matrix_heatmap
+        from circuits.charts.heatmaps import matrix_heatmap
 
         title = statistic.replace("_", " ")
         return matrix_heatmap(self.matrix(statistic, top), title, signed=statistic == "lift")

@@ -69,7 +69,8 @@ class TaskAttention(TaskResult):
 
     def chart(self, head: str | Node | None = None, corrupt: bool = False) -> Chart:
         """One head's means in both runs, or the heads that attend most to each named position."""
-        from circuits.charts.intervals import grouped_bars, mean_grid
+        from circuits.charts.heatmaps import mean_heatmap
+        from circuits.charts.intervals import grouped_bars
 
         if head is not None:
             caption = f"{self.arch.head(head)} {self._caption()}"
@@ -80,7 +81,7 @@ class TaskAttention(TaskResult):
         caption = f"{run.title()} attention {self._caption()}"
         if len(heads) < len(self.arch.heads):
             caption += f"; the {len(heads)} heads that lead at some position"
-        return mean_grid(table, "head", "key", "attention", caption)
+        return mean_heatmap(table, "head", "key", "attention", caption)
 
     def _leading(self, corrupt: bool) -> list[str]:
         """The first few heads for each position, in the model's order."""

@@ -103,10 +103,10 @@ class TaskAttribution(TaskResult):
 
     def head_chart(self) -> Chart:
         """Every head, by layer."""
-        from circuits.charts.intervals import head_grid
+        from circuits.charts.heatmaps import head_heatmap
 
         table = self.frame(heads_only=True).rename(columns={"part": "head"})
-        return head_grid(table, "share", f"Heads' shares of {self._caption()}")
+        return head_heatmap(table, "share", caption=f"Heads' shares of {self._caption()}")
 
     def _caption(self) -> str:
         return f"{self.quantity}, on {self.source}"

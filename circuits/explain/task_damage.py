@@ -48,8 +48,8 @@ class TaskDamage(TaskResult):
 
     def chart(self, head: Heads | None = None) -> Chart:
         """One run prompt by prompt; or, if there are several, the largest effects."""
+        from circuits.charts.ablation import before_and_after
         from circuits.charts.intervals import mean_bars
-        from circuits.charts.prompts import before_and_after
 
         if head is None and len(self.runs) > 1:
             return mean_bars(self.frame(), "head", "effect", f"Change in {self._caption()}")
@@ -57,11 +57,11 @@ class TaskDamage(TaskResult):
 
     def head_chart(self) -> Chart:
         """Every head that was ablated alone, by layer."""
-        from circuits.charts.intervals import head_grid
+        from circuits.charts.heatmaps import head_heatmap
 
         table = self.frame()
-        return head_grid(
-            table[table["head"].map(is_head)], "effect", f"Change in {self._caption()}"
+        return head_heatmap(
+            table[table["head"].map(is_head)], "effect", caption=f"Change in {self._caption()}"
         )
 
     def _caption(self) -> str:

@@ -86,7 +86,8 @@ class TaskDecomposition(TaskResult):
 
     def chart(self, side: str | None = None, heads_only: bool = False) -> Chart:
         """The strongest pairs, or the strongest parts of the `query` or of the `key`."""
-        from circuits.charts.intervals import mean_bars, mean_grid
+        from circuits.charts.heatmaps import mean_heatmap
+        from circuits.charts.intervals import mean_bars
 
         if side is not None:
             caption = f"Parts of the {side} of {self._caption()}"
@@ -95,7 +96,7 @@ class TaskDecomposition(TaskResult):
         rows, columns = ([self.parts.index(name) for name in axis] for axis in shown.axes)
         values = self.values[rows][:, columns]
         table = pooling.means(values, "lift", query_part=shown.index, key_part=shown.columns)
-        return mean_grid(table, "query_part", "key_part", "lift", self._caption(), signed=True)
+        return mean_heatmap(table, "query_part", "key_part", "lift", self._caption(), signed=True)
 
     def _shown(self) -> pd.DataFrame:
         return self.frame(20)

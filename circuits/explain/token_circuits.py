@@ -103,7 +103,7 @@ class TokenCircuit(Result):
 
     def chart(self, size: int = 32, seed: int = 0) -> Chart:
         """A sample, less each row's mean. A diagonal shows tokens matching themselves."""
-        from circuits.charts.parts import matrix_heatmap
+        from circuits.charts.heatmaps import matrix_heatmap
 
         sample = self.sample(size, seed)
         centred = sample.sub(sample.mean(axis=1), axis=0).reset_index(drop=True)
