@@ -23,7 +23,6 @@ class Rule(NamedTuple):
     compare: Callable[[pairs.Job], pairs.Table]
     prepare: Callable[[pairs.Writers], None] = lambda factors: None
     fast: bool = False
-    tiled: Callable[[pairs.Job], pairs.Table] | None = None
 
 
 class Composition(NamedTuple):
@@ -73,7 +72,6 @@ def compose(
                 scratch,
                 partial(_report_part, report, finished / total, sum(counts) / total),
                 rule.fast,
-                rule.tiled,
             )
             table = rule.compare(job).unflatten(0, (-1, n)).unflatten(2, (-1, 3, n))
             for index, (reader, count) in enumerate(zip(waiting, counts, strict=True)):

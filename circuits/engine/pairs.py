@@ -53,7 +53,6 @@ class Job(NamedTuple):
     scratch: int  # bytes of working memory
     report: Callable[[float], None] = lambda done: None
     fast: bool = False
-    tiled: "Callable[[Job], Table] | None" = None  # in place of `tiled_squares`
 
 
 def frobenius(job: Job) -> Table:
@@ -62,7 +61,7 @@ def frobenius(job: Job) -> Table:
     tiled_cost = _TILE_OVERHEAD * d * d * (edges + m * (len(job.writers) + len(job.readers)))
     if 2 * d * m * m * edges <= tiled_cost:
         return direct(job, coupling_norms)
-    squares = job.tiled(job) if job.tiled else tiled_squares(job)
+    squares = tiled_squares(job)
     scores = squares.clamp_(min=0).sqrt_()
     if not scores.is_meta:
         _redo_dead_edges(job, scores)

@@ -18,7 +18,6 @@ from circuits.engine.moments import Moments
 from circuits.models.memory import check_memory, memory_budget
 from circuits.models.model import Weights
 from circuits.scores.measures import Measure
-from circuits.scores.small_tiles import tiled_squares
 
 CPU_BUDGET = 4 * GB
 _TABLES = 4  # the scores and their z, and the copy of each that is written to the cache
@@ -29,7 +28,7 @@ def score_weights(weights: Weights, measure: Measure, distance: int) -> Entry:
     """`values`, `z` and `null`, as `Scores` holds them."""
     arch = weights.arch
     fast = weights.precision == "fast"
-    rule = Rule(getattr(pairs, measure.comparison), fast=fast, tiled=tiled_squares)
+    rule = Rule(getattr(pairs, measure.comparison), fast=fast)
     if measure.comparison == "overlap":
         rule = rule._replace(prepare=pairs.flatten_spectrum)
     rebase, width = _whitening(weights) if measure.whitened else (lambda x: x, arch.d_model)
