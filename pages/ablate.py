@@ -7,8 +7,8 @@ import circuits
 from circuits.ablation.removal import MAX_GENERATED, prompt_texts
 from circuits.core.parts import parse_parts
 from circuits.dashboard import address, display, experiments, frame, jobs, pickers
-from circuits.dashboard.study import graph_files
 from circuits.dashboard.task_choice import show_task
+from circuits.study import graph_files
 from circuits.tasks.positions import position_names
 from circuits.tasks.registry import TASKS
 

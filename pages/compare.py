@@ -2,7 +2,7 @@
 
 import streamlit as st
 
-from circuits.dashboard import address, comparing, display, frame, jobs
+from circuits.dashboard import address, compared_graphs, display, frame, jobs
 from circuits.dashboard.text import sentence
 from circuits.graph.drawing import MAX_DRAWN
 from circuits.reporting.exchange import DRAWN, compare_graphs
@@ -17,8 +17,8 @@ with frame.page(
     sources = {}
     for side, column in zip(("first", "second"), st.columns(2), strict=True):
         with column:
-            sources[side] = comparing.pick_source(side)
-    first, second = (comparing.side_of(side, source) for side, source in sources.items())
+            sources[side] = compared_graphs.pick_source(side)
+    first, second = (compared_graphs.side_of(side, source) for side, source in sources.items())
     if first is None or second is None:
         st.info("Choose both graphs. Every graph and circuit here has a Download JSON button.")
         jobs.halt()

@@ -12,7 +12,7 @@ from circuits.dashboard import (
     address,
     display,
     experiments,
-    explaining,
+    explain_views,
     frame,
     jobs,
     pickers,
@@ -39,7 +39,7 @@ def pick_options(model: Model, edge: Edge) -> dict[str, Any]:
 def show_channels(model: Model, edge: Edge) -> None:
     options = pick_options(model, edge)
     button = "Extend the embedding" if "extended" in options else None
-    channels, code = explaining.run(edge_channels, model, str(edge), button=button, **options)
+    channels, code = explain_views.run(edge_channels, model, str(edge), button=button, **options)
     with st.container(horizontal=True):
         st.metric("Score", f"{channels.score:.4f}")
         hint = "The effective number of channels, (Σs²)² / Σs⁴."
@@ -47,7 +47,9 @@ def show_channels(model: Model, edge: Edge) -> None:
     coupling, shares = st.columns([3, 2])
     with coupling:
         st.caption("Which of the writer's directions meets which of the reader's, strongest first.")
-        display.show_chart(channels.chart(128), "coupling", explaining.long_form(channels.matrix()))
+        display.show_chart(
+            channels.chart(128), "coupling", explain_views.long_form(channels.matrix())
+        )
     with shares:
         st.caption("Each channel's share of the squared score.")
         bars = ranked_bars(channels.frame().set_index("channel")["share"], 16)
@@ -100,7 +102,7 @@ def show_erasers(model: Model, edge: Edge) -> None:
         "Neurons whose output weights oppose their input weights (a cosine near −1) write against "
         "what they read, so they can clear a message before it arrives."
     )
-    erasers, code = explaining.run_small(find_erasers, model)
+    erasers, code = explain_views.run_small(find_erasers, model)
     table, scopes = erasers.frame(), ["between the two heads", "in the whole model"]
     first = edge.writer.layer + model.arch.parallel  # a parallel MLP misses its own layer
     last, only = edge.reader.layer - 1, ""
@@ -144,4 +146,4 @@ with frame.page(
         "Paths between them": partial(weight_views.show_paths, model, edge.reader, edge.writer),
         "Erasers": partial(show_erasers, model, edge),
     }
-    explaining.show_view("edge_view", views)
+    explain_views.show_view("edge_view", views)

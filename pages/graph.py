@@ -2,11 +2,19 @@
 
 import streamlit as st
 
-from circuits.dashboard import address, display, experiments, frame, graph_view, opening, pickers
+from circuits.dashboard import (
+    address,
+    display,
+    experiments,
+    frame,
+    graph_view,
+    pickers,
+    saved_graphs,
+)
+from circuits.dashboard.edge_selection import Selected, pick_selection
 from circuits.dashboard.evidence import offer_verification, pick_evidence
 from circuits.dashboard.graph_code import TABLE, annotation_code
 from circuits.dashboard.models import require_weights
-from circuits.dashboard.selecting import Selected, pick_selection
 from circuits.graph.build import EdgeValues
 from circuits.models.model import Weights
 
@@ -80,10 +88,10 @@ with frame.page(
     "Click an edge or a head to inspect it.",
 ):
     with frame.section():
-        if (opened := opening.opened_graph()) is not None:
-            opening.show_opened(opened)
+        if (opened := saved_graphs.opened_graph()) is not None:
+            saved_graphs.show_opened(opened)
         else:
             if address.get("graph"):
                 st.warning("The graph that this link refers to is not in this study.")
             show_selection()
-    opening.offer_opening()
+    saved_graphs.offer_opening()

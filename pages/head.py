@@ -9,7 +9,7 @@ from circuits.core.parts import Node, parse_head
 from circuits.dashboard import (
     address,
     display,
-    explaining,
+    explain_views,
     frame,
     pickers,
     score_views,
@@ -50,10 +50,10 @@ def show_positions(model: Model, head: Node) -> None:
         "The positional QK circuit: where the head would attend if it saw only the position "
         "embedding. It is flat for a head that learns of positions through earlier layers."
     )
-    circuit, code = explaining.run(weight_circuit, model, str(head), "position")
+    circuit, code = explain_views.run(weight_circuit, model, str(head), "position")
     st.metric("Mean attention to the previous position", f"{circuit.previous_token:.3f}")
     names = [str(position) for position in range(len(circuit.pattern))]
-    explaining.show_token_map(circuit.pattern, names, "attention", "positions", signed=False)
+    explain_views.show_token_map(circuit.pattern, names, "attention", "positions", signed=False)
     st.subheader("The position embedding's main components", anchor=False)
     st.caption("Principal components, each with its share of the variance.")
     display.show_chart(circuit.component_chart(), "components", circuit.component_frame())
@@ -79,6 +79,6 @@ with frame.page(
         "Positional QK": show_positions,
         "Paths into it": weight_views.show_paths,
     }
-    explaining.show_view(
+    explain_views.show_view(
         "head_view", {name: partial(show, model, head) for name, show in views.items()}
     )

@@ -7,7 +7,7 @@ import streamlit as st
 
 import circuits
 from circuits.core.verdicts import ABLATIONS
-from circuits.dashboard import address, display, explaining, frame, pickers, text_choice
+from circuits.dashboard import address, display, explain_views, frame, pickers, text_choice
 from circuits.dashboard.attribution_views import show_attribution
 from circuits.dashboard.models import require_model
 from circuits.dashboard.task_views import INTERVALS, pick_position, show_means
@@ -44,7 +44,9 @@ def show_each(model: Model) -> None:
     else:
         st.caption("Red heads help: without them the loss, or the in-context score, rises.")
         columns, worst = ("loss_change", "in_context_change"), table["head"][table["loss"].idxmax()]
-        charts = {name: explaining.half_width(result.head_chart(name), model) for name in columns}
+        charts = {
+            name: explain_views.half_width(result.head_chart(name), model) for name in columns
+        }
     for cell, (name, chart) in zip(st.columns(2), charts.items(), strict=True):
         with cell:
             display.show_chart(chart, name, table, lambda head: address.put(ablated=head))
@@ -93,7 +95,7 @@ def show_tokens(result: Any, run: str) -> None:
             "In-context score", f"{result.in_context:.3f} → {row['in_context']:.3f}", help=hint
         )
     change = result.by_token(run).set_index("position")["loss_change"]
-    explaining.show_painted(change, result.text.pieces, "loss change", "token-losses")
+    explain_views.show_painted(change, result.text.pieces, "loss change", "token-losses")
     st.subheader("The tokens hurt most", anchor=False)
     if (hurt := result.most_hurt(run)).empty:
         st.caption("No token was hurt.")
@@ -112,6 +114,6 @@ with frame.page(
         "Ablate each head": show_each,
         "Ablate a set of heads": show_set,
     }
-    explaining.show_view(
+    explain_views.show_view(
         "output_view", {name: partial(show, model) for name, show in views.items()}
     )

@@ -8,12 +8,20 @@ import streamlit as st
 from circuits.charts import heatmaps, style
 from circuits.charts.parts import position_lines
 from circuits.core.parts import parse_head
-from circuits.dashboard import address, display, explaining, frame, pickers, task_views, text_choice
+from circuits.dashboard import (
+    address,
+    display,
+    explain_views,
+    frame,
+    pickers,
+    task_views,
+    text_choice,
+)
 from circuits.dashboard.models import require_model
-from circuits.dashboard.study import findings
 from circuits.explain.roles import RESPELLED, head_roles
 from circuits.explain.viewer import Patterns, attention
 from circuits.models.model import Model
+from circuits.study import findings
 
 MEANINGS = {
     "previous_token": "**Previous token.** Attention to the token just before.",
@@ -27,8 +35,8 @@ MEANINGS = {
 
 def show_roles(model: Model) -> None:
     options = text_choice.pick_settings()
-    button = explaining.if_slow("Find the roles", model, 816)
-    roles, code = explaining.run_small(head_roles, model, button=button, **options)
+    button = explain_views.if_slow("Find the roles", model, 816)
+    roles, code = explain_views.run_small(head_roles, model, button=button, **options)
     findings.record_roles(address.study(), model.fingerprint, roles.labels(), options)
     table = roles.frame()
     start = "after a start token" if roles.start_token else "with no start token"
@@ -40,7 +48,7 @@ def show_roles(model: Model) -> None:
             if table[score].isna().all():
                 st.info("This model has too few words that are spelt in two ways to measure it.")
             else:
-                chart = explaining.half_width(roles.chart(score), model)
+                chart = explain_views.half_width(roles.chart(score), model)
                 display.show_chart(chart, score, table[["head", score]], pickers.open_head)
 
     st.subheader("Labels", anchor=False)
@@ -78,16 +86,16 @@ def show_head(model: Model) -> None:
     pieces = viewer.text.pieces
     with st.container(horizontal=True, vertical_alignment="bottom"):
         head = pickers.pick_head(model)
-        query = explaining.pick_token("From the token", "query", pieces, len(pieces) - 1)
+        query = explain_views.pick_token("From the token", "query", pieces, len(pieces) - 1)
         st.button("Explain this head", on_click=pickers.open_head, args=(str(head),))
     pattern = viewer.pattern(head)
     st.caption("Where that token looks. Click another token to look from there.")
     row = pd.Series(pattern[query])
-    explaining.show_painted(
+    explain_views.show_painted(
         row, pieces, "attention", "row", False, lambda at: address.put(query=at)
     )
-    corner = explaining.show_token_map(
-        pattern, pieces, "attention", "pattern", False, explaining.choose_cell
+    corner = explain_views.show_token_map(
+        pattern, pieces, "attention", "pattern", False, explain_views.choose_cell
     )
     drawn = f"viewer.chart('{head}', {corner})"
     lines = code, f"pattern = viewer.pattern('{head}')"
@@ -100,7 +108,7 @@ def show_layer(model: Model) -> None:
     default = next((head.layer for head in model.arch.heads if str(head) == current), 0)
     layer = address.choose(st.selectbox, "Layer", "viewed_layer", layers, default, width=140)
     st.caption("Queries run down and keys across. Click a head to enlarge it.")
-    explaining.show_grid(viewer.layer_chart(layer), "layer", enlarge)
+    explain_views.show_grid(viewer.layer_chart(layer), "layer", enlarge)
     maps = f"maps = viewer.layer({layer})"
     cells = f"viewer.layer_chart({layer}).layer[0].data.drop(columns=['x', 'y', 'side'])"
     table = f"{cells}.rename(columns={{'id': 'map'}})"
@@ -115,8 +123,10 @@ def show_search(model: Model) -> None:
     viewer, code = read(model)
     pieces = viewer.text.pieces
     with st.container(horizontal=True):
-        query = explaining.pick_token("From the token", "query", pieces, len(pieces) - 1)
-        key = explaining.pick_token("To the token", "key", pieces[: query + 1], max(0, query - 1))
+        query = explain_views.pick_token("From the token", "query", pieces, len(pieces) - 1)
+        key = explain_views.pick_token(
+            "To the token", "key", pieces[: query + 1], max(0, query - 1)
+        )
     found = viewer.search(query, key)
     heatmap, ranking = st.columns([3, 2])
     with heatmap:
@@ -141,4 +151,6 @@ with frame.page(
         "A layer's attention": show_layer,
         "Search from token to token": show_search,
     }
-    explaining.show_view("roles_view", {name: partial(show, model) for name, show in views.items()})
+    explain_views.show_view(
+        "roles_view", {name: partial(show, model) for name, show in views.items()}
+    )

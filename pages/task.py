@@ -4,8 +4,8 @@ import streamlit as st
 
 from circuits.dashboard import address, display, frame, task_choice, task_editor, task_options
 from circuits.dashboard.models import require_model
-from circuits.dashboard.study.task_source import TaskSource, kind_of
 from circuits.dashboard.text import sentence
+from circuits.study.task_source import TaskSource, kind_of
 
 with frame.page(
     "task",

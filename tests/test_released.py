@@ -13,7 +13,7 @@ import pytest
 
 import circuits
 from circuits.cli import build_parser
-from circuits.dashboard.study import archive, catalogue
+from circuits.study import archive, catalogue
 from tests.support import released_later
 from tests.support.dashboard import Page
 from tests.support.released_outputs import numbers, sample, verbs

@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 import streamlit as st
 from streamlit.runtime.scriptrunner import get_script_run_ctx
 
-from circuits.dashboard.study import catalogue
-from circuits.dashboard.study.study import Choices, Study
-from circuits.dashboard.study.task_source import is_task_choice
+from circuits.study import catalogue
+from circuits.study.study import Choices, Study
+from circuits.study.task_source import is_task_choice
 
 T = TypeVar("T")
 N = TypeVar("N", int, float)

@@ -7,7 +7,7 @@ from circuits.charts.heatmaps import matrix_heatmap
 from circuits.charts.parts import ranked_bars
 from circuits.charts.style import token_label
 from circuits.core.parts import is_head
-from circuits.dashboard import address, display, explaining, pickers, text_choice
+from circuits.dashboard import address, display, explain_views, pickers, text_choice
 from circuits.dashboard.score_views import largest_rows
 from circuits.dashboard.task_views import INTERVALS, show_means
 from circuits.dashboard.text import literal, sentence
@@ -122,19 +122,21 @@ def _show_by_token(model: Model, prompt: Prompt, heads_only: bool) -> None:
     with overall:
         display.show_chart(result.chart(heads_only), "mean-shares", result.frame())
     with single:
-        position = explaining.pick_token("For one token", "predicted", pieces, len(pieces) - 1, 1)
+        position = explain_views.pick_token(
+            "For one token", "predicted", pieces, len(pieces) - 1, 1
+        )
         own = shares[position].rename("share")
         display.show_chart(ranked_bars(own), "token-shares", own.reset_index())
 
     st.subheader("By part and token", anchor=False)
-    window = explaining.pick_window("First token", "first_token", shares.shape[1], 52)
+    window = explain_views.pick_window("First token", "first_token", shares.shape[1], 52)
     chart = matrix_heatmap(largest_rows(shares).iloc[:, window], "share", pieces)
     display.show_chart(chart, "shares", result.frame(), _choose_share)
     top = heads.mean(axis=1).idxmax()
     part = address.choose(
         st.selectbox, "Paint one part's shares", "part", result.parts, top, width=200
     )
-    explaining.show_painted(every.loc[part], pieces, "share", "part-shares")
+    explain_views.show_painted(every.loc[part], pieces, "share", "part-shares")
     show_means(result.by_token(), "logits")
     lines = prompt.assign("result", code), "print(result.by_token())"
     display.show_code(*lines, table="result.frame()", chart=f"result.chart({heads_only})")

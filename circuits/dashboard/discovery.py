@@ -13,8 +13,6 @@ from circuits.core.parts import Edge
 from circuits.dashboard import address, display, graph_view, jobs
 from circuits.dashboard.evidence import offer_verification, pick_evidence
 from circuits.dashboard.experiments import Experiment
-from circuits.dashboard.study import findings, searches
-from circuits.dashboard.study.searches import Edits, Search
 from circuits.dashboard.task_choice import text_options
 from circuits.dashboard.text import sentence
 from circuits.discovery.figures import figure_table
@@ -22,6 +20,8 @@ from circuits.graph import queries
 from circuits.graph.build import Graph, Key, add_edges
 from circuits.graph.circuit_graphs import circuit_parts
 from circuits.graph.drawing import MAX_DRAWN
+from circuits.study import findings, searches
+from circuits.study.searches import Edits, Search
 
 DRAWN = 40
 _OFFERED = 300

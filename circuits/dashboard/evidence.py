@@ -11,8 +11,6 @@ from circuits.core.verdicts import Cutoffs
 from circuits.dashboard import address, experiments, frame, jobs
 from circuits.dashboard.experiments import Experiment, Setup
 from circuits.dashboard.models import request_model, require_model
-from circuits.dashboard.study import findings, task_source
-from circuits.dashboard.study.study import Study
 from circuits.dashboard.task_choice import text_options
 from circuits.dashboard.text import sentence
 from circuits.graph import queries
@@ -25,6 +23,8 @@ from circuits.graph.experiments import (
     experiments_in,
 )
 from circuits.models.model import Weights
+from circuits.study import findings, task_source
+from circuits.study.study import Study
 
 _MOST_PILLS = 4
 

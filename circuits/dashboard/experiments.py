@@ -18,14 +18,14 @@ from circuits.core.verdicts import ABLATIONS, Cutoffs
 from circuits.dashboard import address, jobs
 from circuits.dashboard.display import call
 from circuits.dashboard.models import ModelRequest, forward_seconds, request_model, require_model
-from circuits.dashboard.study import findings, task_source
-from circuits.dashboard.study.study import Study
 from circuits.dashboard.task_choice import require_task
 from circuits.dashboard.task_choice import task_source as chosen_task
 from circuits.dashboard.text import duration
 from circuits.graph.build import Graph, Key, Record
 from circuits.graph.experiments import ExperimentKey, verification_in
 from circuits.models.model import Model, Weights
+from circuits.study import findings, task_source
+from circuits.study.study import Study
 from circuits.tasks.positions import find_position, position_names
 from circuits.tasks.registry import TASKS
 from circuits.tasks.task import Task

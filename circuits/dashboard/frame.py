@@ -12,9 +12,9 @@ from circuits.core.errors import InputError
 from circuits.core.verdicts import ABLATIONS
 from circuits.dashboard import address, jobs
 from circuits.dashboard.job_queue import JOBS
-from circuits.dashboard.study.task_source import OWN_KINDS, TaskSource, kind_of
 from circuits.dashboard.text import sentence
 from circuits.models.presets import short_name
+from circuits.study.task_source import OWN_KINDS, TaskSource, kind_of
 from circuits.tasks.registry import TASKS
 
 PAGES = {

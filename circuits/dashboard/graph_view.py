@@ -12,13 +12,13 @@ from circuits.core.errors import InputError
 from circuits.core.parts import Edge, Node, Part, node_order
 from circuits.dashboard import address, display, downloads, frame, inspector, pickers
 from circuits.dashboard.evidence import Evidence
-from circuits.dashboard.study import graph_files
 from circuits.graph import queries
 from circuits.graph.build import Graph, Record
 from circuits.graph.drawing import drawing, tested_edges, weak_edges
 from circuits.graph.files import graph_bytes
 from circuits.models.architecture import Architecture
 from circuits.reporting.exchange import export_bytes, export_caveats
+from circuits.study import graph_files
 from circuits.tasks.registry import LEFT_OUT
 
 _OFFERED_EDGES = 200

@@ -12,12 +12,12 @@ from circuits.charts import style, token_views
 from circuits.core.parts import Edge, Node, Part
 from circuits.dashboard import address, display, experiments, frame, jobs, pickers, verdict_view
 from circuits.dashboard.evidence import Evidence, show_experiment
-from circuits.dashboard.explaining import show_grid
-from circuits.dashboard.study import findings
+from circuits.dashboard.explain_views import show_grid
 from circuits.dashboard.text import literal, sentence
 from circuits.graph import queries
 from circuits.graph.build import Graph, Key, Record, new_graph
 from circuits.graph.experiments import ExperimentKey, describe_experiment, verification_in
+from circuits.study import findings
 
 _LISTED = 8
 _SCORES = {"score": "Score", "excess": "Excess", "z": "z", "kl_share": "Share of the KL"}

@@ -9,11 +9,11 @@ import circuits
 from circuits.charts.export import chart_spec
 from circuits.dashboard import address, display, downloads, jobs
 from circuits.dashboard.experiments import Experiment
-from circuits.dashboard.study import graph_files, searches
-from circuits.dashboard.study.study import graph_id
 from circuits.graph.files import graph_bytes
 from circuits.reporting.reports import Report
 from circuits.reporting.sentences import claims, estimate
+from circuits.study import graph_files, searches
+from circuits.study.study import graph_id
 
 
 def require_report(

@@ -7,7 +7,7 @@ from circuits.charts.heatmaps import matrix_heatmap
 from circuits.charts.parts import ranked_bars
 from circuits.charts.style import token_label
 from circuits.core.parts import Node
-from circuits.dashboard import address, display, explaining, pickers, task_views, text_choice
+from circuits.dashboard import address, display, explain_views, pickers, task_views, text_choice
 from circuits.dashboard.text import literal
 from circuits.explain.decomposition import Decomposition, decompose
 from circuits.models.model import Model
@@ -48,7 +48,9 @@ def show_pairs(model: Model, head: Node) -> None:
         every = _pick_every_part()
     matrix = result.matrix(statistic, None if every else _STRONGEST)
     rows, columns = (
-        explaining.pick_window(f"First {side} part", f"first_{side}_part", len(matrix), _MOST_PARTS)
+        explain_views.pick_window(
+            f"First {side} part", f"first_{side}_part", len(matrix), _MOST_PARTS
+        )
         for side in ("query", "key")
     )
     st.caption("Click a pair to open its own map below.")
@@ -60,7 +62,7 @@ def show_pairs(model: Model, head: Node) -> None:
     pair = _show_pair(result, *strongest[0])
     st.subheader("The strongest pairs", anchor=False)
     maps = {f"{query} × {key}": result.pair(query, key, centred=True) for query, key in strongest}
-    explaining.show_map_grid(
+    explain_views.show_map_grid(
         maps, result.text.pieces, "row-centred", "strongest", True, _choose_pair
     )
     lines = code, "print(result.part_lifts())", f"pair = {pair}"
@@ -71,7 +73,7 @@ def show_cell(model: Model, head: Node) -> None:
     result, code = _decomposed(model, head, text_choice.pick_text(model))
     pieces, pattern = result.text.pieces, result.pattern.numpy().copy()
     pattern[~result.visible.numpy()] = float("nan")
-    query, key = explaining.pick_cell(pieces, pattern)
+    query, key = explain_views.pick_cell(pieces, pattern)
     cell = result.cell(query, key)
     st.markdown(
         f"{literal(token_label(pieces[query]))} pays {pattern[query, key]:.0%} of its attention to "
@@ -84,8 +86,8 @@ def show_cell(model: Model, head: Node) -> None:
             bars = ranked_bars(cell.groupby(by)["lead"].sum(), 8).properties(width=130)
             display.show_chart(bars, f"lead-by-{by}", cell.drop(columns="pair"))
     st.caption("The head's attention. Click a cell to explain it.")
-    explaining.show_token_map(
-        pattern, pieces, "attention", "pattern", False, explaining.choose_cell
+    explain_views.show_token_map(
+        pattern, pieces, "attention", "pattern", False, explain_views.choose_cell
     )
     display.show_code(code, table=f"result.cell({query}, {key})")
 
@@ -93,8 +95,10 @@ def show_cell(model: Model, head: Node) -> None:
 def show_norms(model: Model, head: Node) -> None:
     result, code = _decomposed(model, head, text_choice.pick_text(model))
     every = _pick_every_part()
-    positions = explaining.pick_window("First token", "first_token", len(result.text), _POSITIONS)
-    rows = explaining.pick_window(
+    positions = explain_views.pick_window(
+        "First token", "first_token", len(result.text), _POSITIONS
+    )
+    rows = explain_views.pick_window(
         "First part", "first_part", len(result.parts) * every, _MOST_PARTS
     )
     for side in ("query", "key"):
@@ -102,9 +106,11 @@ def show_norms(model: Model, head: Node) -> None:
         norms = result.norms(side)
         shown = norms.iloc[rows] if every else largest_rows(norms)
         chart = matrix_heatmap(shown.iloc[:, positions], "norm", result.text.pieces, signed=False)
-        display.show_chart(chart, f"{side}-norms", explaining.long_form(norms))
+        display.show_chart(chart, f"{side}-norms", explain_views.long_form(norms))
     display.show_code(
-        code, "print(result.norms('query'))", table=explaining.long_form_code("result.norms('key')")
+        code,
+        "print(result.norms('query'))",
+        table=explain_views.long_form_code("result.norms('key')"),
     )
 
 
@@ -149,5 +155,5 @@ def _show_pair(result: Decomposition, query: str, key: str) -> str:
             st.radio, "Its term", "term", ["row-centred", "raw"], horizontal=True
         )
     values = result.pair(query, key, centred=title != "raw")
-    explaining.show_token_map(values, result.text.pieces, title, "pair")
+    explain_views.show_token_map(values, result.text.pieces, title, "pair")
     return f"result.pair({query!r}, {key!r}, centred={title != 'raw'})"

@@ -5,10 +5,10 @@ import re
 import streamlit as st
 
 from circuits.dashboard import address, downloads, frame
-from circuits.dashboard.study import catalogue
-from circuits.dashboard.study.study import Study
 from circuits.dashboard.text import literal
 from circuits.dashboard.uploads import offer_upload
+from circuits.study import catalogue
+from circuits.study.study import Study
 
 _PENDING = "_study_file"  # an opened file that waits for the user's answer
 
@@ -69,13 +69,13 @@ def _delete(study: Study) -> None:
 
 
 def _study_bytes(study: Study) -> bytes:
-    from circuits.dashboard.study import archive  # it imports torch
+    from circuits.study import archive  # it imports torch
 
     return archive.study_bytes(study)
 
 
 def _open(name: str, data: bytes) -> None:
-    from circuits.dashboard.study import archive
+    from circuits.study import archive
 
     opened = archive.read_study(name, data)
     st.session_state[_PENDING] = opened
@@ -84,7 +84,7 @@ def _open(name: str, data: bytes) -> None:
 
 
 def _install(take_theirs: bool, as_copy: bool) -> None:
-    from circuits.dashboard.study import archive
+    from circuits.study import archive
 
     if opened := st.session_state.pop(_PENDING, None):
         address.open_study(archive.install(opened, take_theirs, as_copy))
@@ -92,7 +92,7 @@ def _install(take_theirs: bool, as_copy: bool) -> None:
 
 
 def _ask_which() -> None:
-    from circuits.dashboard.study import archive
+    from circuits.study import archive
 
     opened = st.session_state[_PENDING]
     st.warning(

@@ -10,9 +10,9 @@ import circuits
 from circuits.core.errors import InputError
 from circuits.dashboard import address, display, frame, jobs
 from circuits.dashboard.models import forward_seconds, model_key
-from circuits.dashboard.study.task_source import MAX_SEED, OWN_KINDS, UNUSED, TaskSource
 from circuits.dashboard.text import sentence
 from circuits.models.model import Model
+from circuits.study.task_source import MAX_SEED, OWN_KINDS, UNUSED, TaskSource
 from circuits.tasks.bad_rows import OptionError
 from circuits.tasks.check import unread_problem
 from circuits.tasks.registry import TASKS

@@ -11,11 +11,11 @@ import streamlit as st
 
 from circuits.core.errors import InputError
 from circuits.dashboard import address, downloads, jobs
-from circuits.dashboard.study.task_source import UNUSED, TaskSource, value_columns
 from circuits.dashboard.task_choice import set_option
 from circuits.dashboard.task_options import AUTOMATIC, bind_option
 from circuits.dashboard.uploads import offer_upload
 from circuits.models.model import Model
+from circuits.study.task_source import UNUSED, TaskSource, value_columns
 from circuits.tasks.files import BINARY_SUFFIXES, parse_table
 from circuits.tasks.records import MAX_BYTES
 from circuits.tasks.templates import read_templates, slot_columns

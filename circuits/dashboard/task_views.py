@@ -9,7 +9,7 @@ import streamlit as st
 import circuits
 from circuits.charts.style import token_label
 from circuits.core.parts import Node
-from circuits.dashboard import address, display, explaining, frame, pickers, text_choice
+from circuits.dashboard import address, display, explain_views, frame, pickers, text_choice
 from circuits.dashboard.text import literal
 from circuits.dashboard.text_choice import Prompt
 from circuits.explain.pooling import FIRST_TOKEN
@@ -116,10 +116,10 @@ def _paint_prompt(model: Model, result: Any, head: str, row: int, corrupt: bool)
     """The head's attention from the result's query, over every token of one prompt."""
     batch = Batch(result.task.take([row]), [0], model.device, swapped=corrupt)
     ids = list((result.task.corrupt if corrupt else result.task.clean)[row])
-    viewer, _ = explaining.run(circuits.attention, model, ids)
+    viewer, _ = explain_views.run(circuits.attention, model, ids)
     queries = batch.at(result.query)[0, : len(ids)].cpu().numpy()
     paid = pd.DataFrame(viewer.pattern(head)[queries]).fillna(0).mean()
-    explaining.show_painted(paid, viewer.text.pieces, "attention", "row", signed=False)
+    explain_views.show_painted(paid, viewer.text.pieces, "attention", "row", signed=False)
 
 
 def show_lifts(model: Model, head: Node, prompt: Prompt) -> None:
@@ -164,7 +164,9 @@ def show_writes(model: Model, head: Node) -> None:
     prompt = text_choice.pick_text(model, pooled=True)
     position: str | int | None
     if prompt.task is None:
-        position = explaining.pick_token("At the token", "query", prompt.pieces, prompt.length - 1)
+        position = explain_views.pick_token(
+            "At the token", "query", prompt.pieces, prompt.length - 1
+        )
     else:
         position = pick_position("At the position", "from_position", prompt.task)
     result, code = prompt.run(

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 import streamlit as st
 
 from circuits.ablation.leaks import ENOUGH_PROMPTS
-from circuits.dashboard import address, explaining, frame, jobs
-from circuits.dashboard.study.task_source import MAX_SEED, kind_of
+from circuits.dashboard import address, explain_views, frame, jobs
 from circuits.dashboard.task_choice import require_task, show_task, task_source, text_options
 from circuits.explain.text import read_text
 from circuits.models.model import Model
+from circuits.study.task_source import MAX_SEED, kind_of
 from circuits.tasks.prose import calibration_texts, task_texts
 from circuits.tasks.registry import DEFAULT_TASK
 from circuits.tasks.task import Task
@@ -45,11 +45,11 @@ class Prompt(NamedTuple):
         passes: int = 1,
         **options: Any,
     ) -> tuple[Any, str]:
-        """As `explaining.run`. It shows `button` only if so many forward passes are slow."""
-        button = button and explaining.if_slow(button, model, passes * self.length)
+        """As `explain_views.run`. It shows `button` only if so many forward passes are slow."""
+        button = button and explain_views.if_slow(button, model, passes * self.length)
         size = "large result" if passes <= 3 else "result"  # ablations are slow, and small
         options |= self.options | {"task": self.task, "button": button, "size": size}
-        return explaining.run(verb, model, *arguments, **options)
+        return explain_views.run(verb, model, *arguments, **options)
 
     def assign(self, name: str, call: str) -> str:
         """The code that gives a call's result this name, after any that makes the task."""

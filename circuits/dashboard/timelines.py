@@ -9,12 +9,12 @@ from circuits.core.verdicts import ABLATIONS
 from circuits.dashboard import address, frame, jobs
 from circuits.dashboard.display import call
 from circuits.dashboard.job_queue import JOBS
-from circuits.dashboard.study.task_source import TaskSource
 from circuits.dashboard.task_choice import task_source
 from circuits.dashboard.text import sentence
 from circuits.models.hub import is_folder
 from circuits.models.presets import TOY
 from circuits.scores.measures import MEASURES
+from circuits.study.task_source import TaskSource
 from circuits.tasks.registry import TASKS
 from circuits.training.series import MAX_CHECKPOINTS, find_series
 from circuits.training.timeline import Timeline

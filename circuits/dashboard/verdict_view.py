@@ -11,12 +11,12 @@ from circuits.core.errors import InputError
 from circuits.core.parts import Edge
 from circuits.core.verdicts import Cutoffs
 from circuits.dashboard import display, pickers
-from circuits.dashboard.study import findings
 from circuits.dashboard.text import sentence
 from circuits.engine.patterns import BEHAVIOURS
 from circuits.explain.share import Share
 from circuits.graph.build import Record
 from circuits.graph.experiments import describe_experiment
+from circuits.study import findings
 
 
 def show_verdict(record: Record, cutoffs: Cutoffs | None) -> None:

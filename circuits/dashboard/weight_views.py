@@ -6,7 +6,7 @@ import streamlit as st
 
 from circuits.charts import style
 from circuits.core.parts import Node
-from circuits.dashboard import address, display, explaining, frame
+from circuits.dashboard import address, display, explain_views, frame
 from circuits.dashboard.task_views import show_means
 from circuits.explain.paths import rank_paths
 from circuits.explain.token_circuits import TokenCircuit, weight_circuit
@@ -41,7 +41,7 @@ def pick_weight_options(model: Model, layer: int, scores: bool) -> dict[str, Any
 def show_token_circuit(model: Model, *arguments: Any, **options: Any) -> None:
     """Takes `weight_circuit`'s arguments."""
     button = "Rank every token" if model.vocabulary.size**2 > _QUICK_ENTRIES else None
-    circuit, code = explaining.run(weight_circuit, model, *arguments, button=button, **options)
+    circuit, code = explain_views.run(weight_circuit, model, *arguments, button=button, **options)
     embedding = "extended" if "extended" in options else "plain"
     st.markdown(f"**It {circuit.reading}**, on the {embedding} embedding.")
     with st.container(horizontal=True):
@@ -56,7 +56,7 @@ def show_token_circuit(model: Model, *arguments: Any, **options: Any) -> None:
     st.caption(
         "A random sample of tokens. A red diagonal copies or matches; a blue one suppresses."
     )
-    display.show_chart(circuit.chart(), "circuit", explaining.long_form(circuit.sample()))
+    display.show_chart(circuit.chart(), "circuit", explain_views.long_form(circuit.sample()))
     st.subheader("One token's row", anchor=False)
     token = _pick_word(circuit)
     with frame.section():
@@ -102,8 +102,8 @@ def show_paths(model: Model, reader: Node, writer: Node | None = None) -> None:
         )
         return
     heads = [str(head) for head in (reader, writer) if head is not None]
-    button = explaining.if_slow("Rank the paths", model, 256)
-    paths, code = explaining.run(rank_paths, model, *heads, button=button)
+    button = explain_views.if_slow("Rank the paths", model, 256)
+    paths, code = explain_views.run(rank_paths, model, *heads, button=button)
     kind = address.choose(st.radio, "Into its", "path_kind", ["any input", *"QKV"], horizontal=True)
     table = paths.frame()
     display.show_table(table if kind == "any input" else table[table["kind"] == kind], "paths")

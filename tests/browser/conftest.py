@@ -2,7 +2,7 @@ import shutil
 
 import pytest
 
-from circuits.dashboard.study import catalogue
+from circuits.study import catalogue
 from tests.support.dashboard import CHROMIUM_FLAGS, Tab, serve
 
 # Without a GPU, a spinner keeps a core busy.

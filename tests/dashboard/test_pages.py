@@ -6,9 +6,9 @@ import pytest
 from streamlit.dataframe_util import convert_arrow_bytes_to_pandas_df
 
 import circuits
-from circuits.dashboard.study import findings, graph_files
 from circuits.graph import drawing
 from circuits.graph.files import graph_bytes
+from circuits.study import findings, graph_files
 from tests.support.dashboard import Page
 
 EDGE = "L0H1:L2H3:V"

@@ -9,11 +9,11 @@ import zipfile
 import pytest
 
 import circuits
-from circuits.dashboard.study import archive, catalogue, findings, graph_files, task_source
-from circuits.dashboard.study.study import Study
-from circuits.dashboard.study.task_source import TaskSource
 from circuits.graph.build import new_graph
 from circuits.graph.files import graph_bytes
+from circuits.study import archive, catalogue, findings, graph_files, task_source
+from circuits.study.study import Study
+from circuits.study.task_source import TaskSource
 from tests.support.dashboard import ROOT, Page
 
 KEY = "L0H0", "L1H0", "K"

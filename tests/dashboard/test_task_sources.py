@@ -9,8 +9,8 @@ import pytest
 
 import circuits
 from circuits.dashboard import jobs, task_editor
-from circuits.dashboard.study import catalogue, task_source
-from circuits.dashboard.study.task_source import TaskSource
+from circuits.study import catalogue, task_source
+from circuits.study.task_source import TaskSource
 from tests.support.dashboard import Page
 from tests.support.small_models import byte_tokenizer, save_small_model
 

@@ -16,8 +16,8 @@ from streamlit.testing.v1 import AppTest
 
 from circuits.dashboard.frame import script
 from circuits.dashboard.job_queue import JOBS
-from circuits.dashboard.study import catalogue
 from circuits.graph.verbs import graph_from_bytes
+from circuits.study import catalogue
 
 ROOT = Path(__file__).parents[2]
 PATIENCE_MS = 60_000

@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from typing import Any
 
 from circuits.core.errors import InputError, first_line
-from circuits.dashboard.study import catalogue, findings, searches
-from circuits.dashboard.study.findings import Disagreement
-from circuits.dashboard.study.study import INDEX, Study, graph_id, index_bytes, parse_index
 from circuits.graph.build import Graph
 from circuits.graph.verbs import graph_from_bytes
+from circuits.study import catalogue, findings, searches
+from circuits.study.findings import Disagreement
+from circuits.study.study import INDEX, Study, graph_id, index_bytes, parse_index
 
 MAX_BYTES = 1_000_000_000  # unpacked
 MAX_FILES = 10_000

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 
 import circuits
 from circuits.core.errors import InputError
-from circuits.dashboard.study.study import Choices, Study
+from circuits.study.study import Choices, Study
 from circuits.tasks.columns import canonical
 from circuits.tasks.files import TaskFile
 from circuits.tasks.records import MAX_ROWS

@@ -8,12 +8,12 @@ import streamlit as st
 import circuits
 from circuits.dashboard import address, display
 from circuits.dashboard.models import require_weights
-from circuits.dashboard.opening import opened_graph
 from circuits.dashboard.pickers import cached_scores
-from circuits.dashboard.study import graph_files
+from circuits.dashboard.saved_graphs import opened_graph
 from circuits.dashboard.uploads import offer_upload
 from circuits.graph.build import Graph
 from circuits.scores.measures import DEFAULT_MEASURE, MEASURES
+from circuits.study import graph_files
 
 _FILE, _OPENED = "file", "opened"
 _LABELS = {_FILE: "A graph file", _OPENED: "The graph opened on the Graph page"}

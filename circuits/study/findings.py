@@ -14,7 +14,6 @@ from typing import Any, NamedTuple
 from circuits.core.errors import InputError
 from circuits.core.parts import node_fields
 from circuits.core.verdicts import Cutoffs
-from circuits.dashboard.study.study import Study, graph_id
 from circuits.graph.build import Graph, Key, Record, add_edges, new_graph
 from circuits.graph.experiments import (
     ExperimentKey,
@@ -25,6 +24,7 @@ from circuits.graph.experiments import (
 from circuits.graph.files import graph_bytes
 from circuits.graph.queries import edge_name
 from circuits.graph.verbs import graph_from_bytes
+from circuits.study.study import Study, graph_id
 
 NODE_FIELDS = ("label", "name", "note")
 

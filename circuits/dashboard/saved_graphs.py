@@ -8,12 +8,12 @@ from circuits.core.errors import InputError
 from circuits.dashboard import address, frame, graph_view
 from circuits.dashboard.evidence import offer_verification, pick_evidence
 from circuits.dashboard.models import require_weights
-from circuits.dashboard.study import findings, graph_files
 from circuits.dashboard.text import literal, sentence
 from circuits.dashboard.uploads import offer_upload
 from circuits.graph import queries
 from circuits.graph.build import Graph, check_same_model
 from circuits.models.model import Weights
+from circuits.study import findings, graph_files
 
 _VIEW_CHOICES = dict.fromkeys(("focus", "pins", "experiment", "node"))
 

@@ -10,9 +10,9 @@ import pandas as pd
 
 from circuits.charts.style import records
 from circuits.core.errors import InputError, first_line
-from circuits.dashboard.study.study import Study
 from circuits.graph.build import Graph
 from circuits.graph.files import graph_bytes, parse_json, read_graph
+from circuits.study.study import Study
 from circuits.tasks.task import Task
 
 if TYPE_CHECKING:

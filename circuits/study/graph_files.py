@@ -3,12 +3,12 @@
 import hashlib
 import re
 
-from circuits.dashboard.study import findings, task_source
-from circuits.dashboard.study.study import Study, graph_id
-from circuits.dashboard.study.task_source import TaskSource
 from circuits.graph.build import Graph
 from circuits.graph.files import graph_bytes
 from circuits.graph.verbs import graph_from_bytes
+from circuits.study import findings, task_source
+from circuits.study.study import Study, graph_id
+from circuits.study.task_source import TaskSource
 
 
 def keep(study: Study, name: str, data: bytes) -> str:

@@ -21,7 +21,7 @@ from typing import Any
 from jsonschema import Draft202012Validator
 
 from circuits.core.errors import InputError, first_line
-from circuits.dashboard.study.folder import Folder
+from circuits.study.folder import Folder
 
 FORMAT, VERSION = "head-circuits-study", 1
 INDEX = "study.json"

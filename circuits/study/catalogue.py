@@ -7,7 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from circuits.core.files import cache_folder
-from circuits.dashboard.study.study import ID, INDEX, INPUT, Study, graph_id, index_bytes
+from circuits.study.study import ID, INDEX, INPUT, Study, graph_id, index_bytes
 
 _IMPORTED = ".imported"  # present once the earlier work has been copied into a study
 _OPEN: dict[Path, Study] = {}
