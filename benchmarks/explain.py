@@ -21,7 +21,7 @@ from circuits.engine.weights import soft_cap
 from circuits.explain.token_ranks import own_ranks
 from circuits.explain.tokens import Tables
 from circuits.models.model import Model
-from circuits.tasks.paragraphs import TASK
+from circuits.tasks.builtin.prose import TASK
 from tests.support.observed import observe
 
 GPT2 = "openai-community/gpt2"

@@ -22,8 +22,8 @@ from circuits.core.devices import choose_device, describe_device
 from circuits.engine.loop import Network
 from circuits.engine.weights import MLP, Attention, Block, Embedding, Linear, Norm, Unembedding
 from circuits.models.architecture import read_architecture
+from circuits.models.assembly import plain_rotaries
 from circuits.models.model import Model
-from circuits.models.rotary import plain_rotaries
 
 SHAPES = {  # layers, heads, heads of keys and values, width, neurons, tokens
     "7b": (32, 32, 32, 4096, 11_008, 32_000),

@@ -14,7 +14,7 @@ _HOMES = {
     "core.verdicts": ["Cutoffs"],
     "models.loading": ["load"],
     "models.model": ["Model"],
-    "tasks.making": ["make_task", "check_task"],
+    "tasks.make_task": ["make_task", "check_task"],
     "tasks.task": ["Task"],
     "tasks.check": ["TaskCheck"],
     "scores.scoring": ["score"],

@@ -25,7 +25,7 @@ from circuits.graph.experiments import ExperimentKey
 from circuits.models.model import Model, precision_record
 from circuits.scores.scoring import identity
 from circuits.tasks.batching import Batch, Columns, by_prompt, map_batches
-from circuits.tasks.making import TaskLike, make_task
+from circuits.tasks.make_task import TaskLike, make_task
 from circuits.tasks.positions import find_position
 from circuits.tasks.readout import Final, Readout
 from circuits.tasks.task import Task

@@ -27,7 +27,7 @@ from circuits.scores.measures import MEASURES
 from circuits.scores.scoring import score
 from circuits.scores.table import cell_of, edge_at
 from circuits.tasks.batching import Columns
-from circuits.tasks.making import TaskLike
+from circuits.tasks.make_task import TaskLike
 from circuits.tasks.positions import find_position
 
 RUN_IN_FULL = 150

@@ -22,9 +22,9 @@ from circuits.graph.circuit_graphs import CircuitLike, as_graph, circuit_parts
 from circuits.models.loading import ModelLike, load
 from circuits.models.model import Model
 from circuits.tasks.batching import Columns, by_prompt
-from circuits.tasks.making import TaskLike, make_task
+from circuits.tasks.make_task import TaskLike, make_task
+from circuits.tasks.metrics import summarise
 from circuits.tasks.readout import Readout
-from circuits.tasks.summaries import summarise
 from circuits.tasks.task import Task
 
 MAX_GENERATED = 256

@@ -27,7 +27,7 @@ from circuits.scores.origin import FromModel
 from circuits.scores.scoring import check_has_edges
 from circuits.scores.table import Cell, PerEdge, cell_of, edge_at, edge_frame
 from circuits.tasks.batching import Columns
-from circuits.tasks.making import TaskLike
+from circuits.tasks.make_task import TaskLike
 from circuits.tasks.positions import find_position
 
 

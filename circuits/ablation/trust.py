@@ -18,7 +18,7 @@ from circuits.scores.measures import MEASURES
 from circuits.scores.result import Scores
 from circuits.scores.scoring import score
 from circuits.scores.table import edge_at, edge_mask
-from circuits.tasks.making import TaskLike
+from circuits.tasks.make_task import TaskLike
 
 TOP = 100
 

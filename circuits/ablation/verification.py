@@ -21,7 +21,7 @@ from circuits.core.statistics import mean_and_error
 from circuits.core.verdicts import Cutoffs, Verdict
 from circuits.models.loading import ModelLike, load
 from circuits.tasks.batching import Columns
-from circuits.tasks.making import TaskLike
+from circuits.tasks.make_task import TaskLike
 
 Scope = Literal["edge", "head"]
 SCOPES: tuple[Scope, ...] = ("edge", "head")

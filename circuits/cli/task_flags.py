@@ -12,7 +12,7 @@ from circuits.cli.common import progress_bar
 from circuits.cli.flags import Flag, Flags, count, switch
 from circuits.core.errors import InputError
 from circuits.core.verdicts import Cutoffs
-from circuits.tasks.columns import ROLES, MissingColumnError
+from circuits.tasks.readers.columns import ROLES, MissingColumnError
 from circuits.tasks.registry import ANSWERS, DEFAULT_TASK, METRICS, TASKS, built_in_name
 
 if TYPE_CHECKING:
@@ -102,7 +102,7 @@ def task_from_args(
     How a file was read, and whether the model can do its task, is printed on standard error; with
     `check`, also for a built-in task.
     """
-    from circuits.tasks.making import check_task
+    from circuits.tasks.make_task import check_task
 
     task = read_task_flags(args, model, n_prompts)
     if check or task.notes or built_in_name(args.task) is None:
@@ -122,7 +122,7 @@ def deferred_task(args: argparse.Namespace) -> "str | Callable[[Model], Task]":
 def read_task_flags(
     args: argparse.Namespace, model: "Model", n_prompts: int | None = None
 ) -> "Task":
-    from circuits.tasks.making import UnreadAnswersWarning, make_task
+    from circuits.tasks.make_task import UnreadAnswersWarning, make_task
 
     bar = progress_bar() if args.only_correct else nullcontext()
     with warnings.catch_warnings(), bar:
@@ -152,7 +152,7 @@ def ablation_options(args: argparse.Namespace, model: "Model") -> dict[str, Any]
 
 def reference_from_args(args: argparse.Namespace, model: "Model") -> "Task":
     """A reference file is read as the task's is, under those of its column names that it has."""
-    from circuits.tasks.making import make_task
+    from circuits.tasks.make_task import make_task
 
     make = partial(make_task, model, args.reference, seed=args.seed, bos=args.bos)
     if built_in_name(args.reference):

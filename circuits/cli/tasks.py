@@ -10,7 +10,7 @@ from circuits.cli.task_flags import TASK, read_task_flags
 @command("a CSV of each prompt's tokens and metric", flags.MODEL, TASK)
 def task(args: argparse.Namespace) -> None:
     """Show how a task's prompts and answers tokenise, and whether the model can do it."""
-    from circuits.tasks.making import check_task
+    from circuits.tasks.make_task import check_task
 
     with progress_bar():
         model = load_model(args)

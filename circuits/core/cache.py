@@ -37,8 +37,8 @@ def size_limit() -> int:
 def code_key() -> str:
     """A hash of the code that computes results, so that no change to it can leave a stale one."""
     package, digest = Path(__file__).parents[1], hashlib.sha256(torch.__version__.encode())
-    for path in sorted(package.glob("*/*.py")):
-        if path.parent.name not in _ONLY_SHOW_RESULTS:
+    for path in sorted(package.glob("*/**/*.py")):
+        if path.relative_to(package).parts[0] not in _ONLY_SHOW_RESULTS:
             digest.update(path.read_bytes())
     return digest.hexdigest()
 

@@ -16,9 +16,9 @@ from circuits.dashboard.task_options import AUTOMATIC, bind_option
 from circuits.dashboard.uploads import offer_upload
 from circuits.models.model import Model
 from circuits.study.task_source import UNUSED, TaskSource, value_columns
-from circuits.tasks.files import BINARY_SUFFIXES, parse_table
-from circuits.tasks.records import MAX_BYTES
-from circuits.tasks.templates import read_templates, slot_columns
+from circuits.tasks.readers.files import BINARY_SUFFIXES, parse_table
+from circuits.tasks.readers.records import MAX_BYTES
+from circuits.tasks.readers.templates import read_templates, slot_columns
 
 TABLE_COLUMNS = {
     "clean": "The prompt.",

@@ -8,7 +8,7 @@ from circuits.dashboard import address
 from circuits.dashboard.task_choice import set_option
 from circuits.models.model import Model
 from circuits.study.task_source import MAX_SEED, TaskSource
-from circuits.tasks.records import MAX_ROWS
+from circuits.tasks.readers.records import MAX_ROWS
 from circuits.tasks.registry import METRICS, TASKS
 
 AUTOMATIC = "(automatic)"

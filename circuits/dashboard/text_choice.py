@@ -11,7 +11,7 @@ from circuits.dashboard.task_choice import require_task, show_task, task_source,
 from circuits.explain.text import read_text
 from circuits.models.model import Model
 from circuits.study.task_source import MAX_SEED, kind_of
-from circuits.tasks.prose import calibration_texts, task_texts
+from circuits.tasks.builtin.prose import calibration_texts, task_texts
 from circuits.tasks.registry import DEFAULT_TASK
 from circuits.tasks.task import Task
 

@@ -37,7 +37,7 @@ from circuits.graph.circuit_graphs import (
 from circuits.graph.eap_scores import import_notes, ranking_record
 from circuits.models.loading import ModelLike, load
 from circuits.scores.scoring import score
-from circuits.tasks.making import TaskLike, make_task
+from circuits.tasks.make_task import TaskLike, make_task
 
 
 @verb

@@ -22,7 +22,7 @@ from circuits.models.loading import ModelLike, load
 from circuits.models.memory import check_memory
 from circuits.models.model import Model
 from circuits.tasks.batching import Batch, make_batches
-from circuits.tasks.making import TaskLike, make_task
+from circuits.tasks.make_task import TaskLike, make_task
 from circuits.tasks.positions import find_position
 from circuits.tasks.task import Task
 

@@ -22,7 +22,7 @@ from circuits.models.vocabulary import Vocabulary
 from circuits.scores.channels import EdgeChannels, bandwidth
 from circuits.scores.channels import edge_channels as channel_svd
 from circuits.scores.scoring import check_distance
-from circuits.tasks.making import TaskLike
+from circuits.tasks.make_task import TaskLike
 
 _LISTED = 6  # tokens at each end of a channel
 

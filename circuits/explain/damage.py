@@ -22,7 +22,7 @@ from circuits.explain.task_damage import TaskDamage, pool_effects
 from circuits.explain.text import Text, TextLike, read_text_or_task
 from circuits.models.loading import ModelLike, load
 from circuits.tasks.batching import Columns
-from circuits.tasks.making import TaskLike, make_task
+from circuits.tasks.make_task import TaskLike, make_task
 
 _CONTEXT_SHOWN = 8
 _LEAST_HURT = 1e-5  # a smaller change in a loss is float32's rounding

@@ -24,7 +24,7 @@ from circuits.explain.text import Text, TextLike, read_text_or_task
 from circuits.models.loading import ModelLike, load
 from circuits.models.memory import check_memory
 from circuits.models.model import Model
-from circuits.tasks.making import TaskLike
+from circuits.tasks.make_task import TaskLike
 
 STATISTICS = ("std", "lift", "centred_std")
 MAX_NUMBERS = 160_000_000  # parts × tokens × d_head

@@ -19,7 +19,7 @@ from circuits.explain.text import Text, TextLike, read_text_or_task
 from circuits.explain.tokens import token_readers
 from circuits.models.loading import ModelLike, load
 from circuits.models.model import Model
-from circuits.tasks.making import TaskLike
+from circuits.tasks.make_task import TaskLike
 
 
 @dataclass(frozen=True, repr=False)

@@ -26,7 +26,7 @@ from circuits.explain.sites import DIRECTIONS, HEAD_SITES, SITES
 from circuits.models.loading import ModelLike, load
 from circuits.models.model import Model
 from circuits.tasks.batching import Batch
-from circuits.tasks.making import TaskLike
+from circuits.tasks.make_task import TaskLike
 from circuits.tasks.positions import find_position, position_names, token_names
 
 DEFAULT_TOKENS = 48  # token by token, as many prompts are used as have this many window tokens

@@ -16,8 +16,8 @@ from circuits.core.results import Result
 from circuits.models.memory import check_memory
 from circuits.models.vocabulary import Vocabulary
 from circuits.tasks.batching import Batch
+from circuits.tasks.metrics import summarise
 from circuits.tasks.positions import END, OTHER, find_position, token_names
-from circuits.tasks.summaries import summarise
 from circuits.tasks.task import Task
 
 Position = str | int

@@ -18,7 +18,7 @@ from circuits.engine.patterns import watch_heads
 from circuits.explain.losses import token_losses
 from circuits.models.loading import ModelLike, load
 from circuits.models.vocabulary import Vocabulary
-from circuits.tasks.induction import induction
+from circuits.tasks.builtin.induction import induction
 from circuits.tasks.task import Task
 
 RESPELLED = "respelled_induction"

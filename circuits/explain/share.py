@@ -19,7 +19,7 @@ from circuits.explain.task_decomposition import prompt_lifts
 from circuits.models.loading import ModelLike, load
 from circuits.models.model import Model
 from circuits.tasks.batching import Batch, make_batches
-from circuits.tasks.making import TaskLike, make_task
+from circuits.tasks.make_task import TaskLike, make_task
 
 
 class Share(NamedTuple):

@@ -12,8 +12,8 @@ from torch import Tensor
 
 from circuits.core.errors import InputError, check_count
 from circuits.models.model import Model
-from circuits.tasks.induction import induction
-from circuits.tasks.making import TaskLike, make_task
+from circuits.tasks.builtin.induction import induction
+from circuits.tasks.make_task import TaskLike, make_task
 from circuits.tasks.registry import built_in_name
 from circuits.tasks.task import Task
 

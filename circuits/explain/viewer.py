@@ -25,7 +25,7 @@ from circuits.explain.text import Text, TextLike, read_text_or_task
 from circuits.models.architecture import Architecture
 from circuits.models.loading import ModelLike, load
 from circuits.models.model import Model
-from circuits.tasks.making import TaskLike
+from circuits.tasks.make_task import TaskLike
 
 
 @dataclass(frozen=True)

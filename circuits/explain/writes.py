@@ -23,7 +23,7 @@ from circuits.explain.tokens import Table, Tables
 from circuits.models.loading import ModelLike, load
 from circuits.models.model import Model
 from circuits.tasks.batching import Batch, make_batches
-from circuits.tasks.making import TaskLike
+from circuits.tasks.make_task import TaskLike
 from circuits.tasks.positions import END
 
 _LISTED = 5  # tokens at each end, for each prompt

@@ -12,13 +12,12 @@ from transformer_lens.model_bridge.sources import build_bridge_from_module
 from circuits.core.errors import InputError, UnsupportedModelError, first_line
 from circuits.engine.weights import Rotary
 from circuits.models.architecture import Architecture, read_architecture
-from circuits.models.assembly import Parts, fingerprint
+from circuits.models.assembly import Parts, Rotaries, fingerprint, module_rotaries
 from circuits.models.certify import PROBE_LENGTH, Listener, certify, in_float32, unsupported
 from circuits.models.families import LAYOUTS
 from circuits.models.model import Model
 from circuits.models.modules import config_of
 from circuits.models.placement import Placement
-from circuits.models.rotary import Rotaries, module_rotaries
 from circuits.models.vocabulary import Vocabulary
 
 

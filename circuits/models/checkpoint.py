@@ -22,11 +22,10 @@ from circuits.models.architecture import (
     rope_settings,
     text_config,
 )
-from circuits.models.assembly import Parts, fingerprint
+from circuits.models.assembly import Parts, fingerprint, plain_rotaries
 from circuits.models.families import COMMON_SETTINGS, LAYOUTS
 from circuits.models.folders import Location, read_config, weight_files
 from circuits.models.placement import Placement
-from circuits.models.rotary import plain_rotaries
 from circuits.models.tensor_names import TensorNames, UnrecognisedError
 from circuits.models.twin import Certified, certify_config
 from circuits.models.vocabulary import Vocabulary

@@ -17,9 +17,9 @@ import huggingface_hub as hf
 from circuits.core.errors import InputError, first_line
 from circuits.core.files import expand
 from circuits.core.progress import portion, report_progress, track
+from circuits.models.downloads import in_background, watched
 from circuits.models.folders import WEIGHT_FILES, Location, read_config, weight_files
 from circuits.models.presets import full_name
-from circuits.models.transfer import in_background, watched
 from circuits.models.twin import certify_config
 from circuits.models.vocabulary import TOKENIZER_FILES
 

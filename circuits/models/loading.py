@@ -12,7 +12,7 @@ from circuits.core.devices import verb
 from circuits.core.errors import InputError, check_choice
 from circuits.core.files import expand
 from circuits.core.progress import Progress, report_progress, silent
-from circuits.models import hub, teaching
+from circuits.models import hub, teaching_models
 from circuits.models.checkpoint import Checkpoint, open_checkpoint
 from circuits.models.folders import Location
 from circuits.models.model import Model, Weights
@@ -113,7 +113,7 @@ def open_weights(
     if isinstance(model, str | os.PathLike):
         placement = replace(Placement.of(device, dtype, None, precision), dtype=torch.float32)
         location = find(os.fspath(model))
-        is_pickle = isinstance(location, teaching.StateDictFile)
+        is_pickle = isinstance(location, teaching_models.StateDictFile)
         if not is_pickle and (checkpoint := open_checkpoint(location, placement)):
             return checkpoint
     return load(model, device=device, dtype=dtype, precision=precision)
@@ -125,11 +125,11 @@ def find(name: str) -> Location:
         return _checkpoint_of(name, toy.ensure_toy())
     if hub.is_folder(name) and runs.is_run(folder := expand(name)):
         return _checkpoint_of(name, folder)
-    if found := teaching.find_local(name):
+    if found := teaching_models.find_local(name):
         return found
-    if teaching.repository(name) and not hub.is_folder(name):
-        return teaching.download(name)
-    if name.endswith(teaching.SUFFIXES) and not hub.is_folder(name):
+    if teaching_models.repository(name) and not hub.is_folder(name):
+        return teaching_models.download(name)
+    if name.endswith(teaching_models.SUFFIXES) and not hub.is_folder(name):
         raise InputError(f"There is no file {name!r}. Check the path.")
     location = hub.locate(name)
     check_one_model(location)
@@ -140,7 +140,7 @@ def is_at_hand(name: str) -> bool:
     """Whether the model can be used without a download or a training run."""
     if _is_toy(name):
         return toy.find_toy() is not None
-    return (teaching.find_local(name) or hub.find_local(name)) is not None
+    return (teaching_models.find_local(name) or hub.find_local(name)) is not None
 
 
 def _is_toy(name: str) -> bool:

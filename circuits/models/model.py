@@ -15,9 +15,9 @@ from circuits.engine.loop import Network
 from circuits.engine.plan import Plan
 from circuits.engine.weights import Attention, Embedding
 from circuits.models.architecture import Architecture
+from circuits.models.assembly import Rotaries
 from circuits.models.memory import memory_budget
 from circuits.models.placement import Placement
-from circuits.models.rotary import Rotaries
 from circuits.models.vocabulary import Vocabulary
 
 

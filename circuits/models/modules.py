@@ -1,20 +1,41 @@
-"""Reads a transformers model in memory, and certifies our engine against it."""
+"""How transformers may build a model, and how one in memory is read and certified."""
 
 import json
+import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from circuits.core.devices import analysis_mode
 from circuits.core.errors import UnsupportedModelError
 from circuits.models.architecture import Config, read_architecture, text_config
-from circuits.models.assembly import Parts
+from circuits.models.assembly import Parts, module_rotaries
 from circuits.models.certify import PROBE_LENGTH, Listener, certify, in_float32, unsupported
 from circuits.models.families import LAYOUTS
-from circuits.models.rotary import module_rotaries
 from circuits.models.tensor_names import TensorNames, UnrecognisedError, bare_key
+
+_BUILDING = threading.RLock()
+
+
+@contextmanager
+def using_transformers() -> Iterator[None]:
+    """Building changes their global state and draws random numbers. We report faults ourselves."""
+    with _BUILDING, torch.random.fork_rng(devices=[]), analysis_mode():
+        from transformers.utils import logging
+
+        verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+        logging.set_verbosity_error()
+        logging.disable_progress_bar()
+        try:
+            yield
+        finally:
+            logging.set_verbosity(verbosity)
+            if bars:
+                logging.enable_progress_bar()
 
 
 def config_of(config: Any) -> Config:

@@ -19,13 +19,12 @@ from circuits.models.certify import PROBE_LENGTH, check_in_range
 from circuits.models.checkpoint import Checkpoint, open_checkpoint, read_headers
 from circuits.models.folders import MERGE_ADVICE, Location, read_config, weight_files
 from circuits.models.hub import find_local
-from circuits.models.library import using_transformers
 from circuits.models.memory import check_free, is_out_of_memory
 from circuits.models.model import Model
-from circuits.models.modules import blaming_hooks, certified_parts, config_of
+from circuits.models.modules import blaming_hooks, certified_parts, config_of, using_transformers
 from circuits.models.placement import Placement, fit, place, spread
 from circuits.models.state_dicts import load_state_dict
-from circuits.models.teaching import StateDictFile
+from circuits.models.teaching_models import StateDictFile
 from circuits.models.tensor_names import UnrecognisedError, bare_key
 from circuits.models.twin import certify_config
 from circuits.models.vocabulary import Vocabulary

@@ -11,7 +11,7 @@ from circuits.models import hub
 from circuits.models.folders import read_json
 from circuits.models.model import Model
 from circuits.models.native import boot
-from circuits.models.teaching import StateDictFile
+from circuits.models.teaching_models import StateDictFile
 from circuits.models.vocabulary import Vocabulary
 
 _SIZES = ("n_layers", "n_heads", "d_model", "d_head", "n_ctx", "d_vocab")

@@ -11,9 +11,8 @@ import torch
 from torch import Tensor
 
 from circuits.models.architecture import Architecture, Config, setting
-from circuits.models.assembly import Parts
+from circuits.models.assembly import Parts, Rotaries
 from circuits.models.families import LAYOUTS
-from circuits.models.rotary import Rotaries
 
 _PREFIX = re.compile(r"^(model\.)?(language_model\.)?(transformer\.|gpt_neox\.|model\.|decoder\.)?")
 _NO_WEIGHT = re.compile(

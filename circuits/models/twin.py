@@ -14,9 +14,8 @@ from circuits.core.cache import Entry, cached
 from circuits.core.errors import UnsupportedModelError, first_line
 from circuits.engine.weights import Rotary
 from circuits.models.architecture import Config, check_supported, read_architecture, text_config
-from circuits.models.library import using_transformers
-from circuits.models.modules import certified_parts, config_of
-from circuits.models.rotary import Rotaries
+from circuits.models.assembly import Rotaries
+from circuits.models.modules import certified_parts, config_of, using_transformers
 from circuits.models.tensor_names import UnrecognisedError
 from circuits.models.vocabulary import Vocabulary
 

@@ -33,7 +33,7 @@ from circuits.graph.circuit_graphs import describe_size
 from circuits.graph.verbs import save_graph
 from circuits.models.loading import ModelLike, load
 from circuits.reporting.mechanism import find_mechanism
-from circuits.tasks.making import TaskLike, make_task
+from circuits.tasks.make_task import TaskLike, make_task
 
 SUFFIXES = (".html", ".htm", ".json", ".svg", ".pdf", ".png")
 

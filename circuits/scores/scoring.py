@@ -64,7 +64,7 @@ def score(
     settings |= precision_record(weights)
     task = None
     if chosen.needs_text:
-        from circuits.tasks.making import calibration_task  # and with it, pandas
+        from circuits.tasks.make_task import calibration_task  # and with it, pandas
 
         task = calibration_task(weights, text, bos=bos)
         settings["calibration"] = task.record()

@@ -14,9 +14,9 @@ from typing import TYPE_CHECKING, Any
 import circuits
 from circuits.core.errors import InputError
 from circuits.study.study import Choices, Study
-from circuits.tasks.columns import canonical
-from circuits.tasks.files import TaskFile
-from circuits.tasks.records import MAX_ROWS
+from circuits.tasks.readers.columns import canonical
+from circuits.tasks.readers.files import TaskFile
+from circuits.tasks.readers.records import MAX_ROWS
 from circuits.tasks.registry import DEFAULT_TASK, METRICS, TASKS
 
 if TYPE_CHECKING:
@@ -151,7 +151,7 @@ class TaskSource:
 
     def or_example(self, model: "Model") -> "TaskSource":
         """Prompts that this model can read, where the user has typed none."""
-        from circuits.tasks.prose import task_texts
+        from circuits.tasks.builtin.prose import task_texts
 
         if self.content is not None or self.kind not in ("typed", "table", "template"):
             return self

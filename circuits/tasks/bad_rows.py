@@ -37,7 +37,9 @@ class Problem(NamedTuple):
     message: str
 
 
-def settle(source: str, problems: Sequence[Problem], usable: int, skip: bool) -> tuple[str, ...]:
+def skip_or_refuse(
+    source: str, problems: Sequence[Problem], usable: int, skip: bool
+) -> tuple[str, ...]:
     """A note of the rows that are skipped. Unless they may be, an error that counts them all."""
     if not problems:
         return ()

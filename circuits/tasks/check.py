@@ -16,10 +16,11 @@ from circuits.core.results import Result
 from circuits.engine.loop import forward
 from circuits.models.model import Model
 from circuits.tasks.batching import Batch, make_batches
-from circuits.tasks.columns import listing
 from circuits.tasks.positions import token_names
+from circuits.tasks.readers.columns import listing
 from circuits.tasks.readout import Readout
-from circuits.tasks.task import Task, tokens_of
+from circuits.tasks.task import Task
+from circuits.tasks.token_ids import tokens_of
 from circuits.tasks.token_views import describe, layout_columns, show, show_answers, show_line_up
 
 MOST_PROMPTS = 64

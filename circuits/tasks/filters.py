@@ -5,10 +5,11 @@ from dataclasses import replace
 
 from circuits.core.errors import InputError
 from circuits.models.model import Model
-from circuits.tasks.bad_rows import BadRow, OptionError, settle
+from circuits.tasks.bad_rows import BadRow, OptionError, skip_or_refuse
 from circuits.tasks.check import gets_right
-from circuits.tasks.task import Task, tokens_of
-from circuits.tasks.tokenising import settle_answers
+from circuits.tasks.readers.tokenising import distinct_answers
+from circuits.tasks.task import Task
+from circuits.tasks.token_ids import tokens_of
 
 
 def sample(task: Task, n_prompts: int, seed: int) -> Task:
@@ -30,14 +31,14 @@ def first_tokens(model: Model, task: Task, skip: bool) -> Task:
         sides = (task.answers, task.wrong)
         right, other = ([*map(tokens_of, side[row])] if side else [] for side in sides)
         try:
-            cut = settle_answers(model, right, other, first=True)
+            cut = distinct_answers(model, right, other, first=True)
         except BadRow as error:
             problems.append(error.at(task.origin(row)))
         else:
             kept.append(row)
             answers.append(cut[0] or ())
             wrong.append(cut[1] or ())
-    notes = settle(task.name, problems, len(kept), skip)
+    notes = skip_or_refuse(task.name, problems, len(kept), skip)
     return replace(
         _noted(task.take(kept), *notes, "Each answer is its first token alone."),
         answers=tuple(answers),

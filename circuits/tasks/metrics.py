@@ -1,12 +1,19 @@
-"""Choosing a task's metric: one of ours by name, or the user's own function."""
+"""Choosing a task's metric, by name or as the user's own function, and its mean over prompts."""
 
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
 
 from circuits.core.errors import InputError, check_choice
+from circuits.core.statistics import interval
 from circuits.tasks.registry import METRICS, YEARS
 from circuits.tasks.task import UNNAMED, Task
+
+if TYPE_CHECKING:
+    import pandas as pd
 
 Metric = str | Callable[..., Any]
 """A name in `METRICS`, or a function of logits and the batch that gives a value for each prompt."""
@@ -46,3 +53,16 @@ def with_metric(task: Task, metric: Metric | None, name: str | None = None) -> T
             "Add the columns answer and wrong, or choose another metric."
         )
     return replace(task, wrong=None) if metric == "log-probability" else task
+
+
+def summarise(values: ArrayLike, name: str = "mean") -> "pd.DataFrame":
+    """A row for each row of `values`, whose columns are prompts and NaN where one has no value.
+
+    It holds the mean as `name`, its `stderr`, its 95% interval from `low` to `high`, and `n`.
+    """
+    import pandas as pd  # scores choose a metric too, and start sooner without it
+
+    table = pd.DataFrame(np.asarray(values, dtype=float))
+    low, high = interval(table.to_numpy())
+    columns = {name: table.mean(axis=1), "stderr": table.sem(axis=1), "low": low, "high": high}
+    return pd.DataFrame(columns | {"n": table.count(axis=1)})

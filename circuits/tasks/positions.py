@@ -3,9 +3,13 @@
 from collections.abc import Iterator
 from difflib import SequenceMatcher
 from itertools import groupby
+from typing import TYPE_CHECKING
 
 from circuits.core.errors import InputError
-from circuits.tasks.task import Ids, Task
+from circuits.tasks.token_ids import Ids
+
+if TYPE_CHECKING:
+    from circuits.tasks.task import Task
 
 END, OTHER = "END", "other"
 
@@ -52,7 +56,7 @@ def first_difference(clean: Ids, corrupt: Ids) -> int:
     return shared if len(clean) == len(corrupt) else min(shared, len(clean) - 1)
 
 
-def token_names(task: Task, row: int) -> list[str]:
+def token_names(task: "Task", row: int) -> list[str]:
     """A token has one name: `END`, else the first of the user's, else `NAME+1`, else `other`."""
     names = [OTHER] * len(task.clean[row])
     spans = list(_spans(task, row))
@@ -65,13 +69,13 @@ def token_names(task: Task, row: int) -> list[str]:
     return [*names[:-1], END]
 
 
-def position_names(task: Task) -> list[str]:
+def position_names(task: "Task") -> list[str]:
     """Every name that some token has, in the order in which they first occur."""
     found = dict.fromkeys(name for row in range(len(task)) for name in token_names(task, row))
     return sorted(found, key=lambda name: name == END)
 
 
-def find_position(task: Task, name: str) -> str:
+def find_position(task: "Task", name: str) -> str:
     """The task's own spelling of a position's name."""
     names = position_names(task)
     for known in names:
@@ -82,7 +86,7 @@ def find_position(task: Task, name: str) -> str:
     )
 
 
-def _spans(task: Task, row: int) -> Iterator[tuple[str, Ids, int]]:
+def _spans(task: "Task", row: int) -> Iterator[tuple[str, Ids, int]]:
     """Each name, its tokens, and the position after them."""
     if task.positions is not None:
         yield from ((name, ids, max(ids) + 1) for name, ids in task.positions[row] if ids)

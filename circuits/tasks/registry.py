@@ -19,7 +19,7 @@ MAX_GENERATED = 10_000
 @dataclass(frozen=True)
 class BuiltIn:
     description: str
-    builder: str  # `module.function` in this package, called as (model, seed, bos, n_prompts)
+    builder: str  # `module.function` in `builtin/`, called as (model, seed, bos, n_prompts)
     n_prompts: int  # how many it makes unless told
     most: int = MAX_GENERATED  # how many it can make
 
@@ -30,7 +30,7 @@ class BuiltIn:
         check_count("The number of prompts", n_prompts, most=MAX_GENERATED)
         check_count("The seed", seed, least=0)
         module, function = self.builder.split(".")
-        builder = getattr(importlib.import_module(f"circuits.tasks.{module}"), function)
+        builder = getattr(importlib.import_module(f"circuits.tasks.builtin.{module}"), function)
         return builder(model, int(seed), bos, min(int(n_prompts), self.most))
 
 

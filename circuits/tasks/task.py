@@ -13,15 +13,11 @@ import xxhash
 from circuits.core.errors import InputError
 from circuits.models.model import Model
 from circuits.models.vocabulary import Vocabulary
+from circuits.tasks.token_ids import Answers, Ids, Spans, tokens_of
+from circuits.tasks.token_views import task_frame, task_html
 
 if TYPE_CHECKING:
     import pandas as pd
-
-Ids = tuple[int, ...]
-Answers = tuple[int | Ids, ...]
-"""A prompt's alternatives. Each is one token, or a tuple of several that follow one another."""
-Spans = tuple[tuple[str, Ids], ...]
-"""A prompt's named positions, in the user's order: each name with the tokens that it covers."""
 
 UNNAMED = "unnamed function"
 _BY_PROMPT = ("clean", "corrupt", "answers", "wrong", "positions", "origins")
@@ -69,14 +65,10 @@ class Task:
         return f"<Task {self.name}: {len(self)} prompts, {self.metric}>"
 
     def _repr_html_(self) -> str:
-        from circuits.tasks.token_views import task_html
-
         return task_html(self)
 
     def frame(self) -> "pd.DataFrame":
         """A row a prompt: its text and answers, its named tokens, and how its pair lines up."""
-        from circuits.tasks.token_views import task_frame
-
         return task_frame(self)
 
     @property
@@ -191,11 +183,3 @@ class Task:
                 f"{model.name}. Make it again, with make_task, for this model."
             )
         model.certify_length(self.longest)
-
-
-def tokens_of(answer: int | Ids) -> Ids:
-    return answer if isinstance(answer, tuple) else (answer,)
-
-
-def as_answer(ids: Ids) -> int | Ids:
-    return ids if len(ids) > 1 else ids[0]

@@ -6,10 +6,12 @@ from typing import TYPE_CHECKING
 
 from circuits.models.vocabulary import Vocabulary
 from circuits.tasks.positions import END, OTHER, line_up, token_names
-from circuits.tasks.task import Answers, Ids, Task, tokens_of
+from circuits.tasks.token_ids import Answers, Ids, tokens_of
 
 if TYPE_CHECKING:
     import pandas as pd
+
+    from circuits.tasks.task import Task
 
 NOTEBOOK_ROWS = 10
 
@@ -43,19 +45,19 @@ def show_line_up(vocabulary: Vocabulary, clean: Ids, corrupt: Ids) -> str:
     return "; ".join(parts) or "the same tokens"
 
 
-def show_positions(vocabulary: Vocabulary, task: Task, row: int) -> str:
+def show_positions(vocabulary: Vocabulary, task: "Task", row: int) -> str:
     """Each name with its tokens: `country [·Japan]; country+1 [,]; END [·is]`."""
     named = _named_tokens(task, row).items()
     return "; ".join(f"{name} {show(vocabulary, ids)}" for name, ids in named if name != OTHER)
 
 
-def describe(task: Task) -> str:
+def describe(task: "Task") -> str:
     """The task's size and metric, and how a user's table was read."""
     size = f"{len(task):,} prompt{'s' * (len(task) > 1)}"
     return " ".join([f"{task.name}: {size}, judged by {task.metric}.", *task.notes])
 
 
-def task_frame(task: Task) -> "pd.DataFrame":
+def task_frame(task: "Task") -> "pd.DataFrame":
     import pandas as pd
 
     vocabulary = task.vocabulary or _no_tokenizer()
@@ -74,7 +76,7 @@ def task_frame(task: Task) -> "pd.DataFrame":
     return pd.DataFrame(columns | layout_columns(vocabulary, task))
 
 
-def layout_columns(vocabulary: Vocabulary, task: Task) -> dict[str, list[str]]:
+def layout_columns(vocabulary: Vocabulary, task: "Task") -> dict[str, list[str]]:
     """For each prompt: its named tokens, how its pair lines up, and where it came from."""
     columns = {}
     if task.positions is not None or task.corrupt is not None:
@@ -86,7 +88,7 @@ def layout_columns(vocabulary: Vocabulary, task: Task) -> dict[str, list[str]]:
     return columns
 
 
-def task_html(task: Task) -> str:
+def task_html(task: "Task") -> str:
     """The first prompts as boxed tokens, with the name of each position after its tokens."""
     vocabulary = task.vocabulary or _no_tokenizer()
     body = []
@@ -120,7 +122,7 @@ def _tokens_html(vocabulary: Vocabulary, ids: Ids, names: list[str]) -> str:
     return "".join(parts)
 
 
-def _named_tokens(task: Task, row: int) -> dict[str, Ids]:
+def _named_tokens(task: "Task", row: int) -> dict[str, Ids]:
     named: dict[str, list[int]] = {}
     for token, name in zip(task.clean[row], token_names(task, row), strict=True):
         named.setdefault(name, []).append(token)

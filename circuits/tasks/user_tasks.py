@@ -13,21 +13,21 @@ from circuits.core.errors import InputError
 from circuits.core.files import name_as_text, read_file
 from circuits.models.model import Model
 from circuits.models.vocabulary import Vocabulary
-from circuits.tasks.bad_rows import BadRow, settle
-from circuits.tasks.cells import Messages
-from circuits.tasks.chat import Chat
+from circuits.tasks.bad_rows import BadRow, skip_or_refuse
+from circuits.tasks.builtin.greater_than import later_and_earlier, two_digit_tokens
 from circuits.tasks.check import check_ids_are_meant
-from circuits.tasks.columns import Named
-from circuits.tasks.files import TaskFile, parse_table
-from circuits.tasks.greater_than import later_and_earlier, two_digit_tokens
-from circuits.tasks.records import MAX_BYTES, Table, from_objects
+from circuits.tasks.readers.cells import Messages
+from circuits.tasks.readers.chat import Chat
+from circuits.tasks.readers.columns import Named
+from circuits.tasks.readers.files import TaskFile, parse_table
+from circuits.tasks.readers.records import MAX_BYTES, Table, from_objects
+from circuits.tasks.readers.rows import PromptTable, Row, read_rows
+from circuits.tasks.readers.spacing import is_unspaced_script
+from circuits.tasks.readers.templates import read_templates, slot_columns, template_rows
+from circuits.tasks.readers.tokenising import Tokeniser
 from circuits.tasks.registry import TASKS
-from circuits.tasks.rows import Row, Rows, read_rows
-from circuits.tasks.spacing import is_unspaced_script
-from circuits.tasks.task import Ids, Task
-from circuits.tasks.templates import read_templates, slot_columns, template_rows
-from circuits.tasks.tokenising import Tokeniser
-from circuits.tasks.words import tokens_within_text
+from circuits.tasks.task import Task
+from circuits.tasks.token_ids import Ids, tokens_within_text
 
 _ONE_NAME = re.compile(r"[\w./\\~-]*")
 _PATH = re.compile(r"^(~|\.\.?)?[/\\]\w|^[A-Za-z]:[/\\]|\S\.[A-Za-z]\w{0,7}$")
@@ -38,7 +38,7 @@ _LISTS_NOTE = (
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     """`make_task`'s options for prompts of the user's own."""
 
     named: Named
@@ -55,32 +55,32 @@ class Reading:
     bos: bool
 
 
-def load_table(given: Any, reading: Reading) -> Table:
+def load_table(given: Any, options: ReadOptions) -> Table:
     """Reads a file or Python objects. A string that names no file is a prompt."""
     if isinstance(given, os.PathLike) or (isinstance(given, str) and not _is_prompt(given)):
         if not _exists(given):
             raise _unknown(os.fspath(given))
         given = TaskFile(name_as_text(Path(given).name), read_file(given, MAX_BYTES))
     if isinstance(given, TaskFile):
-        templates = reading.templates
+        templates = options.templates
         slots = {} if templates is None else slot_columns(read_templates(templates, False))
-        return parse_table(*given, reading.named, reading.encoding, set(slots.values()))
-    if reading.encoding is not None:
+        return parse_table(*given, options.named, options.encoding, set(slots.values()))
+    if options.encoding is not None:
         raise InputError("An encoding is for a task that is read from a file. Leave it out.")
     if isinstance(given, str):
         name = given.strip()
         return from_objects(repr(name if len(name) <= 60 else f"{name[:59]}…"), [given], {})
-    return given if isinstance(given, Table) else from_objects("own task", given, reading.named)
+    return given if isinstance(given, Table) else from_objects("own task", given, options.named)
 
 
-def user_task(model: Model, table: Table, reading: Reading) -> Task:
+def user_task(model: Model, table: Table, options: ReadOptions) -> Task:
     """Tokenises every row. The metric follows from the columns that there are."""
-    rows = _rows(model, table, reading)
+    rows = _rows(model, table, options)
     prompts = (prompt for row in rows.rows for prompt in (row.clean, row.corrupt))
-    asked = reading.chat or reading.system or reading.reply
+    asked = options.chat or options.system or options.reply
     chatting = asked or any(isinstance(prompt, Messages) for prompt in prompts)
-    chat = Chat(model, reading.system, reading.reply, reading.verbatim) if chatting else None
-    tokeniser = Tokeniser(model, reading.bos, chat, reading.verbatim, reading.first)
+    chat = Chat(model, options.system, options.reply, options.verbatim) if chatting else None
+    tokeniser = Tokeniser(model, options.bos, chat, options.verbatim, options.first)
     digits = two_digit_tokens(model) if rows.years else ()
     kept, made, preambles, problems = [], [], set(), list(rows.problems)
     for row in rows.rows:
@@ -92,7 +92,7 @@ def user_task(model: Model, table: Table, reading: Reading) -> Task:
         else:
             kept.append(row)
             made.append(tokenised)
-    notes = settle(rows.source, problems, len(kept), reading.skip) + rows.notes
+    notes = skip_or_refuse(rows.source, problems, len(kept), options.skip) + rows.notes
     clean, corrupt, answers, wrong, positions = zip(*made, strict=True)
     typed = any(not isinstance(row.clean, tuple) for row in kept)
     task = Task(
@@ -103,10 +103,10 @@ def user_task(model: Model, table: Table, reading: Reading) -> Task:
         wrong=wrong if wrong[0] else None,
         metric=_default_metric(rows),
         first_scored=max(0, min(preambles) - 1),
-        start_token=typed and bool(model.vocabulary.start(reading.bos)),
-        seed=None if reading.templates is None and table.templates is None else reading.seed,
+        start_token=typed and bool(model.vocabulary.start(options.bos)),
+        seed=None if options.templates is None and table.templates is None else options.seed,
         positions=positions if any(positions) else None,
-        notes=notes + _metric_notes(rows, reading),
+        notes=notes + _metric_notes(rows, options),
         origins=tuple(row.where for row in kept),
         skipped_rows=len(problems),
         unread=rows.unread,
@@ -116,20 +116,20 @@ def user_task(model: Model, table: Table, reading: Reading) -> Task:
     return task
 
 
-def _rows(model: Model, table: Table, reading: Reading) -> Rows:
-    if reading.templates is None and table.templates is None:
-        return read_rows(table, reading.named, reading.metric, reading.verbatim)
-    if reading.templates is not None and table.templates is not None:
+def _rows(model: Model, table: Table, options: ReadOptions) -> PromptTable:
+    if options.templates is None and table.templates is None:
+        return read_rows(table, options.named, options.metric, options.verbatim)
+    if options.templates is not None and table.templates is not None:
         raise InputError(f"{table.source} has templates of its own. Give no others with it.")
-    given = table.templates if reading.templates is None else reading.templates
+    given = table.templates if options.templates is None else options.templates
     return template_rows(
         table,
-        read_templates(given, reading.verbatim),
-        {**table.named, **reading.named},
-        reading.metric,
-        reading.verbatim,
-        reading.seed,
-        partial(_identity, model.vocabulary, reading.first),
+        read_templates(given, options.verbatim),
+        {**table.named, **options.named},
+        options.metric,
+        options.verbatim,
+        options.seed,
+        partial(_identity, model.vocabulary, options.first),
     )
 
 
@@ -141,7 +141,7 @@ def _identity(vocabulary: Vocabulary, first: bool, answer: str | Ids) -> Hashabl
     return next((token for token in ids if vocabulary.piece(token) != " "), answer.strip())
 
 
-def _default_metric(rows: Rows) -> str:
+def _default_metric(rows: PromptTable) -> str:
     first = rows.rows[0]
     if first.answer is None:
         return "next-token"
@@ -150,11 +150,11 @@ def _default_metric(rows: Rows) -> str:
     return "probability-difference" if rows.listed or rows.years else "logit-difference"
 
 
-def _metric_notes(rows: Rows, reading: Reading) -> tuple[str, ...]:
+def _metric_notes(rows: PromptTable, options: ReadOptions) -> tuple[str, ...]:
     if rows.years:
         return (f"{rows.roles['answer_id']} holds start years: any later year is right.",)
     single = all(len(row.answer or ()) == len(row.wrong or ()) == 1 for row in rows.rows)
-    return (_LISTS_NOTE,) if rows.listed and single and reading.metric is None else ()
+    return (_LISTS_NOTE,) if rows.listed and single and options.metric is None else ()
 
 
 def _with_year_answers(row: Row, digits: Ids) -> Row:

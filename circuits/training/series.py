@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from circuits.core.errors import InputError
 from circuits.core.files import expand
-from circuits.models import hub, teaching
+from circuits.models import hub, teaching_models
 from circuits.models.presets import TOY, full_name
 from circuits.training import runs, toy
 
@@ -49,8 +49,8 @@ def find_series(name: str) -> Series:
     if hub.is_folder(name):
         folder = expand(name).resolve()
         series = _of_run(folder) if runs.is_run(folder) else _of_folder(folder)
-    elif repository := teaching.repository(name):
-        steps = teaching.checkpoint_files(hub.list_files(repository))
+    elif repository := teaching_models.repository(name):
+        steps = teaching_models.checkpoint_files(hub.list_files(repository))
         series = Series(repository, tuple(Source(n, f"{repository}@{n}", "") for n in steps))
     else:
         series = _of_repository(name)
@@ -77,7 +77,8 @@ def _of_folder(folder: Path) -> Series:
         paths = {
             path.name: path
             for path in (inner if inner.is_dir() else folder).iterdir()
-            if not path.name.startswith(".") and (path.is_dir() or path.suffix in teaching.SUFFIXES)
+            if not path.name.startswith(".")
+            and (path.is_dir() or path.suffix in teaching_models.SUFFIXES)
         }
     except OSError as error:
         raise InputError(f"Cannot read {folder}: {error.strerror}. Check the path.") from None

@@ -16,7 +16,7 @@ from circuits.core.verdicts import ABLATIONS
 from circuits.models.loading import Device, load
 from circuits.models.placement import PRECISIONS, choose_dtype
 from circuits.scores.measures import DEFAULT_MEASURE, MEASURES
-from circuits.tasks.making import TaskLike, make_task
+from circuits.tasks.make_task import TaskLike, make_task
 from circuits.tasks.registry import built_in_name
 from circuits.tasks.task import Task
 from circuits.training.checkpoint_jobs import Composition, Effect, Job, Vitals

@@ -14,8 +14,8 @@ from circuits.engine.loop import forward
 from circuits.engine.patterns import INDUCTION_CIRCUIT, watch_heads
 from circuits.explain.losses import in_context_score, token_losses
 from circuits.models.model import Model
-from circuits.tasks.induction import induction
-from circuits.tasks.paragraphs import CALIBRATION, TASK
+from circuits.tasks.builtin.induction import induction
+from circuits.tasks.builtin.prose import CALIBRATION, TASK
 from circuits.training import language
 
 RANKS = ("ov_rank", "qk_rank")

@@ -10,7 +10,7 @@ from scipy.special import ndtr, softmax
 import circuits
 from circuits import InputError
 from circuits.models.loading import is_at_hand
-from circuits.models.teaching import REPOSITORIES
+from circuits.models.teaching_models import REPOSITORIES
 from tests.support.mock_hub import mock_hub  # noqa: F401
 from tests.support.small_models import byte_tokenizer
 

@@ -8,15 +8,16 @@ import pytest
 
 import circuits
 from circuits import InputError
-from circuits.tasks.making import calibration_task, check_task
-from circuits.tasks.prose import calibration_texts, task_texts
+from circuits.tasks.builtin.prose import calibration_texts, task_texts
+from circuits.tasks.make_task import calibration_task, check_task
 from circuits.tasks.registry import MAX_GENERATED
 from tests.support.small_models import CONTEXT, small_native
 
 
 def test_the_registry_and_the_file_reader_do_not_import_torch():
     code = (
-        "import sys, circuits.cli.task_flags, circuits.tasks.files, circuits.tasks.templates;"
+        "import sys, circuits.cli.task_flags, circuits.tasks.readers.files,"
+        "circuits.tasks.readers.templates;"
         "sys.exit('torch' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

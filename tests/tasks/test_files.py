@@ -11,10 +11,10 @@ import pandas as pd
 import pytest
 
 from circuits import InputError
-from circuits.tasks import files, records
-from circuits.tasks.bad_rows import settle
-from circuits.tasks.files import parse_table
-from circuits.tasks.rows import read_rows
+from circuits.tasks.bad_rows import skip_or_refuse
+from circuits.tasks.readers import files, records
+from circuits.tasks.readers.files import parse_table
+from circuits.tasks.readers.rows import read_rows
 
 HEADER = ["clean", "corrupt", "answer", "wrong"]
 ROWS = [
@@ -33,7 +33,7 @@ def table(rows=(HEADER, *ROWS), **dialect):
 def read(text, name="task.csv", named=None, encoding=None, skip=False, **options):
     data = text if isinstance(text, bytes) else text.encode()
     rows = read_rows(parse_table(name, data, named or {}, encoding), named or {}, **options)
-    settle(name, rows.problems, len(rows.rows), skip)
+    skip_or_refuse(name, rows.problems, len(rows.rows), skip)
     return rows
 
 

@@ -15,8 +15,8 @@ from hypothesis import strategies as st
 import circuits
 from circuits import InputError
 from circuits.tasks.batching import make_batches
-from circuits.tasks.files import TaskFile, parse_table
-from circuits.tasks.rows import read_rows
+from circuits.tasks.readers.files import TaskFile, parse_table
+from circuits.tasks.readers.rows import read_rows
 from tests.support.mutations import json_values, mutate
 
 pytestmark = pytest.mark.filterwarnings("ignore:No answers were read")

@@ -1,6 +1,6 @@
 import pytest
 
-from circuits.tasks.spacing import spaced
+from circuits.tasks.readers.spacing import spaced
 
 
 @pytest.mark.parametrize(

@@ -12,7 +12,7 @@ import circuits
 from circuits import InputError
 from circuits.cli import main
 from circuits.models.vocabulary import Vocabulary
-from circuits.tasks.making import check_task
+from circuits.tasks.make_task import check_task
 from tests.support.plain_answers import log_probability
 from tests.support.small_models import VOCAB, byte_tokenizer, small_model, small_native
 

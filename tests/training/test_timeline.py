@@ -11,7 +11,7 @@ import torch.nn.functional as F
 import circuits
 from circuits import InputError
 from circuits.core.errors import NotEnoughMemoryError
-from circuits.tasks.paragraphs import CALIBRATION, TASK
+from circuits.tasks.builtin.prose import CALIBRATION, TASK
 from circuits.training import checkpoint_jobs
 from circuits.training.vitals import read_vitals
 from tests.support.mock_hub import mock_hub  # noqa: F401

@@ -7,9 +7,9 @@ from typing import Any
 from circuits.core.errors import InputError, first_line
 from circuits.models.model import Model
 from circuits.tasks.bad_rows import BadRow
-from circuits.tasks.cells import BREAK, Messages, as_text
-from circuits.tasks.slots import Mark
-from circuits.tasks.spacing import SPACES
+from circuits.tasks.marks import Mark
+from circuits.tasks.readers.cells import BREAK, Messages, as_text
+from circuits.tasks.readers.spacing import SPACES
 
 _CUT = "\ufdd1"  # another noncharacter
 _REFUSED = "messages that the chat template refuses"

@@ -9,14 +9,9 @@ import random
 from circuits.core.errors import InputError
 from circuits.models.model import Model
 from circuits.models.vocabulary import Vocabulary
-from circuits.tasks.task import Ids, Task
-from circuits.tasks.words import (
-    aligned_words,
-    check_reads_english,
-    distinct_draws,
-    single_tokens,
-    tokens_within_text,
-)
+from circuits.tasks.builtin.sentences import aligned_words, check_reads_english, distinct_draws
+from circuits.tasks.task import Task
+from circuits.tasks.token_ids import Ids, single_tokens, tokens_within_text
 
 TEMPLATES = (
     "The {event} lasted from the year {start} to the year {century}",

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
 
-from circuits.tasks import cells
 from circuits.tasks.bad_rows import BadRow, OptionError, Problem
-from circuits.tasks.cells import Alternatives, Prompt, TokenNumber
-from circuits.tasks.columns import YEAR_COLUMN, Named, assign, check_position_name, listing
-from circuits.tasks.records import Record, Table
+from circuits.tasks.readers import cells
+from circuits.tasks.readers.cells import Alternatives, Prompt, TokenNumber
+from circuits.tasks.readers.columns import YEAR_COLUMN, Named, assign, check_position_name, listing
+from circuits.tasks.readers.records import Record, Table
+from circuits.tasks.readers.spacing import OPEN_SPAN, SPACES
 from circuits.tasks.registry import YEARS
-from circuits.tasks.spacing import OPEN_SPAN, SPACES
 
 Place = str | TokenNumber | range
 """Where a position is: text of the prompt, a token's number, or a range of its characters."""
@@ -30,7 +30,7 @@ class Row(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Rows:
+class PromptTable:
     source: str
     rows: tuple[Row, ...]
     problems: tuple[Problem, ...]  # the rows that are not among `rows`
@@ -43,7 +43,7 @@ class Rows:
 
 def read_rows(
     table: Table, named: Named, metric: str | None = None, verbatim: bool = False
-) -> Rows:
+) -> PromptTable:
     """Every row of the table, as a `Row` or as the problem with it."""
     roles = filled_roles(table, table.columns, named)
     years = _year_column(table, roles, metric)
@@ -65,7 +65,7 @@ def read_rows(
     if any(isinstance(place, TokenNumber) for row in rows for _, place in row.positions):
         notes += ("Positions given as numbers count tokens from 0, after any start token.",)
     listed = are_lists(table, roles)
-    return Rows(
+    return PromptTable(
         table.source, tuple(rows), tuple(problems), roles, listed, bool(years), notes, unread
     )
 

@@ -12,15 +12,15 @@ import random
 
 from circuits.core.errors import InputError
 from circuits.models.model import Model
-from circuits.tasks.task import Task
-from circuits.tasks.words import (
+from circuits.tasks.builtin.sentences import (
     Case,
     aligned_words,
     check_reads_english,
     distinct_draws,
-    single_tokens,
     task_of_cases,
 )
+from circuits.tasks.task import Task
+from circuits.tasks.token_ids import single_tokens
 
 TEMPLATES = (
     "When {first} and {second} got to the {place}, {giver} gave a {thing} to",

@@ -12,9 +12,9 @@ from typing import NamedTuple
 from circuits.core.errors import InputError, first_line
 from circuits.core.files import check_size
 from circuits.tasks.bad_rows import OptionError, Problem
-from circuits.tasks.columns import Named
-from circuits.tasks.delimited import find_header, is_table, read_delimited
-from circuits.tasks.records import (
+from circuits.tasks.readers.columns import Named
+from circuits.tasks.readers.delimited import find_header, is_table, read_delimited
+from circuits.tasks.readers.records import (
     MAX_BYTES,
     MAX_DEPTH,
     Item,
@@ -60,7 +60,7 @@ def parse_table(
     if path.suffix in _UNREAD_SUFFIXES:
         raise InputError(f"{source} is in a format that is not read. Save it as {FORMATS}.")
     if path.suffix in BINARY_SUFFIXES:
-        from circuits.tasks.binary_tables import read_parquet, read_workbook
+        from circuits.tasks.readers.binary_tables import read_parquet, read_workbook
 
         if encoding is not None:
             problem = f"{source} is not a text file, so it has no encoding to choose."

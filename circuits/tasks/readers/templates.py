@@ -13,15 +13,15 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from circuits.core.errors import InputError
-from circuits.tasks import cells
 from circuits.tasks.bad_rows import BadRow, OptionError, Problem
-from circuits.tasks.cells import Alternatives, Messages
-from circuits.tasks.columns import Named, canonical, check_position_name, listing
-from circuits.tasks.records import MAX_BYTES, MAX_ROWS, Table
-from circuits.tasks.registry import YEARS
-from circuits.tasks.rows import (
+from circuits.tasks.marks import fill, parse
+from circuits.tasks.readers import cells
+from circuits.tasks.readers.cells import Alternatives, Messages
+from circuits.tasks.readers.columns import Named, canonical, check_position_name, listing
+from circuits.tasks.readers.records import MAX_BYTES, MAX_ROWS, Table
+from circuits.tasks.readers.rows import (
+    PromptTable,
     Row,
-    Rows,
     account,
     all_start_with_a_space,
     are_lists,
@@ -31,7 +31,7 @@ from circuits.tasks.rows import (
     read_answers,
     read_cell,
 )
-from circuits.tasks.slots import fill, parse
+from circuits.tasks.registry import YEARS
 
 Template = str | Messages
 
@@ -82,7 +82,7 @@ def template_rows(
     verbatim: bool,
     seed: int,
     identity: Callable[[Any], Hashable],
-) -> Rows:
+) -> PromptTable:
     """`identity` is what tells one answer from another: a pair's rows must differ in it."""
     slots = slot_columns(templates)
     roles = _roles(table, slots, named, metric)
@@ -111,7 +111,9 @@ def template_rows(
     number = f"{len(templates):,} template{'s' * (len(templates) > 1)}"
     notes = (f"Made from {number} and {len(values):,} rows of values.", *notes)
     listed = are_lists(table, roles)
-    return Rows(table.source, tuple(rows), tuple(problems), roles, listed, False, notes, unread)
+    return PromptTable(
+        table.source, tuple(rows), tuple(problems), roles, listed, False, notes, unread
+    )
 
 
 def _roles(table: Table, slots: dict[str, str], named: Named, metric: str | None) -> dict[str, str]:

@@ -14,9 +14,9 @@ from typing import Any
 
 from circuits.core.errors import InputError
 from circuits.tasks.bad_rows import Problem
-from circuits.tasks.cells import is_blank
-from circuits.tasks.columns import Named, canonical, recognise
-from circuits.tasks.records import Record, Table, as_record, collect
+from circuits.tasks.readers.cells import is_blank
+from circuits.tasks.readers.columns import Named, canonical, recognise
+from circuits.tasks.readers.records import Record, Table, as_record, collect
 
 HEADER_WITHIN = 50  # lines
 

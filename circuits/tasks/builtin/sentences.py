@@ -8,31 +8,15 @@ from typing import Any, NamedTuple
 from circuits.core.errors import InputError
 from circuits.models.model import Model
 from circuits.models.vocabulary import Vocabulary
-from circuits.tasks.mentions import covered
-from circuits.tasks.slots import fill
-from circuits.tasks.task import Ids, Task, as_answer
-
-_LEAD = "The year"  # words are encoded after this, since some tokenizers mark a text's start
-
-
-def tokens_within_text(vocabulary: Vocabulary, text: str) -> list[int]:
-    """The ids of `text` in the middle of a sentence. Empty if the tokenizer cannot read it."""
-    try:
-        lead, whole = vocabulary.encode(_LEAD, False), vocabulary.encode(_LEAD + text, False)
-    except InputError:
-        return []
-    return whole[len(lead) :] if whole[: len(lead)] == lead else []
-
-
-def opens_with_space(vocabulary: Vocabulary, ids: Ids) -> bool:
-    """Some tokenizers make the space before a word a token of its own."""
-    return len(ids) > 1 and vocabulary.piece(ids[0]) == " "
-
-
-def single_tokens(vocabulary: Vocabulary, texts: Iterable[str]) -> dict[str, int]:
-    """Those of `texts` that are one token, with its id."""
-    encoded = {text: tokens_within_text(vocabulary, text) for text in texts}
-    return {text: ids[0] for text, ids in encoded.items() if len(ids) == 1}
+from circuits.tasks.marks import covered, fill
+from circuits.tasks.task import Task
+from circuits.tasks.token_ids import (
+    Ids,
+    as_answer,
+    opens_with_space,
+    single_tokens,
+    tokens_within_text,
+)
 
 
 def aligned_words(vocabulary: Vocabulary, words: Sequence[str]) -> list[str]:

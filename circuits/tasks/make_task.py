@@ -8,12 +8,12 @@ from circuits.core.errors import InputError, check_choice, check_count
 from circuits.core.progress import Progress, silent
 from circuits.models.loading import ModelLike, load
 from circuits.tasks import check, filters
-from circuits.tasks.columns import Named, check_named
+from circuits.tasks.builtin.prose import calibration_texts, prose_task
 from circuits.tasks.metrics import Metric, check_metric, with_metric
-from circuits.tasks.prose import calibration_texts, prose_task
+from circuits.tasks.readers.columns import Named, check_named
 from circuits.tasks.registry import ANSWERS, TASKS, built_in_name
 from circuits.tasks.task import Task
-from circuits.tasks.user_tasks import Reading, load_table, user_task
+from circuits.tasks.user_tasks import ReadOptions, load_table, user_task
 
 TaskLike = Any
 """A built-in task's name, a file, one prompt, a list of prompts or of dicts, a dict, a DataFrame,
@@ -83,7 +83,7 @@ def make_task(
         if not isinstance(text, str | None):
             raise InputError(f"The option {what} is a {type(text).__name__}. Give it as text.")
     check_named(named := {} if columns is None else columns)
-    reading = Reading(
+    options = ReadOptions(
         named={role: None if name is None else str(name) for role, name in named.items()},
         templates=templates,
         encoding=encoding,
@@ -99,22 +99,22 @@ def make_task(
     )
     name = built_in_name(task)
     if name is None and not isinstance(task, Task):
-        table = load_table(task, reading)
+        table = load_table(task, options)
         model = load(model)
-        made = user_task(model, table, reading).made_for(model)
+        made = user_task(model, table, options).made_for(model)
     elif name is None:
-        _check_applicable(reading, task)
+        _check_applicable(options, task)
         made = task
     else:
-        _check_applicable(reading)
+        _check_applicable(options)
         model = load(model)
         made = TASKS[name].build(model, seed, bos, n_prompts).made_for(model)
     made = with_metric(made, metric, metric_name)
     if n_prompts is not None:
-        made = filters.sample(made, int(n_prompts), reading.seed)
-    if reading.first or only_correct:
+        made = filters.sample(made, int(n_prompts), options.seed)
+    if options.first or only_correct:
         made.check_fits(model := load(model))
-        made = filters.first_tokens(model, made, skip_bad_rows) if reading.first else made
+        made = filters.first_tokens(model, made, skip_bad_rows) if options.first else made
         made = filters.only_right(model, made) if only_correct else made
     if made.unread and not isinstance(task, Task):
         warnings.warn(check.unread_warning(made.unread), UnreadAnswersWarning, stacklevel=3)
@@ -146,17 +146,17 @@ def calibration_task(model: ModelLike, text: TaskLike = None, *, bos: bool = Tru
     return make_task(loaded, text, bos=bos, metric="next-token")
 
 
-def _check_applicable(reading: Reading, made: Task | None = None) -> None:
+def _check_applicable(options: ReadOptions, made: Task | None = None) -> None:
     """Refuses the options that a built-in task, or one that is already made, has no use for."""
-    given = [name for name in ("chat", "system", "reply", "verbatim") if getattr(reading, name)]
-    given += [name for name in ("templates", "encoding") if getattr(reading, name) is not None]
-    given += ["columns"] if reading.named else []
+    given = [name for name in ("chat", "system", "reply", "verbatim") if getattr(options, name)]
+    given += [name for name in ("templates", "encoding") if getattr(options, name) is not None]
+    given += ["columns"] if options.named else []
     if given:
         raise InputError(
             f"The option {' and '.join(given)} is for prompts of your own, as they are read. Give "
             "a file or a list of prompts as the task, or leave it out."
         )
-    if made is not None and made.start_token and not reading.bos:
+    if made is not None and made.start_token and not options.bos:
         raise InputError(
             f"The task {made.name} was made with a start token, so bos=False cannot apply. Make "
             "it again with make_task(…, bos=False)."

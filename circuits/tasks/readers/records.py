@@ -11,9 +11,9 @@ from itertools import chain
 from typing import Any, NamedTuple
 
 from circuits.core.errors import InputError
-from circuits.tasks.bad_rows import BadRow, Problem, settle
-from circuits.tasks.cells import TokenNumber, is_blank, is_messages, unwritten, whole_number
-from circuits.tasks.columns import Named, canonical, is_reserved, listing, recognise
+from circuits.tasks.bad_rows import BadRow, Problem, skip_or_refuse
+from circuits.tasks.readers.cells import TokenNumber, is_blank, is_messages, unwritten, whole_number
+from circuits.tasks.readers.columns import Named, canonical, is_reserved, listing, recognise
 
 MAX_BYTES = 100_000_000
 MAX_ROWS = 100_000
@@ -57,7 +57,7 @@ def collect(source: str, records: Iterable[Record | Problem]) -> Table:
             characters += sum(map(_characters, record.cells.values()))
         check_extent(source, len(kept) + len(problems), len(columns), characters)
     if not kept:
-        settle(source, problems, 0, False)
+        skip_or_refuse(source, problems, 0, False)
         raise InputError(f"{source} has no prompts. Add at least one.")
     return Table(source, tuple(columns), tuple(kept), tuple(problems))
 

@@ -6,15 +6,13 @@ from typing import NamedTuple
 from circuits.core.errors import InputError
 from circuits.models.model import Model
 from circuits.tasks.bad_rows import BadRow
-from circuits.tasks.cells import BREAK, Messages, Prompt, TokenNumber
-from circuits.tasks.chat import Chat
-from circuits.tasks.mentions import covered, find_mention, numbered_token
-from circuits.tasks.rows import Place, Row
-from circuits.tasks.slots import Mark
-from circuits.tasks.spacing import OPEN_SPAN, SPACES, spaced
-from circuits.tasks.task import Answers, Ids, Spans, as_answer
+from circuits.tasks.marks import Mark, covered, find_mention, numbered_token
+from circuits.tasks.readers.cells import BREAK, Messages, Prompt, TokenNumber
+from circuits.tasks.readers.chat import Chat
+from circuits.tasks.readers.rows import Place, Row
+from circuits.tasks.readers.spacing import OPEN_SPAN, SPACES, spaced
+from circuits.tasks.token_ids import Answers, Ids, Spans, as_answer, opens_with_space
 from circuits.tasks.token_views import show
-from circuits.tasks.words import opens_with_space
 
 Offsets = list[tuple[int, int]]
 
@@ -58,7 +56,7 @@ class Tokeniser:
         if isinstance(text, str) and (space := self._shared_space(groups, row)):
             clean, corrupt = clean + space, corrupt and corrupt + space
             groups = [[ids[1:] for ids in group] for group in groups]
-        answer, wrong = settle_answers(self.model, groups[0], groups[1], self.first)
+        answer, wrong = distinct_answers(self.model, groups[0], groups[1], self.first)
         more = 0 if self.first else max((len(ids) - 1 for g in groups for ids in g), default=0)
         self._check_length("prompt", clean, more)
         if corrupt is not None:
@@ -238,7 +236,7 @@ class Tokeniser:
             raise BadRow("too short a prompt", message)
 
 
-def settle_answers(
+def distinct_answers(
     model: Model, right: list[Ids], wrong: list[Ids], first: bool
 ) -> tuple[Answers | None, Answers | None]:
     """Each list as a task holds it, without an answer that an earlier or shorter one includes."""

@@ -7,8 +7,13 @@ the attractor. The corruption changes the subject's number and nothing else.
 import random
 
 from circuits.models.model import Model
+from circuits.tasks.builtin.sentences import (
+    Case,
+    check_reads_english,
+    distinct_draws,
+    task_of_cases,
+)
 from circuits.tasks.task import Task
-from circuits.tasks.words import Case, check_reads_english, distinct_draws, task_of_cases
 
 TEMPLATES = (
     "The {subject} near the {attractor} probably",

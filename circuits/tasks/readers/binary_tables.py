@@ -12,9 +12,9 @@ from typing import Any
 import pandas as pd
 
 from circuits.core.errors import InputError, first_line
-from circuits.tasks.columns import Named, listing
-from circuits.tasks.delimited import HEADER_WITHIN, choose_header, read_grid
-from circuits.tasks.records import Table, check_extent, from_objects
+from circuits.tasks.readers.columns import Named, listing
+from circuits.tasks.readers.delimited import HEADER_WITHIN, choose_header, read_grid
+from circuits.tasks.readers.records import Table, check_extent, from_objects
 
 MAX_CELLS = 10_000_000  # in a workbook or a Parquet file, empty ones and items of lists included
 

@@ -7,8 +7,13 @@ be several tokens long. No capital has its country's name in it, so none can be 
 import random
 
 from circuits.models.model import Model
+from circuits.tasks.builtin.sentences import (
+    Case,
+    check_reads_english,
+    distinct_draws,
+    task_of_cases,
+)
 from circuits.tasks.task import Task
-from circuits.tasks.words import Case, check_reads_english, distinct_draws, task_of_cases
 
 TEMPLATES = (
     "The {relation} of {country} is the city of",

@@ -1,0 +1,1 @@
+"""The built-in tasks, one to a file. `tasks/registry.py` lists them."""
