@@ -3,8 +3,13 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
+import altair as alt
+import pandas as pd
+
 from circuits.charts import style
+from circuits.charts.discovery import node_grid, position_order
 from circuits.charts.network import Drawing, network_chart
+from circuits.graph.build import Graph
 
 _COLOURS = (style.GREY, style.BLUE, style.ORANGE, style.GREEN)
 
@@ -24,3 +29,14 @@ def comparison_chart(
         "legend": {"title": "Edge is", "symbolStrokeWidth": 4, "labelLimit": 240},
     }
     return network_chart(replace(drawing, edges=edges, weight="Strength", title=()), colour=colour)
+
+
+def node_comparison_chart(
+    overlap: pd.DataFrame, words: Mapping[str, str], graphs: list[Graph]
+) -> style.Chart:
+    """`words` gives the legend's text for each value of `found_in`."""
+    table = overlap.assign(found=overlap["found_in"].map(words)).filter(["node", "at", "found"])
+    domain = [*map(style.drawable, words.values())]
+    scale = alt.Scale(domain=domain, range=["#DADADA", "#A9D3EE", "#F7D58C"])
+    fill = alt.Fill("found:N", scale=scale, legend=alt.Legend(title="Node is", labelLimit=240))
+    return node_grid(table, position_order(*graphs), fill)

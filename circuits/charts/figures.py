@@ -6,11 +6,13 @@ from typing import Any
 import networkx as nx
 
 from circuits.charts import style
+from circuits.charts.discovery import node_chart
 from circuits.charts.mechanism import mechanism_chart
 from circuits.charts.network import Drawing, network_chart
 from circuits.charts.scores import overview_chart
 from circuits.core.errors import InputError
 from circuits.core.parts import PartLike, parse_parts
+from circuits.graph.build import unit_of
 from circuits.graph.drawing import drawing
 from circuits.graph.experiments import choose_experiment
 from circuits.scores.result import Scores
@@ -40,6 +42,8 @@ def chart(
         and {"groups", "example"} <= result.graph.keys()
     ):
         return mechanism_chart(result)
+    if isinstance(result, nx.MultiDiGraph) and unit_of(result) != "edge":
+        return node_chart(result)
     if isinstance(result, nx.MultiDiGraph):
         shown = choose_experiment(result, experiment)
         tables = drawing(result, experiment=shown, fold_weak=fold_weak, pinned=names)

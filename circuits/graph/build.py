@@ -6,6 +6,8 @@
   and `z`, or `effect` and `exact`; and `verifications`, a list of records, the newest last.
 - In a **circuit by position**, an edge has `at`, the names of the positions where it holds, and a
   head has `roles`. An edge without `at` holds at every position.
+- A **circuit of nodes** or of neurons has its `unit`. Each kept node has `at`, and every edge
+  between kept nodes is on without being listed. `embed` is always kept.
 - The **graph** has `format` and `version`, and what it takes to repeat it.
 """
 
@@ -22,7 +24,7 @@ from circuits.graph.selection import Kept, Selection
 from circuits.scores.table import Cell, PerEdge
 
 FORMAT = "head-circuits"
-VERSION, VERSION_BY_POSITION = 1, 2
+VERSION, VERSION_BY_POSITION, VERSION_OF_NODES = 1, 2, 3
 Graph: TypeAlias = nx.MultiDiGraph
 Key = tuple[str, str, str]
 Record = dict[str, Any]
@@ -53,7 +55,7 @@ def new_graph(record: Mapping[str, Any], edges: Iterable[tuple[Key, Record]] = (
 
 
 def positions_of(edge: Record) -> list[str]:
-    """The names in an edge's `at`. It is empty for an edge that holds at every position."""
+    """The names in an edge's or a node's `at`. It is empty for one that holds at every position."""
     at = edge.get("at")  # in a version 1 file, this may be a key of the user's own
     return [str(name) for name in at] if isinstance(at, list | tuple) else []
 
@@ -65,12 +67,22 @@ def roles_of(node: Record) -> str:
     return ", ".join(f"{role.get('role')} at {role.get('at')}" for role in known)
 
 
+def unit_of(graph: Graph) -> str:
+    """What a circuit is a set of: `edge`, `node` or `neuron`."""
+    unit = graph.graph.get("unit")  # in an older file, this may be a key of the user's own
+    meant = graph.graph.get("version") == VERSION_OF_NODES or not graph.number_of_edges()
+    return unit if meant and unit in ("node", "neuron") else "edge"
+
+
 def is_by_position(graph: Graph) -> bool:
-    return any(isinstance(at, list | tuple) for *_, at in graph.edges(data="at"))
+    kept = graph.edges if unit_of(graph) == "edge" else graph.nodes
+    return any(isinstance(at, list | tuple) for *_, at in kept(data="at"))
 
 
 def version_of(graph: Graph) -> int:
     """The oldest version of graph JSON that can hold this graph."""
+    if unit_of(graph) != "edge":
+        return VERSION_OF_NODES
     return VERSION_BY_POSITION if is_by_position(graph) else VERSION
 
 

@@ -1,33 +1,50 @@
 """What two graphs share, and where they differ.
 
 Edges are the same if their ends and kind are. Two circuits by position are compared by their
-(edge, position) pairs.
+(edge, position) pairs. If either is a circuit of nodes, both are compared by their nodes.
 """
 
 import pandas as pd
 
-from circuits.core.parts import is_head, node_order
-from circuits.graph.build import Graph, Key, Record, is_by_position, new_graph, positions_of
+from circuits.core.parts import Node, is_head, node_order
+from circuits.graph.build import (
+    Graph,
+    Key,
+    Record,
+    is_by_position,
+    new_graph,
+    positions_of,
+    unit_of,
+)
+from circuits.graph.circuit_graphs import node_weights, whole_mlp
 from circuits.graph.queries import strength, subgraph
 
 BOTH, FIRST, SECOND = "both", "first", "second"
 EDGE_COLUMNS = ["writer", "reader", "kind"]
 
 Item = tuple[str, ...]
-"""What is compared: (writer, reader, kind), and then a position if both graphs have them."""
+"""What is compared: (writer, reader, kind) or (node,), then a position if both graphs have them."""
 
 
 def between_heads(graph: Graph) -> Graph:
     keys = graph.edges(keys=True)
     heads = set(filter(is_head, graph))
+    if unit_of(graph) != "edge":
+        return graph.subgraph(heads).copy()
     return subgraph(graph, (key for key in keys if key[0] in heads and key[1] in heads))
 
 
-def edge_overlap(first: Graph, second: Graph) -> pd.DataFrame:
+def overlap(first: Graph, second: Graph) -> pd.DataFrame:
     """A row for each item of either, with its strength and rank in each; the best ranked first."""
     by_position = is_by_position(first) and is_by_position(second)
     names = _position_names(second) | _position_names(first) if by_position else {}
-    sides = _ranked(first, names), _ranked(second, names)
+    units = {unit_of(first), unit_of(second)}
+    if units == {"edge"}:
+        columns, sizes = EDGE_COLUMNS, [_edge_sizes(graph, names) for graph in (first, second)]
+    else:
+        whole = units != {"neuron"}
+        columns, sizes = ["node"], [_node_sizes(graph, names, whole) for graph in (first, second)]
+    sides = [*map(_ranked, sizes)]
     rows = []
     for key in sides[0] | sides[1]:
         (one, one_rank), (other, other_rank) = (side.get(key, (None, None)) for side in sides)
@@ -36,12 +53,12 @@ def edge_overlap(first: Graph, second: Graph) -> pd.DataFrame:
     rows.sort(key=lambda row: min(rank for rank in row[-2:] if rank is not None))
     kinds = {"strength_first": float, "strength_second": float}
     kinds |= {"rank_first": "Int64", "rank_second": "Int64"}  # type: ignore[dict-item]
-    table = pd.DataFrame(rows, columns=[*EDGE_COLUMNS, *["at"] * by_position, "found_in", *kinds])
+    table = pd.DataFrame(rows, columns=[*columns, *["at"] * by_position, "found_in", *kinds])
     return table.astype(kinds)
 
 
 def union_graph(first: Graph, second: Graph, rows: pd.DataFrame) -> Graph:
-    """These rows of `edge_overlap` as one graph, for drawing.
+    """These rows of `overlap` as one graph, for drawing.
 
     Two graphs' strengths may be in different units, so an edge's `score` is its share of the
     largest in its own graph; a shared edge takes the larger share, and an edge at several
@@ -79,18 +96,25 @@ def caveats(first: Graph, second: Graph) -> tuple[str, ...]:
             "The graphs come from different weights. Heads of the same name correspond only if "
             "one model was trained from the other."
         )
+    if len(units := {unit_of(first), unit_of(second)}) > 1:
+        note = (
+            f"One circuit is of {'s and the other of '.join(sorted(units))}s, so their nodes are "
+        )
+        notes.append(
+            note + "compared" + ", and a neuron counts as its MLP" * ("neuron" in units) + "."
+        )
     only_heads = [all(map(is_head, graph)) for graph in (first, second) if len(graph)]
-    if len(set(only_heads)) > 1:
+    if len(set(only_heads)) > 1 and units == {"edge"}:
         notes.append(
             "Only one graph has the embedding, MLPs or logits. Compare edges between heads "
             "only, for a like-for-like figure."
         )
-    return (*notes, *_position_caveats(first, second))
+    return (*notes, *_position_caveats(first, second, "edges" if units == {"edge"} else "nodes"))
 
 
-def _position_caveats(first: Graph, second: Graph) -> list[str]:
+def _position_caveats(first: Graph, second: Graph, items: str) -> list[str]:
     if is_by_position(first) != is_by_position(second):
-        return ["Only one graph has positions, so whole edges are compared, wherever they hold."]
+        return [f"Only one graph has positions, so whole {items} are compared, wherever they hold."]
     if not is_by_position(first):
         return []
     one, other = _position_names(first), _position_names(second)
@@ -105,12 +129,19 @@ def _position_caveats(first: Graph, second: Graph) -> list[str]:
 
 def _position_names(graph: Graph) -> dict[str, str]:
     """Each name by its folded case, since case does not matter."""
-    used = [name for *_, data in graph.edges(data=True) for name in positions_of(data)]
+    kept = graph.edges if unit_of(graph) == "edge" else graph.nodes
+    used = [name for *_, data in kept(data=True) for name in positions_of(data)]
     listed = positions_of({"at": graph.graph.get("positions")})
     return {name.casefold(): name for name in [*used, *listed]}
 
 
-def _ranked(graph: Graph, names: dict[str, str]) -> dict[Item, tuple[float, int]]:
+def _ranked(sizes: dict[Item, float]) -> dict[Item, tuple[float, int]]:
+    """Among equals, the order is that given."""
+    keys = sorted(sizes, key=lambda key: -sizes[key])
+    return {key: (sizes[key], rank) for rank, key in enumerate(keys, 1)}
+
+
+def _edge_sizes(graph: Graph, names: dict[str, str]) -> dict[Item, float]:
     """With `names`, the items are (edge, position) pairs."""
     order = {name: node_order(name) for name in graph}
     sizes: dict[Item, float] = {}
@@ -119,8 +150,19 @@ def _ranked(graph: Graph, names: dict[str, str]) -> dict[Item, tuple[float, int]
             sizes |= {(*key, names[at]): size for at, size in _by_position(data, names).items()}
         else:
             sizes[tuple(key)] = strength(data)
-    keys = sorted(sizes, key=lambda key: (-sizes[key], order[key[0]], order[key[1]], key[2:]))
-    return {key: (sizes[key], rank) for rank, key in enumerate(keys, 1)}
+    keys = sorted(sizes, key=lambda key: (order[key[0]], order[key[1]], key[2:]))
+    return {key: sizes[key] for key in keys}
+
+
+def _node_sizes(graph: Graph, names: dict[str, str], whole: bool) -> dict[Item, float]:
+    """With `whole`, neurons are added up into their MLPs."""
+    sizes: dict[Item, float] = {}
+    for part, weight in node_weights(graph).items():
+        node = str(whole_mlp(part.writer) if whole else part.writer)
+        held = [names[part.at.casefold()]] if names and part.at else names.values()
+        for key in [(node, at) for at in held] or [(node,)]:
+            sizes[key] = sizes.get(key, 0.0) + weight
+    return dict(sorted(sizes.items(), key=lambda each: (Node.parse(each[0][0]), each[0])))
 
 
 def _by_position(edge: Record, names: dict[str, str]) -> dict[str, float]:

@@ -26,7 +26,7 @@ _GRAPHML_START = (
 _GRAPHML_END = "</graph>\n</graphml>\n"
 
 # Only these reach a DOT file: Graphviz acts on many names, and loads files for some.
-_DOT_NODE_FIELDS = ("layer", "head", "note", "roles")
+_DOT_NODE_FIELDS = ("layer", "head", "note", "roles", "at", "score", "scores")
 _DOT_EDGE_FIELDS = (
     "score",
     "excess",
@@ -92,7 +92,10 @@ def dot_bytes(graph: Graph, colours: Mapping[str, str]) -> bytes:
     ]
     nodes = dict(_nodes(graph))
     for name, data in nodes.items():
-        caption = "\n".join(filter(None, [name, str(data.get("name") or data.get("label") or "")]))
+        at = _legible(", ".join(positions_of(graph.nodes[name])))
+        caption = "\n".join(
+            filter(None, [name, at, str(data.get("name") or data.get("label") or "")])
+        )
         fields = {"label": caption, "role": data.get("label")} | _only(data, _DOT_NODE_FIELDS)
         lines.append(f"{name} [{_attributes(fields)}];")
     for _, column in groupby(nodes, key=lambda name: node_order(name)[0]):

@@ -14,7 +14,7 @@ import numpy as np
 from circuits.core.errors import InputError, first_line
 from circuits.core.files import check_size
 from circuits.core.parts import INTO, is_head, node_fields, node_order
-from circuits.graph.build import FORMAT, VERSION_BY_POSITION, Graph, Record, version_of
+from circuits.graph.build import FORMAT, VERSION, VERSION_OF_NODES, Graph, Record, version_of
 
 MAX_BYTES = 512_000_000  # all 1.5 million edges of a 7B model take 220 MB
 MAX_DEPTH = 32
@@ -111,10 +111,10 @@ def _check(name: str, content: Any) -> None:
             f"{name} is not a Head Circuits graph. Open a file from `circuits graph`, from the "
             "dashboard's download, or from EAP-IG."
         )
-    if isinstance(header.get("version"), int) and header["version"] > VERSION_BY_POSITION:
+    if isinstance(header.get("version"), int) and header["version"] > VERSION_OF_NODES:
         raise InputError(
             f"{name} has format version {header['version']}, which is newer than the version "
-            f"{VERSION_BY_POSITION} that this release reads. Upgrade Head Circuits."
+            f"{VERSION_OF_NODES} that this release reads. Upgrade Head Circuits."
         )
     # The schema takes 0.1 ms an edge, so edges of the commonest plain form are passed by hand.
     if isinstance(content.get("edges"), list):
@@ -158,9 +158,13 @@ def _structure_problems(content: Record) -> Iterator[str]:
             yield f"the node {node['id']!r} is listed twice, or misspelt"
         if any(node.get(name) not in (None, at) for name, at in node_fields(node["id"]).items()):
             yield f"the node {node['id']} has another layer or head than its name says"
+        if content["graph"]["version"] == VERSION_OF_NODES and _has_repeats(node):
+            yield f"the node {node['id']} lists a position twice"
+        if "N" in node["id"] and content["graph"].get("unit") != "neuron":
+            yield f"it has the neuron {node['id']}, and its unit is not neuron"
         depth[node["id"]] = node_order(node["id"])[0]
     heads = set(filter(is_head, depth))
-    seen, by_position = set(), content["graph"]["version"] == VERSION_BY_POSITION
+    seen, by_position = set(), content["graph"]["version"] > VERSION
     for edge in content["edges"]:
         key = writer, reader, kind = edge["source"], edge["target"], edge["key"]
         if writer not in depth or reader not in depth:
@@ -169,6 +173,10 @@ def _structure_problems(content: Record) -> Iterator[str]:
             yield f"the edge {':'.join(key)} is listed twice"
         elif depth[writer] >= depth[reader] or (kind == INTO) == (reader in heads):
             yield f"the edge {':'.join(key)} cannot exist in a transformer"
-        elif by_position and len(at := edge.get("at", ())) > len(set(map(str.casefold, at))):
+        elif by_position and _has_repeats(edge):
             yield f"the edge {':'.join(key)} lists a position twice"
         seen.add(key)
+
+
+def _has_repeats(record: Record) -> bool:
+    return len(at := record.get("at", ())) > len(set(map(str.casefold, at)))

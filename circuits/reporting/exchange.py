@@ -11,15 +11,17 @@ import networkx as nx
 import pandas as pd
 
 from circuits.charts import style
-from circuits.charts.comparison import comparison_chart
+from circuits.charts.comparison import comparison_chart, node_comparison_chart
 from circuits.charts.export import chart_bytes
+from circuits.charts.figures import chart
 from circuits.charts.network import Drawing, network_chart
 from circuits.core.errors import InputError, check_choice, check_count
 from circuits.core.files import PathLike, is_same_file, name_as_text, write_file
 from circuits.core.parts import is_head
 from circuits.core.results import Result
 from circuits.graph import compare
-from circuits.graph.build import FORMAT, Graph, check_same_model, is_by_position
+from circuits.graph.build import FORMAT, Graph, check_same_model, is_by_position, unit_of
+from circuits.graph.circuit_graphs import with_every_edge
 from circuits.graph.drawing import MAX_DRAWN, drawing
 from circuits.graph.exchange import eap_bytes
 from circuits.graph.exchange_markup import dot_bytes, graphml_bytes
@@ -43,12 +45,14 @@ SUFFIXES = {
 
 
 def _html_bytes(graph: Graph) -> bytes:
+    if unit_of(graph) != "edge":
+        return chart_bytes(chart(graph), "html")
     tables = Drawing(**drawing(graph, experiment=choose_experiment(graph)))
     return chart_bytes(network_chart(tables, zoom=True), "html")
 
 
 _WRITERS: dict[str, Callable[[Graph], bytes]] = {
-    "eap": eap_bytes,
+    "eap": lambda graph: eap_bytes(graph if unit_of(graph) == "edge" else with_every_edge(graph)),
     "graphml": graphml_bytes,
     "dot": lambda graph: dot_bytes(graph, style.KIND_COLOURS),
     "html": _html_bytes,
@@ -84,13 +88,16 @@ def export_graph(
 
 def export_caveats(graph: Graph, format: str) -> list[str]:
     """How the graph's meaning changes in this format."""
+    caveats = []
+    if format == "eap" and unit_of(graph) == "neuron":
+        caveats.append("Each neuron is written as its whole MLP, which makes the circuit larger.")
     if format == "eap" and is_by_position(graph):
-        return [
+        caveats.append(
             "EAP-IG's format cannot hold positions, so each edge is written as if it held at all "
             "of them. That is a larger circuit, with other figures. Our own JSON, GraphML and DOT "
             "keep positions."
-        ]
-    return []
+        )
+    return caveats
 
 
 def export_bytes(graph: Graph, format: str) -> bytes:
@@ -102,7 +109,8 @@ def export_bytes(graph: Graph, format: str) -> bytes:
 class Comparison(Result):
     """Edges are (writer, reader, kind), the strongest first.
 
-    Where both graphs are circuits by position, they are (writer, reader, kind, position).
+    Where both graphs are circuits by position, they are (writer, reader, kind, position). Where
+    either is a circuit of nodes, they are (node, position).
     """
 
     first: Graph
@@ -143,24 +151,28 @@ class Comparison(Result):
     def chart(self, edges: int = DRAWN) -> style.Chart:
         """Both graphs in one drawing. Of many edges, it draws those ranked best in either."""
         check_count("The number of edges to draw", edges, most=MAX_DRAWN)
-        by_edge, (one, other) = self._edges.groupby(compare.EDGE_COLUMNS, sort=False), self.names
-        rows = self._edges[by_edge.ngroup() < edges]
+        one, other = self.names
         words = {compare.BOTH: "in both", compare.FIRST: f"only in {one}"}
         words[compare.SECOND], mixed = f"only in {other}", "in both, but its positions differ"
+        if "node" in self._edges:
+            return node_comparison_chart(self._edges, words, [self.first, self.second])
+        by_edge = self._edges.groupby(compare.EDGE_COLUMNS, sort=False)
+        rows = self._edges[by_edge.ngroup() < edges]
         groups: dict[str, str] = {}
         for row in rows.itertuples(index=False):
             if groups.setdefault(edge_name(row[:3]), words[row.found_in]) != words[row.found_in]:
                 groups[edge_name(row[:3])] = mixed
         legend = (*words.values(), *[mixed] * self.by_position)
         union = compare.union_graph(self.first, self.second, rows)
-        chart = comparison_chart(Drawing(**drawing(union)), groups, legend)
+        drawn = comparison_chart(Drawing(**drawing(union)), groups, legend)
         if len(rows) == len(self._edges):
-            return chart
-        return chart.properties(title=f"The {edges} strongest of {by_edge.ngroups:,} edges")
+            return drawn
+        return drawn.properties(title=f"The {edges} strongest of {by_edge.ngroups:,} edges")
 
     def __repr__(self) -> str:
         one, other = self.names
-        items = "(edge, position) pairs" if self.by_position else "edges"
+        unit = "node" if "node" in self._edges else "edge"
+        items = f"({unit}, position) pairs" if self.by_position else f"{unit}s"
         return (
             f"{len(self.shared):,} {items} in both, {len(self.only_first):,} only in {one}, "
             f"{len(self.only_second):,} only in {other} (Jaccard {self.jaccard:.2f}); "
@@ -168,7 +180,7 @@ class Comparison(Result):
         )
 
     def _found_in(self, where: str) -> list[compare.Item]:
-        columns = [*compare.EDGE_COLUMNS, *["at"] * self.by_position]
+        columns = self._edges.columns[: self._edges.columns.get_loc("found_in")]
         rows = self._edges.loc[self._edges["found_in"] == where, columns]
         return list(rows.itertuples(index=False, name=None))
 
@@ -196,7 +208,7 @@ def compare_graphs(
     names = names or (_name(first, "the first"), _name(second, "the second"))
     if names[0] == names[1]:
         names = "the first", "the second"
-    overlap = compare.edge_overlap(one, other)
+    overlap = compare.overlap(one, other)
     names = name_as_text(str(names[0])), name_as_text(str(names[1]))
     return Comparison(one, other, names, compare.caveats(one, other), overlap)
 

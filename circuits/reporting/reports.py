@@ -43,6 +43,7 @@ class Report(Result):
     """Its graph holds all of it, so `Report(circuits.load_graph("report.json"))` opens one."""
 
     graph: Graph
+    experiment: Experiment | None = None  # its model and prompts, unless it was opened from a file
 
     def __post_init__(self) -> None:
         if not {"groups", "example", "evidence"} <= getattr(self.graph, "graph", {}).keys():
@@ -89,7 +90,7 @@ class Report(Result):
         self, names: Mapping[str, str] | None = None, roles: Mapping[str, str] | None = None
     ) -> "Report":
         """A copy with your own names, or words for the roles, by each group's id or name."""
-        renamed = Report(copy.deepcopy(self.graph))
+        renamed = Report(copy.deepcopy(self.graph), self.experiment)
         for field, changes in (("name", names), ("role", roles)):
             for key, text in (changes or {}).items():
                 if not isinstance(text, str) or not text.strip():
@@ -200,7 +201,7 @@ def report(
     with cluster(executor, scheduler) as workers:
         graph = find_mechanism(experiment, options, repeats, workers, on_draft and draft)
     graph.graph["repeat"] = _python_lines(model.name, task, reference, given)
-    return Report(graph)
+    return Report(graph, experiment)
 
 
 def _python_lines(model: str, task: Any, reference: Any, given: dict[str, Any]) -> list[str]:

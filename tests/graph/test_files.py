@@ -73,7 +73,7 @@ def test_a_file_saved_again_on_windows(encoding):
 @pytest.mark.parametrize(
     ("edit", "message"),
     [
-        (lambda c: c["graph"].update(version=3), "newer.*Upgrade"),
+        (lambda c: c["graph"].update(version=4), "newer.*Upgrade"),
         (lambda c: c["graph"].pop("format"), "not a Head Circuits graph"),
         (lambda c: c.pop("edges"), "damaged.*edges"),
         (lambda c: c["nodes"].pop(), "not listed"),
