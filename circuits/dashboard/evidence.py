@@ -2,7 +2,6 @@
 
 import hashlib
 from dataclasses import dataclass
-from functools import partial
 
 import streamlit as st
 
@@ -173,9 +172,9 @@ def offer_verification(graph: Graph, evidence: Evidence, pick_position: bool = T
     time = experiments.sweep_time(evidence.one_pass, untested)
     label = f"Verify {count:,} edge{'s' * (count > 1)}{at}"
     label += " and label the heads" * (roles is not None)
-    work = partial(experiments.verify_and_label, setup, untested, roles)
     title = f"Verifying the graph on {setup.source.describe()}"
-    jobs.action(key, work, f"{label} ({time})" if count else "Label the heads by role", title)
+    label = f"{label} ({time})" if count else "Label the heads by role"
+    jobs.action(key, lambda _: experiments.verify_and_label(setup, untested, roles), label, title)
 
 
 def _offer_current(graph: Graph, evidence: Evidence) -> None:

@@ -1,7 +1,6 @@
 """The study's task, as every page gets it. It is chosen in the sidebar and on the Task page."""
 
 from dataclasses import replace
-from functools import partial
 from typing import Any
 
 import streamlit as st
@@ -55,7 +54,7 @@ def require_task(model: Model, n_prompts: int | None = None) -> Task:
     try:
         source = task_source(n_prompts)
         key = "task", model_key(model), source.key
-        made = jobs.compute(key, partial(_make, model, source), title="Reading the prompts")
+        made = jobs.compute(key, lambda _: _make(model, source), title="Reading the prompts")
     except InputError as error:
         made = OptionError(str(error))
     if isinstance(made, OptionError):
