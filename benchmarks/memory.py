@@ -72,7 +72,7 @@ def attempt(folder: str, verb: str, size: str) -> None:
 
 if __name__ == "__main__":
     context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["circuits.models.twin", "circuits.reporting.reports"])
+    context.set_forkserver_preload(["circuits.models.twin", "circuits.reporting.verbs"])
     with tempfile.TemporaryDirectory() as saved:
         save_model(saved)
         for name in sys.argv[1:] or VERBS:

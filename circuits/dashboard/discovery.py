@@ -15,7 +15,7 @@ from circuits.dashboard.evidence import offer_verification, pick_evidence
 from circuits.dashboard.experiments import Experiment
 from circuits.dashboard.task_choice import text_options
 from circuits.dashboard.text import sentence
-from circuits.discovery.figures import figure_table
+from circuits.discovery.metrics import figure_table
 from circuits.graph import queries
 from circuits.graph.build import Graph, Key, add_edges
 from circuits.graph.circuit_graphs import circuit_parts

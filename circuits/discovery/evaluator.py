@@ -14,7 +14,7 @@ from circuits.core.computation_graph import Circuit, ComputationGraph
 from circuits.core.errors import InputError
 from circuits.core.progress import track
 from circuits.core.statistics import NO_DIFFERENCE
-from circuits.discovery.figures import ENDS, MEASURED, CircuitMetrics
+from circuits.discovery.metrics import ENDS, MEASURED, CircuitMetrics
 from circuits.discovery.sampled_kl import ROWS
 from circuits.engine.gates import Route
 from circuits.engine.plan import Plan

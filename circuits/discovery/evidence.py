@@ -18,7 +18,7 @@ from circuits.core.parts import Node, Part
 from circuits.core.progress import track
 from circuits.core.statistics import interval
 from circuits.discovery.evaluator import Evaluator
-from circuits.discovery.figures import CircuitMetrics, finite
+from circuits.discovery.metrics import CircuitMetrics, finite
 from circuits.discovery.options import Options
 from circuits.discovery.profiles import Profiles, direct_effects, with_gradient
 from circuits.discovery.ranking import random_circuit

@@ -11,7 +11,7 @@ from circuits.core.computation_graph import Circuit, ComputationGraph
 from circuits.core.parts import Edge, Part
 from circuits.discovery.attribution import Attribution
 from circuits.discovery.evaluator import Evaluator
-from circuits.discovery.figures import CircuitMetrics
+from circuits.discovery.metrics import CircuitMetrics
 from circuits.discovery.options import TARGET
 from circuits.discovery.ranking import Ranking
 from circuits.graph.build import Graph, Key, Record, new_graph

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import pandas as pd
 
 from circuits.core.results import Chart, Result
-from circuits.discovery.figures import figure_table
+from circuits.discovery.metrics import figure_table
 from circuits.graph.build import Graph
 from circuits.graph.circuit_graphs import describe_size
 from circuits.graph.queries import edge_table

@@ -14,8 +14,8 @@ from circuits.core.progress import portion
 from circuits.core.statistics import NO_DIFFERENCE
 from circuits.discovery.attribution import Attribution, attribute
 from circuits.discovery.evaluator import Evaluator
-from circuits.discovery.figures import CircuitMetrics
 from circuits.discovery.gates import learn_order
+from circuits.discovery.metrics import CircuitMetrics
 from circuits.discovery.options import SHORTLIST, SHORTLIST_BY_POSITION, Options
 from circuits.discovery.ranking import Ranking, grow, main_edges, rank
 from circuits.discovery.records import ranking_table

@@ -12,7 +12,7 @@ from circuits.ablation.experiment import Experiment
 from circuits.core.computation_graph import Circuit
 from circuits.core.progress import portion, track
 from circuits.discovery.evaluator import Evaluator, deal
-from circuits.discovery.figures import CircuitMetrics
+from circuits.discovery.metrics import CircuitMetrics
 from circuits.discovery.options import SIZES, SIZES_IF_SHORT, Options
 from circuits.discovery.profiles import measure_profiles
 from circuits.discovery.ranking import composition_ranking, random_ranking

@@ -17,7 +17,7 @@ from circuits.core.parts import KINDS, Edge, Node, Part
 from circuits.core.progress import portion, track
 from circuits.discovery import evidence
 from circuits.discovery.evaluator import Evaluator
-from circuits.discovery.figures import CircuitMetrics, finite
+from circuits.discovery.metrics import CircuitMetrics, finite
 from circuits.discovery.options import SIZES, Options
 from circuits.discovery.profiles import Profiles, measure_profiles
 from circuits.discovery.reasons import leading_parts

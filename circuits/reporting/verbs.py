@@ -1,0 +1,109 @@
+"""`report`: the figure of a task's mechanism, with its evidence."""
+
+import inspect
+import os
+from collections.abc import Callable
+from concurrent.futures import Executor
+from typing import Any
+
+from circuits.ablation.experiment import Experiment
+from circuits.core.cluster import cluster
+from circuits.core.devices import verb
+from circuits.core.errors import check_count
+from circuits.core.progress import Progress, silent
+from circuits.core.results import Chart
+from circuits.discovery.options import (
+    MAX_PROMPTS,
+    MOST_SEARCHES,
+    REPORT_TARGET,
+    SEARCHES_ON_A_GPU,
+    STEPS_BY_POSITION,
+    Options,
+    search_prompts,
+)
+from circuits.graph.build import Graph
+from circuits.models.loading import ModelLike, load
+from circuits.reporting.mechanism import find_mechanism
+from circuits.reporting.reports import Report
+from circuits.tasks.make_task import TaskLike, make_task
+
+
+@verb
+def report(
+    model: ModelLike,
+    task: TaskLike = "induction",
+    *,
+    edges: int | None = None,
+    target: float = REPORT_TARGET,
+    stability: int | None = None,
+    ablation: str | None = None,
+    reference: TaskLike = None,
+    steps: int = STEPS_BY_POSITION,
+    max_prompts: int = MAX_PROMPTS,
+    seed: int = 0,
+    bos: bool = True,
+    cache: bool = True,
+    executor: Executor | None = None,
+    scheduler: str | None = None,
+    on_draft: Callable[[Chart], None] | None = None,
+    progress: Progress = silent,
+) -> Report:
+    """Finds a task's circuit by position, measures its heads' roles, and tests it.
+
+    Half of the prompts are searched, a quarter choose the circuit's size, and all the evidence is
+    from the last quarter.
+
+    Args:
+        model: A loaded model, or anything that `load` takes.
+        task: A task of at least three prompts, or anything that `make_task` takes.
+        edges: The most (edge, position) pairs to keep. Without it, `target` decides.
+        target: What both the KL recovered and the agreement must reach.
+        stability: How many further searches to run on resampled prompts. The default is 5 on a GPU
+            or a cluster, and otherwise none.
+        ablation: `resample` (the default where the task has pairs), `mean` or `zero`.
+        reference: The prompts whose mean an ablated edge carries, in place of the task's own.
+        steps: Of gate learning.
+        max_prompts: Of a larger task, a random sample of this many is used.
+        seed: Draws a built-in task's prompts, and deals the prompts into the three parts.
+        bos: Whether prompts begin with the start token.
+        cache: Whether a stored search may be used, and this one stored.
+        executor: Runs the searches for stability side by side. Workers load the model by its name.
+        scheduler: The address of a Dask cluster, in place of an `executor`.
+        on_draft: Called with a first figure, while the search goes on.
+        progress: Called with a label and the share that is done.
+    """
+    options = Options(edges, target, steps, max_prompts, False, seed, True, cache)
+    if stability is not None:
+        check_count("The number of searches for stability", stability, 0, MOST_SEARCHES)
+    given = {"edges": edges, "target": target, "stability": stability, "ablation": ablation}
+    given |= {"steps": steps, "max_prompts": max_prompts, "seed": seed, "bos": bos}
+    model = load(model)
+    made = make_task(model, task, seed=seed, bos=bos, n_prompts=search_prompts(task, True))
+    experiment = Experiment.of(model, made, ablation, reference, seed, bos)
+    spare = model.device.type == "cuda" or executor is not None or scheduler is not None
+    repeats = SEARCHES_ON_A_GPU * spare if stability is None else stability
+
+    def draft(graph: Graph) -> None:
+        from circuits.charts.mechanism import mechanism_chart
+
+        if on_draft is not None:
+            on_draft(mechanism_chart(graph))
+
+    with cluster(executor, scheduler) as workers:
+        graph = find_mechanism(experiment, options, repeats, workers, on_draft and draft)
+    graph.graph["repeat"] = _python_lines(model.name, task, reference, given)
+    return Report(graph, experiment)
+
+
+def _python_lines(model: str, task: Any, reference: Any, given: dict[str, Any]) -> list[str]:
+    """Prompts that were not given by name stand as variables, for the reader to make again."""
+
+    def source(value: Any, variable: str) -> str:
+        return repr(os.fspath(value)) if isinstance(value, str | os.PathLike) else variable
+
+    defaults = inspect.unwrap(report).__kwdefaults__
+    arguments = [repr(model), source(task, "task")]
+    arguments += [f"{name}={value!r}" for name, value in given.items() if value != defaults[name]]
+    arguments += [] if reference is None else [f"reference={source(reference, 'reference')}"]
+    own = [] if source(task, "") else ["# `task` is the task that this report's digest names."]
+    return ["import circuits", *own, f"circuits.report({', '.join(arguments)}).save('report.html')"]
