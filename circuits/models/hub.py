@@ -21,7 +21,7 @@ from circuits.models.downloads import in_background, watched
 from circuits.models.folders import WEIGHT_FILES, Location, read_config, weight_files
 from circuits.models.presets import full_name
 from circuits.models.twin import certify_config
-from circuits.models.vocabulary import TOKENIZER_FILES
+from circuits.models.vocabulary import GENERATION_FILE, TOKENIZER_FILES
 
 TIMEOUT = 15
 _REPOSITORY = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*(@\w[\w./-]*)?", re.ASCII)
@@ -199,7 +199,7 @@ def _download(name: str) -> Location:
         raise InputError(f"{name} has no config.json, so it is not a transformers model.")
     location = Location(_recorded_name(name), configs[0].parent)
     certify_config(location.name, read_config(location))
-    for file in matching(_TEXT_FILES):
+    for file in matching((*_TEXT_FILES, GENERATION_FILE)):
         with portion(0, 0):
             download_file(name, file)
     weights = matching(_WEIGHTS[0]) or matching(_WEIGHTS[1])

@@ -88,9 +88,8 @@ def load_object(module: Any, tokenizer: Any, placement: Placement) -> Model:
         raise InputError(f"{name} has no output layer. Load it with AutoModelForCausalLM.")
     home = find_local(module.name_or_path) if tokenizer is None and module.name_or_path else None
     with using_transformers():
-        vocabulary = (
-            Vocabulary.from_folder(home.folder, rows) if home else Vocabulary(tokenizer, rows)
-        )
+        tokenizer = Vocabulary.from_folder(home.folder, rows).tokenizer if home else tokenizer
+        vocabulary = Vocabulary(tokenizer, rows, ends=_ends_of(module))
         copied = _cast(copy.deepcopy(module).to(placement.built_on), placement.dtype)
         copied.set_attn_implementation("eager")
         return _from_module(home.name if home else name, copied, vocabulary, placement)
@@ -115,7 +114,8 @@ def _load_bridge(given: Any, tokenizer: Any, placement: Placement) -> Model:
         has_start = tokenizer is not None or bool(
             own is not None and own.init_kwargs.get("bos_token")
         )
-        vocabulary = Vocabulary(own if tokenizer is None else tokenizer, rows, has_start)
+        ends = _ends_of(bridge.original_model)
+        vocabulary = Vocabulary(own if tokenizer is None else tokenizer, rows, has_start, ends)
         return _placed(from_bridge(name, bridge, vocabulary), placement)
 
 
@@ -145,6 +145,10 @@ def _cast(module: Any, dtype: torch.dtype) -> Any:
     for parameter in module.parameters():  # buffers, such as rotary frequencies, stay exact
         parameter.data = parameter.data.to(dtype)
     return module
+
+
+def _ends_of(module: Any) -> Any:
+    return getattr(getattr(module, "generation_config", None), "eos_token_id", None)
 
 
 def _embedding_rows(module: Any) -> int:

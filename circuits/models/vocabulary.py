@@ -1,6 +1,7 @@
 """Text to token ids and back, under the product's rule for the start token."""
 
 from collections.abc import Iterable
+from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -8,26 +9,35 @@ from typing import Any
 from tokenizers import pre_tokenizers
 
 from circuits.core.errors import InputError, first_line
+from circuits.models.folders import read_json
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+GENERATION_FILE = "generation_config.json"
 MAX_CHARACTERS = 2_000_000
 
 
 class Vocabulary:
     """Wraps a Hugging Face tokenizer. Without one, a model still runs on token ids."""
 
-    def __init__(self, tokenizer: Any, n_rows: int, has_start: bool = True) -> None:
+    def __init__(
+        self, tokenizer: Any, n_rows: int, has_start: bool = True, ends: Any = None
+    ) -> None:
+        """`ends` is the `eos_token_id` of the model's settings for generation: one id or a list."""
         self.tokenizer = tokenizer
         self.size: int = n_rows if tokenizer is None else min(len(tokenizer), n_rows)
         """Real tokens are `range(size)`; embedding rows past that are spare."""
         start = tokenizer.bos_token_id if tokenizer is not None and has_start else None
         self.bos: int | None = start if start is not None and start < self.size else None
+        listed = [*ends] if isinstance(ends, list | tuple) else [ends]
+        listed.append(getattr(tokenizer, "eos_token_id", None))
+        self.end_tokens = frozenset(token for token in listed if isinstance(token, int))
+        """Generation stops at any of these."""
 
     @classmethod
     def from_folder(cls, folder: Path, n_rows: int) -> "Vocabulary":
         # Asked of a folder without these files, transformers makes up a tokenizer.
         if not any((folder / name).is_file() for name in TOKENIZER_FILES):
-            return cls(None, n_rows)
+            return cls(None, n_rows, ends=_ends_in(folder))
         from transformers import AutoTokenizer
 
         try:
@@ -39,7 +49,7 @@ class Vocabulary:
                 f"The tokenizer in {folder} cannot be read: {first_line(error)}. "
                 "Save or download it again."
             ) from error
-        return cls(tokenizer, n_rows)
+        return cls(tokenizer, n_rows, ends=_ends_in(folder))
 
     @cached_property
     def ordinary(self) -> list[int]:
@@ -129,6 +139,14 @@ class Vocabulary:
 
     def pieces(self, ids: list[int]) -> list[str]:
         return [self.piece(token) for token in ids]
+
+
+def _ends_in(folder: Path) -> Any:
+    """As in transformers, the config stands in where the settings for generation cannot be read."""
+    for name in (GENERATION_FILE, "config.json"):
+        with suppress(InputError):
+            return read_json(folder / name).get("eos_token_id")
+    return None
 
 
 def _byte_letters() -> dict[str, int]:

@@ -45,8 +45,7 @@ def skip_or_refuse(
         return ()
     total, causes = len(problems) + usable, _by_cause(problems)
     if skip and usable:
-        counts = "; ".join(map(_count, causes))
-        return (f"Skipped {len(problems):,} of {total:,} rows: {counts}.",)
+        return (f"Skipped {len(problems):,} of {total:,} rows: {count_by_cause(problems)}.",)
     lines = [f"{source}: {len(problems):,} of {total:,} row{'s' * (total > 1)} cannot be used."]
     for group in causes[:_EXPLAINED]:
         first = group[0]
@@ -58,6 +57,10 @@ def skip_or_refuse(
         raise OptionError("\n".join(lines))
     remedy = f"\nTo go on with the other {usable:,}, use --skip-bad-rows (skip_bad_rows=True)."
     raise OptionError("\n".join(lines), remedy, "skip_bad_rows")
+
+
+def count_by_cause(problems: Sequence[Problem]) -> str:
+    return "; ".join(map(_count, _by_cause(problems)))
 
 
 def _by_cause(problems: Sequence[Problem]) -> list[list[Problem]]:

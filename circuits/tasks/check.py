@@ -11,17 +11,25 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits.core.errors import InputError
-from circuits.core.progress import track
 from circuits.core.results import Result
 from circuits.engine.loop import forward
+from circuits.engine.plan import Plan
 from circuits.models.model import Model
-from circuits.tasks.batching import Batch, make_batches
+from circuits.tasks.batching import Batch, map_batches
 from circuits.tasks.positions import token_names
 from circuits.tasks.readers.columns import listing
 from circuits.tasks.readout import Readout
 from circuits.tasks.task import Task
 from circuits.tasks.token_ids import tokens_of
-from circuits.tasks.token_views import describe, layout_columns, show, show_answers, show_line_up
+from circuits.tasks.token_views import (
+    describe,
+    donor_columns,
+    label_columns,
+    layout_columns,
+    show,
+    show_answers,
+    show_line_up,
+)
 
 MOST_PROMPTS = 64
 MOST_TOKENS = 4096
@@ -54,11 +62,14 @@ class TaskCheck(Result):
         return self.prompts.copy()
 
     def first_prompt(self) -> list[str]:
-        """Its tokens, its answers', its positions and how its pair lines up, a line each."""
+        """Its tokens, its answers', its positions, its pair's line-up, its donors and labels."""
         first = self.prompts.iloc[0]
         labels = {name: name for name in ("clean", "corrupt", "answer", "wrong")}
         labels |= {"named_tokens": "positions", "lines_up": "lines up"}
-        return [f"{labels[name]:11}{_middle_cut(first[name])}" for name in labels if name in first]
+        lines = [(labels[name], first[name]) for name in labels if name in first]
+        for kind, _, name in (column.partition(":") for column in first.index if ":" in column):
+            lines.append((kind, f"{name}: {first[f'{kind}:{name}']}".replace("\n", "\\n")))
+        return [f"{label:11}{_middle_cut(text)}" for label, text in lines]
 
     def __repr__(self) -> str:
         tokens = [f"  {line}" for line in self.first_prompt()]
@@ -70,7 +81,7 @@ class TaskCheck(Result):
 
 
 def check_task(model: Model, task: Task) -> TaskCheck:
-    """Runs the model on the prompts, or on an evenly spaced sample of a large task."""
+    """Runs the model on the prompts, or on a sample of a large task."""
     prompts = _run_sample(model, task)
     able, evidence = _judge(model, task, prompts)
     findings = [f"A sample of {len(prompts)} was run."] if len(prompts) < len(task) else []
@@ -129,18 +140,27 @@ def gets_right(model: Model, task: Task) -> list[bool]:
     """Whether each prompt's answer beats the wrong one, or with none, is the model's choice."""
     right = [False] * len(task)
     plain = _plainly_judged(replace(task, corrupt=None))
-    for batch in track(make_batches(model, plain), "Finding the prompts it gets right"):
-        answered = _answered(model, batch, forward(model.network, batch.tokens).resid)
-        for row, value in zip(batch.rows, answered["right"], strict=True):
+
+    def work(batch: Batch, _: Plan) -> list[bool]:
+        return _answered(model, batch, forward(model.network, batch.tokens).resid)["right"]
+
+    label = "Finding the prompts it gets right"
+    for batch, found in map_batches(model, plain, work, patterns=False, label=label):
+        for row, value in zip(batch.rows, found, strict=True):
             right[row] = value
     return right
 
 
 def _run_sample(model: Model, task: Task) -> pd.DataFrame:
-    count = min(len(task), MOST_PROMPTS, max(1, MOST_TOKENS // task.longest))
-    rows = [index * len(task) // count for index in range(count)]
-    batches = track(make_batches(model, task.take(rows)), "Trying the task")
-    frame = pd.concat([_run(model, batch) for batch in batches]).sort_index()
+    rows = task.sample_rows(min(MOST_PROMPTS, max(1, MOST_TOKENS // task.longest)))
+    found = map_batches(
+        model,
+        task.take(rows),
+        lambda batch, _: _run(model, batch),
+        patterns=False,
+        label="Trying the task",
+    )
+    frame = pd.concat([part for _, part in found]).sort_index()
     frame.insert(0, "prompt", [row + 1 for row in rows])
     return frame
 
@@ -166,7 +186,10 @@ def _run(model: Model, batch: Batch) -> pd.DataFrame:
     else:
         readout = Readout(plain, network.unembedding, resid[plain.read])
         columns["log_probability"] = readout.metric(readout.clean).tolist()
-    return pd.DataFrame(columns | layout_columns(vocabulary, task), index=batch.rows)
+    columns |= layout_columns(vocabulary, task)
+    return pd.DataFrame(
+        columns | donor_columns(vocabulary, task) | label_columns(task), index=batch.rows
+    )
 
 
 def _plainly_judged(task: Task) -> Task:

@@ -9,7 +9,7 @@ from circuits.tasks.bad_rows import BadRow, OptionError, skip_or_refuse
 from circuits.tasks.check import gets_right
 from circuits.tasks.readers.tokenising import distinct_answers
 from circuits.tasks.task import Task
-from circuits.tasks.token_ids import tokens_of
+from circuits.tasks.token_ids import Variable, tokens_of
 
 
 def sample(task: Task, n_prompts: int, seed: int) -> Task:
@@ -39,12 +39,19 @@ def first_tokens(model: Model, task: Task, skip: bool) -> Task:
             answers.append(cut[0] or ())
             wrong.append(cut[1] or ())
     notes = skip_or_refuse(task.name, problems, len(kept), skip)
+    part = task.take(kept)
     return replace(
-        _noted(task.take(kept), *notes, "Each answer is its first token alone."),
+        _noted(part, *notes, "Each answer is its first token alone."),
         answers=tuple(answers),
         wrong=task.wrong and tuple(wrong),
+        variables={name: _first_tokens(variable) for name, variable in part.variables.items()},
         skipped_rows=task.skipped_rows + len(problems),
     )
+
+
+def _first_tokens(variable: Variable) -> Variable:
+    groups = (dict.fromkeys(tokens_of(each)[0] for each in row) for row in variable.answers or ())
+    return replace(variable, answers=tuple(map(tuple, groups)) or None)
 
 
 def only_right(model: Model, task: Task) -> Task:

@@ -90,8 +90,8 @@ def _spans(task: "Task", row: int) -> Iterator[tuple[str, Ids, int]]:
     """Each name, its tokens, and the position after them."""
     if task.positions is not None:
         yield from ((name, ids, max(ids) + 1) for name, ids in task.positions[row] if ids)
-    elif task.corrupt is not None:
-        for number, (ours, _) in enumerate(stretches(task.clean[row], task.corrupt[row]), 1):
+    elif pairs := task.named_from or task.corrupt:
+        for number, (ours, _) in enumerate(stretches(task.clean[row], pairs[row]), 1):
             yield f"X{number}", tuple(ours), ours.stop
 
 

@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 import xxhash
@@ -13,14 +14,15 @@ import xxhash
 from circuits.core.errors import InputError
 from circuits.models.model import Model
 from circuits.models.vocabulary import Vocabulary
-from circuits.tasks.token_ids import Answers, Ids, Spans, tokens_of
+from circuits.tasks.token_ids import Answers, Ids, Label, Spans, Variable, tokens_of
 from circuits.tasks.token_views import task_frame, task_html
 
 if TYPE_CHECKING:
     import pandas as pd
 
 UNNAMED = "unnamed function"
-_BY_PROMPT = ("clean", "corrupt", "answers", "wrong", "positions", "origins")
+CORRUPT = "corrupt"  # the corrupt prompts' name as a variable
+_BY_PROMPT = ("clean", "corrupt", "answers", "wrong", "positions", "origins", "named_from")
 
 
 @dataclass(frozen=True, repr=False)
@@ -47,6 +49,11 @@ class Task:
     skipped_rows: int = 0  # of the user's, which could not be used
     incorrect_rows: int = 0  # left out because the model got them wrong
     unread: tuple[str, ...] = ()  # filled columns that may hold the answers, where none were found
+    variables: Mapping[str, Variable] = field(default_factory=dict, hash=False)
+    labels: Mapping[str, tuple[Label, ...]] = field(default_factory=dict, hash=False)
+    """By name, a value for each prompt to group and plot by: all text, or all numbers."""
+    named_from: tuple[Ids, ...] | None = None
+    """The pairs whose differences name the positions, once donors have taken their place."""
 
     def __post_init__(self) -> None:
         if not self.clean:
@@ -56,6 +63,13 @@ class Task:
                 raise InputError(
                     f"Prompt {number} has fewer than two tokens, so there is nothing to attend "
                     "to. Make it longer."
+                )
+        columns = [(name, each.donors) for name, each in self.variables.items()]
+        for name, column in [*columns, *self.labels.items()]:
+            if len(column) != len(self):
+                raise InputError(
+                    f"The task {self.name} has {len(self):,} prompts, and {name} has "
+                    f"{len(column):,} values. Give it one for each prompt."
                 )
 
     def __len__(self) -> int:
@@ -68,7 +82,7 @@ class Task:
         return task_html(self)
 
     def frame(self) -> "pd.DataFrame":
-        """A row a prompt: its text and answers, its named tokens, and how its pair lines up."""
+        """A row a prompt: its text, answers, named tokens, line-up, donors and labels."""
         return task_frame(self)
 
     @property
@@ -83,7 +97,45 @@ class Task:
         content: list[object] = [self.clean, self.corrupt, self.answers, self.wrong]
         content += [metric, self.first_scored]
         content += [] if self.positions is None else [self.positions]
-        return hashlib.sha256(repr(tuple(content)).encode()).hexdigest()[:16]
+        content += [] if self.named_from is None else [self.named_from]
+        return _hashed(tuple(content))
+
+    @cached_property
+    def variables_digest(self) -> str:
+        """Identifies the variables and labels, which `digest` leaves out."""
+        return _hashed((list(self.variables.items()), list(self.labels.items())))
+
+    @property
+    def variable_names(self) -> tuple[str, ...]:
+        """A task that has only corrupt prompts has the one variable `corrupt`."""
+        return tuple(self.variables) or (CORRUPT,) * (self.corrupt is not None)
+
+    def find_variable(self, name: str) -> str:
+        """The task's own spelling of a variable's name. Any corrupt prompts answer to `corrupt`."""
+        names = [*self.variables, *[CORRUPT] * (self.corrupt is not None)]
+        alike = [known for known in names if known.casefold() == str(name).strip().casefold()]
+        if alike:
+            return name if name in alike else alike[0]
+        advice = (
+            f"Its variables are: {', '.join(self.variable_names)}."
+            if names
+            else "It has none. Give each prompt a donor in a column variable:NAME, or a corrupt "
+            "pair, or make the prompts from a template."
+        )
+        raise InputError(f"The task {self.name} has no variable {name!r}. {advice}")
+
+    def with_donor(self, name: str) -> "Task":
+        """The same prompts, answers and positions, paired with that variable's donors."""
+        variable = self.variables.get(self.find_variable(name))
+        if variable is None or variable.donors == self.corrupt:
+            return self
+        pairs = self.named_from or self.corrupt or self.clean
+        return replace(self, corrupt=variable.donors, named_from=None if self.positions else pairs)
+
+    def donor_answers(self, name: str) -> tuple[Answers, ...] | None:
+        """The right answers to that variable's donors, or None if they are not known."""
+        variable = self.variables.get(self.find_variable(name))
+        return None if variable is None or self.answers is None else variable.answers
 
     @property
     def longest(self) -> int:
@@ -116,9 +168,11 @@ class Task:
         return set(self._tokens())
 
     def _tokens(self) -> Iterator[int]:
-        for prompt in (*self.clean, *(self.corrupt or ())):
+        variables = self.variables.values()
+        for prompt in chain(self.clean, self.corrupt or (), *(each.donors for each in variables)):
             yield from prompt
-        for group in (*(self.answers or ()), *(self.wrong or ())):
+        columns = self.answers, self.wrong, *(each.answers for each in variables)
+        for group in chain.from_iterable(filter(None, columns)):
             for answer in group:
                 yield from tokens_of(answer)
 
@@ -145,7 +199,9 @@ class Task:
             for name in _BY_PROMPT
             if (column := getattr(self, name)) is not None
         }
-        return replace(self, **columns)
+        variables = {name: variable.take(rows) for name, variable in self.variables.items()}
+        labels = {name: tuple(values[row] for row in rows) for name, values in self.labels.items()}
+        return replace(self, **columns, variables=variables, labels=labels)
 
     def shuffled_rows(self, seed: int = 0) -> list[int]:
         """Every row, in a random order that depends on what the rows hold, not on their order."""
@@ -183,3 +239,7 @@ class Task:
                 f"{model.name}. Make it again, with make_task, for this model."
             )
         model.certify_length(self.longest)
+
+
+def _hashed(content: object) -> str:
+    return hashlib.sha256(repr(content).encode()).hexdigest()[:16]

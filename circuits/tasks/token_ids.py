@@ -1,6 +1,7 @@
-"""Prompts, answers and single words as token ids."""
+"""Prompts, answers, donors and single words as token ids."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from circuits.core.errors import InputError
@@ -13,8 +14,27 @@ Answers = tuple[int | Ids, ...]
 """A prompt's alternatives. Each is one token, or a tuple of several that follow one another."""
 Spans = tuple[tuple[str, Ids], ...]
 """A prompt's named positions, in the user's order: each name with the tokens that it covers."""
+Label = str | int | float
 
 _LEAD = "The year"  # words are encoded after this, since some tokenizers mark a text's start
+
+
+@dataclass(frozen=True)
+class Variable:
+    """One thing about the prompts. A row's *donor* is its prompt with only that thing changed."""
+
+    donors: tuple[Ids, ...]
+    answers: tuple[Answers, ...] | None = None  # what is right after each donor, if that is known
+
+    @classmethod
+    def of(cls, rows: Iterable[tuple[Ids, Answers | None]]) -> "Variable":
+        """From each row's donor and its answers, which are kept if every row has them."""
+        donors, answers = zip(*rows, strict=True)
+        return cls(donors, answers if all(answers) else None)
+
+    def take(self, rows: Sequence[int]) -> "Variable":
+        answers = self.answers and tuple(self.answers[row] for row in rows)
+        return Variable(tuple(self.donors[row] for row in rows), answers)
 
 
 def tokens_of(answer: int | Ids) -> Ids:

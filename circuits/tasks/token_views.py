@@ -31,7 +31,9 @@ def show_answers(vocabulary: Vocabulary, answers: Answers) -> str:
     return " | ".join(shown + ["…"] * (len(answers) > _SHOWN_ANSWERS))
 
 
-def show_line_up(vocabulary: Vocabulary, clean: Ids, corrupt: Ids) -> str:
+def show_line_up(
+    vocabulary: Vocabulary, clean: Ids, corrupt: Ids, other: str = "corrupt prompt"
+) -> str:
     """The clean tokens that are replaced, and what stands in for each, in order."""
     lined = line_up(clean, corrupt)
     runs = groupby(range(len(clean)), key=lambda at: clean[at] != corrupt[lined[at]])
@@ -41,7 +43,7 @@ def show_line_up(vocabulary: Vocabulary, clean: Ids, corrupt: Ids) -> str:
         for run in [list(run) for differs, run in runs if differs]
     ]
     if extra := tuple(corrupt[at] for at in sorted({*range(len(corrupt))} - {*lined})):
-        parts.append(f"only in the corrupt prompt: {show(vocabulary, extra)}")
+        parts.append(f"only in the {other}: {show(vocabulary, extra)}")
     return "; ".join(parts) or "the same tokens"
 
 
@@ -73,7 +75,29 @@ def task_frame(task: "Task") -> "pd.DataFrame":
     columns |= {"corrupt": list(map(text, task.corrupt))} if task.corrupt else {}
     for name, column in (("answer", task.answers), ("wrong", task.wrong)):
         columns |= {name: list(map(texts, column))} if column else {}
-    return pd.DataFrame(columns | layout_columns(vocabulary, task))
+    donors: dict[str, list] = {}
+    for name, variable in task.variables.items():
+        donors[f"variable:{name}"] = list(map(text, variable.donors))
+        if answers := task.donor_answers(name):
+            donors[f"variable:{name}:answer"] = list(map(texts, answers))
+    return pd.DataFrame(columns | layout_columns(vocabulary, task) | donors | label_columns(task))
+
+
+def label_columns(task: "Task") -> dict[str, list]:
+    return {f"label:{name}": list(values) for name, values in task.labels.items()}
+
+
+def donor_columns(vocabulary: Vocabulary, task: "Task") -> dict[str, list[str]]:
+    """For each variable and prompt: the tokens that its donor changes, and the donor's answer."""
+    columns = {}
+    for name, variable in task.variables.items():
+        pairs = zip(task.clean, variable.donors, strict=True)
+        shown = [show_line_up(vocabulary, *pair, "donor") for pair in pairs]
+        for row, answers in enumerate(task.donor_answers(name) or ()):
+            same = task.answers is not None and answers == task.answers[row]
+            shown[row] += f"; answer {'unchanged' if same else show_answers(vocabulary, answers)}"
+        columns[f"variable:{name}"] = shown
+    return columns
 
 
 def layout_columns(vocabulary: Vocabulary, task: "Task") -> dict[str, list[str]]:
@@ -104,6 +128,7 @@ def task_html(task: "Task") -> str:
     table = "".join(f"<tr>{line}</tr>" for line in (header, *body))
     more = len(task) - len(body)
     footer = f"<p>And {more:,} more: see <code>frame()</code>.</p>" if more else ""
+    footer += f"<p>Variables: {escape(', '.join(task.variables))}.</p>" if task.variables else ""
     # The two classes keep a notebook from reading a prompt's dollar signs as mathematics.
     return (
         f'<div class="tex2jax_ignore mathjax_ignore"><p>{escape(describe(task))}</p>'

@@ -25,6 +25,7 @@ from circuits.tasks.readers.rows import PromptTable, Row, read_rows
 from circuits.tasks.readers.spacing import is_unspaced_script
 from circuits.tasks.readers.templates import read_templates, slot_columns, template_rows
 from circuits.tasks.readers.tokenising import Tokeniser
+from circuits.tasks.readers.variables import gather_labels, gather_variables
 from circuits.tasks.registry import TASKS
 from circuits.tasks.task import Task
 from circuits.tasks.token_ids import Ids, tokens_within_text
@@ -86,6 +87,9 @@ def user_task(model: Model, table: Table, options: ReadOptions) -> Task:
     for row in rows.rows:
         try:
             tokenised = tokeniser.tokenise(_with_year_answers(row, digits) if digits else row)
+            for name in rows.asked:
+                if isinstance(fault := tokenised.donors[name], BadRow):
+                    raise fault
             preambles.add(tokeniser.preamble(row.clean) if chat else 0)
         except BadRow as error:
             problems.append(error.at(row.where))
@@ -93,7 +97,8 @@ def user_task(model: Model, table: Table, options: ReadOptions) -> Task:
             kept.append(row)
             made.append(tokenised)
     notes = skip_or_refuse(rows.source, problems, len(kept), options.skip) + rows.notes
-    clean, corrupt, answers, wrong, positions = zip(*made, strict=True)
+    clean, corrupt, answers, wrong, positions, donors = zip(*made, strict=True)
+    variables, left_out = gather_variables([row.where for row in kept], donors)
     typed = any(not isinstance(row.clean, tuple) for row in kept)
     task = Task(
         rows.source,
@@ -106,10 +111,12 @@ def user_task(model: Model, table: Table, options: ReadOptions) -> Task:
         start_token=typed and bool(model.vocabulary.start(options.bos)),
         seed=None if options.templates is None and table.templates is None else options.seed,
         positions=positions if any(positions) else None,
-        notes=notes + _metric_notes(rows, options),
+        notes=notes + left_out + _metric_notes(rows, options),
         origins=tuple(row.where for row in kept),
         skipped_rows=len(problems),
         unread=rows.unread,
+        variables=variables,
+        labels=gather_labels([row.labels for row in kept]),
     )
     if typed and not rows.years and (named := rows.roles.get("answer_id")):
         check_ids_are_meant(model, task, named)

@@ -303,7 +303,7 @@ def test_parquet_keeps_text_lists_positions_and_messages():
     ]
     lines = "\n".join(map(json.dumps, nested))
     expected = [row[1:] for row in read(lines, "t.jsonl").rows]
-    assert [row[-1] for row in expected] == [(("first", "a"),), (("Second", "b"),)]
+    assert [row[4] for row in expected] == [(("first", "a"),), (("Second", "b"),)]
     for name, data in (("t.parquet", pd.DataFrame.to_parquet), ("t.csv", pd.DataFrame.to_csv)):
         assert [row[1:] for row in read(data(pd.DataFrame(nested)), name).rows] == expected
 

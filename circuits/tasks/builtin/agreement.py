@@ -2,6 +2,9 @@
 
 The prompt stops before the verb, whose number is the subject's and not that of the nearer noun,
 the attractor. The corruption changes the subject's number and nothing else.
+
+The variables are the subject's `number`, and two that should not matter: the subject's `noun`, and
+the number of the `attractor`.
 """
 
 import random
@@ -9,8 +12,11 @@ import random
 from circuits.models.model import Model
 from circuits.tasks.builtin.sentences import (
     Case,
+    Sentence,
+    another,
     check_reads_english,
     distinct_draws,
+    donor_rng,
     task_of_cases,
 )
 from circuits.tasks.task import Task
@@ -35,17 +41,27 @@ SUBJECTS = """actor artist author banker boy captain chef dancer doctor driver e
 ATTRACTORS = """bank bridge building cabin farm garden gate hospital hotel house market museum
     office restaurant school shop station store temple tower""".split()  # noqa: SIM905
 VERBS = (("is", "are"), ("was", "were"), ("has", "have"))
+NUMBERS = ("singular", "plural")
 
 
 def agreement(model: Model, seed: int, bos: bool, n_prompts: int) -> Task:
     """Half of the subjects are plural, and half of the attractors have the other number."""
     check_reads_english(model, "agreement")
-    rng = random.Random(seed)
+    rng, nouns = random.Random(seed), donor_rng(seed)
     draws = distinct_draws(rng, (TEMPLATES, SUBJECTS, ATTRACTORS), n_prompts)
     cases = []
     for number, (template, subject, attractor) in enumerate(draws):
         plural, plural_attractor = number.bit_count() % 2, number // 2 % 2
         words = {"subject": subject + "s" * plural, "attractor": attractor + "s" * plural_attractor}
-        changed, verbs = {"subject": subject + "s" * (1 - plural)}, rng.choice(VERBS)
-        cases.append(Case(template, words, changed, verbs[plural], verbs[1 - plural]))
+        verbs = rng.choice(VERBS)
+        clean = Sentence(template, words, verbs[plural])
+        corrupt = clean.changed(verbs[1 - plural], subject=subject + "s" * (1 - plural))
+        donors = {
+            "number": corrupt,
+            "noun": clean.changed(subject=another(nouns, SUBJECTS, subject) + "s" * plural),
+            "attractor": clean.changed(attractor=attractor + "s" * (1 - plural_attractor)),
+        }
+        labels = {"number": NUMBERS[plural], "noun": subject}
+        labels |= {"attractor": NUMBERS[plural_attractor], "template": template}
+        cases.append(Case(clean, corrupt, corrupt.answer, donors, labels))
     return task_of_cases(model, "agreement", cases, ("subject", "attractor"), seed, bos)

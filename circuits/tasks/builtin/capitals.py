@@ -2,6 +2,8 @@
 
 The corruption names another country, whose capital is the wrong answer. Countries and capitals may
 be several tokens long. No capital has its country's name in it, so none can be copied.
+
+The variables are `country`, and `detail`: one other word, which should not matter.
 """
 
 import random
@@ -9,6 +11,7 @@ import random
 from circuits.models.model import Model
 from circuits.tasks.builtin.sentences import (
     Case,
+    Sentence,
     check_reads_english,
     distinct_draws,
     task_of_cases,
@@ -33,6 +36,10 @@ TEMPLATES = (
     "If you visit {country}, spend a few days in its {relation} city,",
     "The storm crossed {country} overnight and reached the {relation},",
 )
+# For each template, one of its words and another that could stand there.
+DETAILS = """city/town talks/games Sunday/Friday train/bus lives/works main/old
+    Most/Many aunt/uncle sits/meets rising/falling marched/walked two/three
+    hours/days Monday/Friday days/weeks overnight/yesterday""".split()  # noqa: SIM905
 CAPITALS = {
     **{"Afghanistan": "Kabul", "Argentina": "Buenos Aires", "Armenia": "Yerevan"},
     **{"Australia": "Canberra", "Austria": "Vienna", "Azerbaijan": "Baku"},
@@ -66,6 +73,10 @@ def capitals(model: Model, seed: int, bos: bool, n_prompts: int) -> Task:
         right = CAPITALS[country]
         # With another initial, the two capitals differ from their first token.
         other = rng.choice([name for name, city in CAPITALS.items() if city[0] != right[0]])
-        words = {"country": country, "relation": "capital"}
-        cases.append(Case(template, words, {"country": other}, right, CAPITALS[other]))
+        clean = Sentence(template, {"country": country, "relation": "capital"}, right)
+        corrupt = clean.changed(CAPITALS[other], country=other)
+        reworded = template.replace(*DETAILS[TEMPLATES.index(template)].split("/"))
+        donors = {"country": corrupt, "detail": clean._replace(template=reworded)}
+        labels = {"country": country, "capital": right, "template": template}
+        cases.append(Case(clean, corrupt, corrupt.answer, donors, labels))
     return task_of_cases(model, "capitals", cases, ("country", "relation"), seed, bos)

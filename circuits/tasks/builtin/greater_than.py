@@ -2,6 +2,8 @@
 
 A span starts in the year XXYY, and the prompt stops after the end year's XX. The metric is the
 probability of the two-digit tokens above YY minus that of the rest. The corruption sets YY to 01.
+
+The variables are `year`, which is YY, and `event`, which should not matter.
 """
 
 import random
@@ -9,7 +11,15 @@ import random
 from circuits.core.errors import InputError
 from circuits.models.model import Model
 from circuits.models.vocabulary import Vocabulary
-from circuits.tasks.builtin.sentences import aligned_words, check_reads_english, distinct_draws
+from circuits.tasks.builtin.sentences import (
+    aligned_words,
+    another,
+    by_name,
+    check_reads_english,
+    distinct_draws,
+    donor_rng,
+    variables_of,
+)
 from circuits.tasks.task import Task
 from circuits.tasks.token_ids import Ids, single_tokens, tokens_within_text
 
@@ -29,16 +39,25 @@ def greater_than(model: Model, seed: int, bos: bool, n_prompts: int) -> Task:
     check_reads_english(model, "greater-than")
     vocabulary = model.vocabulary
     digits = two_digit_tokens(model)
-    slots = TEMPLATES, aligned_words(vocabulary, EVENTS), _years(model, digits)
-    rows = []
-    for template, event, year in distinct_draws(random.Random(seed), slots, n_prompts):
+    events, years = aligned_words(vocabulary, EVENTS), _years(model, digits)
+    draws = distinct_draws(random.Random(seed), (TEMPLATES, events, years), n_prompts)
+
+    def encoded(template: str, event: str, year: int) -> tuple[Ids, Ids]:
+        text = template.format(event=event, start=year, century=year // 100)
+        return tuple(vocabulary.encode(text, bos)), later_and_earlier(digits, year % 100)[0]
+
+    rng, rows = donor_rng(seed), []
+    for template, event, year in draws:
         century, last_two = divmod(year, 100)
-        clean, corrupt = (
-            tuple(vocabulary.encode(template.format(event=event, start=at, century=century), bos))
-            for at in (year, century * 100 + 1)
-        )
-        rows.append((clean, corrupt, *later_and_earlier(digits, last_two)))
-    cleans, corrupts, answers, wrong = zip(*rows, strict=True)
+        clean, corrupt = (encoded(template, event, at)[0] for at in (year, century * 100 + 1))
+        same_century = [century * 100 + 1, *(each for each in years if each // 100 == century)]
+        donors = {
+            "year": encoded(template, event, another(rng, same_century, year)),
+            "event": encoded(template, another(rng, events, event), year),
+        }
+        labels = {"year": last_two, "century": century, "event": event, "template": template}
+        rows.append((clean, corrupt, *later_and_earlier(digits, last_two), donors, labels))
+    cleans, corrupts, answers, wrong, donated, labelled = zip(*rows, strict=True)
     return Task(
         "greater-than",
         cleans,
@@ -48,6 +67,8 @@ def greater_than(model: Model, seed: int, bos: bool, n_prompts: int) -> Task:
         "probability-difference",
         start_token=bool(vocabulary.start(bos)),
         seed=seed,
+        variables=variables_of(donated),
+        labels=by_name(labelled),
     )
 
 

@@ -5,30 +5,37 @@ Two people are named, one of them gives something, and the model should name the
 In `ioi` the corruption makes a third person the giver, as Hanna, Pezzelle and Belinkov (2024) do,
 and the templates have their names at the same word positions. In `ioi-abc` it replaces all three
 names, as the paper does, and the templates differ in length and in where the names stand.
+
+Both have the variables `IO` and `S` (who is to be named, and who gives), `order` (which of them is
+mentioned first) and `place`, which should not matter.
 """
 
 import itertools
 import random
+from collections.abc import Sequence
 
 from circuits.core.errors import InputError
 from circuits.models.model import Model
 from circuits.tasks.builtin.sentences import (
     Case,
+    Sentence,
     aligned_words,
+    another,
     check_reads_english,
     distinct_draws,
+    donor_rng,
     task_of_cases,
 )
 from circuits.tasks.task import Task
 from circuits.tasks.token_ids import single_tokens
 
 TEMPLATES = (
-    "When {first} and {second} got to the {place}, {giver} gave a {thing} to",
-    "After {first} and {second} arrived at the {place}, {giver} handed a {thing} to",
-    "While {first} and {second} waited at the {place}, {giver} passed a {thing} to",
-    "Once {first} and {second} were inside the {place}, {giver} offered a {thing} to",
-    "As {first} and {second} walked past the {place}, {giver} gave a {thing} to",
-    "Before {first} and {second} left for the {place}, {giver} handed a {thing} to",
+    "When {first} and {second} got to the {place}, {S2} gave a {thing} to",
+    "After {first} and {second} arrived at the {place}, {S2} handed a {thing} to",
+    "While {first} and {second} waited at the {place}, {S2} passed a {thing} to",
+    "Once {first} and {second} were inside the {place}, {S2} offered a {thing} to",
+    "As {first} and {second} walked past the {place}, {S2} gave a {thing} to",
+    "Before {first} and {second} left for the {place}, {S2} handed a {thing} to",
 )
 VARIED_TEMPLATES = (
     "When {first} and {second} got to the {place}, {S2} gave a {thing} to",
@@ -57,47 +64,65 @@ def ioi(model: Model, seed: int, bos: bool, n_prompts: int) -> Task:
     """The metric is the other name's logit minus the giver's. Half the givers are named first."""
     check_reads_english(model, "ioi")
     vocabulary = model.vocabulary
-    spaced = single_tokens(vocabulary, (f" {name}" for name in NAMES))
-    names = {name.strip(): token for name, token in spaced.items()}
+    names = [name.strip() for name in single_tokens(vocabulary, (f" {name}" for name in NAMES))]
     if len(names) < 3:
         raise InputError(
             f"The ioi task needs names that are one token each, and {model.name}'s tokenizer "
             "splits them. Use the induction task, or prompts of your own."
         )
-    rng = random.Random(seed)
+    rng, donors = random.Random(seed), donor_rng(seed)
     places, things = aligned_words(vocabulary, PLACES), aligned_words(vocabulary, THINGS)
     slots = TEMPLATES, list(itertools.permutations(names, 2)), places, things
-    rows = []
+    cases = []
     for number, (template, pair, place, thing) in enumerate(distinct_draws(rng, slots, n_prompts)):
         # Thue-Morse order: both halves, and both the odd and the even prompts, are balanced.
-        giver, other = pair[::-1] if number.bit_count() % 2 else pair
-        third = rng.choice([name for name in names if name not in pair])
-        words = {"first": pair[0], "second": pair[1], "place": place, "thing": thing}
-        clean, corrupt = (
-            tuple(vocabulary.encode(template.format(giver=name, **words), bos))
-            for name in (giver, third)
-        )
-        rows.append((clean, corrupt, (names[other],), (names[giver],)))
-    cleans, corrupts, answers, wrong = zip(*rows, strict=True)
-    start = bool(vocabulary.start(bos))
-    return Task(
-        "ioi", cleans, corrupts, answers, wrong, "logit-difference", start_token=start, seed=seed
-    )
+        giver_first = not number.bit_count() % 2
+        giver, other = pair if giver_first else pair[::-1]
+        words = {"IO": other, "S1": giver, "S2": giver, "place": place, "thing": thing}
+        changed = {"S2": another(rng, names, *pair)}
+        cases.append(_case(template, giver_first, words, changed, names, places, donors))
+    return task_of_cases(model, "ioi", cases, (), seed, bos)
 
 
 def ioi_abc(model: Model, seed: int, bos: bool, n_prompts: int) -> Task:
     """The positions are the paper's: `IO` is the answer, and `S1` and `S2` mention the giver."""
     check_reads_english(model, "ioi-abc")
-    rng = random.Random(seed)
+    rng, donors = random.Random(seed), donor_rng(seed)
     names = aligned_words(model.vocabulary, NAMES)
     slots = VARIED_TEMPLATES, list(itertools.permutations(names, 2)), PLACES, THINGS
-    cases = []
+    places, cases = aligned_words(model.vocabulary, PLACES), []
     for number, (template, pair, place, thing) in enumerate(distinct_draws(rng, slots, n_prompts)):
-        first, second = ("{S1}", "{IO}") if number.bit_count() % 2 else ("{IO}", "{S1}")
-        ordered = template.replace("{first}", first).replace("{second}", second)
-        other, giver = pair
+        giver_first, (other, giver) = bool(number.bit_count() % 2), pair
         words = {"IO": other, "S1": giver, "S2": giver, "place": place, "thing": thing}
         fresh = rng.sample([name for name in names if name not in pair], 3)
         changed = dict(zip(("IO", "S1", "S2"), fresh, strict=True))
-        cases.append(Case(ordered, words, changed, other, giver))
+        cases.append(_case(template, giver_first, words, changed, names, places, donors))
     return task_of_cases(model, "ioi-abc", cases, ("IO", "S1", "S2"), seed, bos)
+
+
+def _case(
+    template: str,
+    giver_first: bool,
+    words: dict[str, str],
+    changed: dict[str, str],
+    names: Sequence[str],
+    places: Sequence[str],
+    rng: random.Random,
+) -> Case:
+    other, giver, place = words["IO"], words["S1"], words["place"]
+    clean = Sentence(_ordered(template, giver_first), words, other)
+    new_other, new_giver = (another(rng, names, other, giver) for _ in range(2))
+    donors = {
+        "IO": clean.changed(new_other, IO=new_other),
+        "S": clean.changed(S1=new_giver, S2=new_giver),
+        "order": clean._replace(template=_ordered(template, not giver_first)),
+        "place": clean.changed(place=another(rng, places, place)),
+    }
+    order = "S first" if giver_first else "IO first"
+    labels = {"IO": other, "S": giver, "order": order, "place": place, "template": template}
+    return Case(clean, clean.changed(**changed), giver, donors, {**labels})
+
+
+def _ordered(template: str, giver_first: bool) -> str:
+    first, second = ("{S1}", "{IO}") if giver_first else ("{IO}", "{S1}")
+    return template.replace("{first}", first).replace("{second}", second)

@@ -1,9 +1,10 @@
-"""What the built-in tasks made of sentences share: their words' tokens, and distinct draws."""
+"""What the built-in tasks made of sentences share: their words, their draws and their tokens."""
 
 import math
 import random
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from functools import cache, partial
+from typing import Any, NamedTuple, TypeVar
 
 from circuits.core.errors import InputError
 from circuits.models.model import Model
@@ -11,12 +12,17 @@ from circuits.models.vocabulary import Vocabulary
 from circuits.tasks.marks import covered, fill
 from circuits.tasks.task import Task
 from circuits.tasks.token_ids import (
+    Answers,
     Ids,
+    Label,
+    Variable,
     as_answer,
     opens_with_space,
     single_tokens,
     tokens_within_text,
 )
+
+T = TypeVar("T")
 
 
 def aligned_words(vocabulary: Vocabulary, words: Sequence[str]) -> list[str]:
@@ -57,32 +63,72 @@ def distinct_draws(
     return draws
 
 
-class Case(NamedTuple):
+class Sentence(NamedTuple):
     """One prompt of a built-in task, before it is tokenised."""
 
     template: str
     words: dict[str, str]  # each slot's value
-    changed: dict[str, str]  # the values that the corrupt prompt has instead
     answer: str
+
+    @property
+    def text(self) -> str:
+        return fill(self.template, self.words)[0]
+
+    def changed(self, answer: str | None = None, **words: str) -> "Sentence":
+        return Sentence(self.template, self.words | words, answer or self.answer)
+
+
+class Case(NamedTuple):
+    """A row of a built-in task."""
+
+    clean: Sentence
+    corrupt: Sentence
     wrong: str
+    donors: dict[str, Sentence]  # by variable
+    labels: dict[str, Label]
+
+
+def donor_rng(seed: int) -> random.Random:
+    """Donors are drawn apart from the prompts, so that a new variable changes no prompt."""
+    return random.Random(f"donors {seed}")
+
+
+def another(rng: random.Random, values: Iterable[T], *taken: T) -> T:
+    return rng.choice([value for value in values if value not in taken])
+
+
+def by_name(rows: Sequence[Mapping[str, T]]) -> dict[str, tuple[T, ...]]:
+    return {name: tuple(row[name] for row in rows) for name in rows[0]}
+
+
+def variables_of(rows: Sequence[Mapping[str, tuple[Ids, Answers | None]]]) -> dict[str, Variable]:
+    return {name: Variable.of(column) for name, column in by_name(rows).items()}
 
 
 def task_of_cases(
-    model: Model, name: str, cases: Iterable[Case], named: Sequence[str], seed: int, bos: bool
+    model: Model, name: str, cases: Sequence[Case], named: Sequence[str], seed: int, bos: bool
 ) -> Task:
     """A task judged by the logit difference. The slots in `named` become its positions."""
     vocabulary, rows = model.vocabulary, []
+    spelled = cache(partial(_answer, vocabulary))
+
+    def encoded(sentence: Sentence, space: Ids) -> tuple[Ids, Answers]:
+        answer = spelled(sentence.answer)
+        space = space if answer[: len(space)] == space else ()
+        return (*vocabulary.encode(sentence.text, bos), *space), (as_answer(answer[len(space) :]),)
+
     for case in cases:
-        text, marks = fill(case.template, case.words)
+        text, marks = fill(case.clean.template, case.clean.words)
         clean, offsets = vocabulary.locate(text, bos)
-        corrupt = vocabulary.encode(fill(case.template, case.words | case.changed)[0], bos)
         marks = [mark for slot in named for mark in marks if mark.name == slot]
-        spans = covered(offsets, len(clean), marks)
-        words = [_answer(vocabulary, word) for word in (case.answer, case.wrong)]
+        spans = covered(offsets, len(clean), marks) if named else ()
+        words = [spelled(word) for word in (case.clean.answer, case.wrong)]
         space = words[0][:1] if all(opens_with_space(vocabulary, ids) for ids in words) else ()
         answers = ((as_answer(ids[len(space) :]),) for ids in words)
-        rows.append(((*clean, *space), (*corrupt, *space), *answers, spans))
-    cleans, corrupts, right, wrong, positions = zip(*rows, strict=True)
+        corrupt = (*vocabulary.encode(case.corrupt.text, bos), *space)
+        donors = {variable: encoded(donor, space) for variable, donor in case.donors.items()}
+        rows.append(((*clean, *space), corrupt, *answers, spans, donors))
+    cleans, corrupts, right, wrong, positions, donated = zip(*rows, strict=True)
     return Task(
         name,
         cleans,
@@ -92,7 +138,9 @@ def task_of_cases(
         "logit-difference",
         start_token=bool(vocabulary.start(bos)),
         seed=seed,
-        positions=positions,
+        positions=positions if named else None,
+        variables=variables_of(donated),
+        labels=by_name([case.labels for case in cases]),
     )
 
 

@@ -19,7 +19,7 @@ _KNOWN = {
     "corrupt": (
         *("corrupt", "corrupted", "corrupt_prompt", "corrupted_prompt", "corrupt_text"),
         *("corrupted_text", "counterfactual", "s2_io_flip_counterfactual_prompt"),
-        *("corrupt_messages", "corrupted_messages"),
+        *("corrupt_messages", "corrupted_messages", "symbol_counterfactual_prompt"),
     ),
     "answer_id": (
         *("answer_id", "answer_idx", "answers_idx", "correct_idx", "clean_answer_idx"),
@@ -45,13 +45,16 @@ _LAYOUTS = (
     {"answer": "correct_token", "wrong": "wrong_token"},
     {"answer": "correct_token", "wrong": "incorrect_token"},
 )
-ROLES = ("clean", "corrupt", "answer", "wrong", "answer_id", "wrong_id", "positions")
+# Roles that any number of columns may have, and how such a column is named.
+_BY_NAME = {"positions": "@country", "variables": "variable:country", "labels": "label:country"}
+ROLES = ("clean", "corrupt", "answer", "wrong", "answer_id", "wrong_id", *_BY_NAME)
 YEAR_COLUMN = "label"  # an answer only where it holds the start years of greater-than prompts
 
 MAX_POSITION_NAME = 60
 
 _HOLDS_IDS = re.compile(r"_(idx|id|ids)$")
 _POSITION = re.compile(r"\s*'?@(.*\w.*)", re.S)  # a spreadsheet may keep the apostrophe before it
+_OF_KIND = re.compile(r"\s*(variable|label)(?:s? *:|s\.)(.*\w.*)", re.S | re.I)
 
 
 class MissingColumnError(OptionError):
@@ -63,11 +66,21 @@ class MissingColumnError(OptionError):
 
 
 def canonical(name: object) -> str:
-    """`Correct Idx`, `correctIdx` and `correct_idx` are one name. `@X+1` stays as it is."""
+    """`Correct Idx`, `correctIdx` and `correct_idx` are one name.
+
+    What follows `@`, `variable:` or `label:` stays as it is.
+    """
     if position := _POSITION.fullmatch(str(name)[:1000]):
-        return "@" + unicodedata.normalize("NFC", " ".join(position[1].split()))
+        return "@" + _tidied(position[1])
+    if of_kind := _OF_KIND.fullmatch(str(name)[:1000]):
+        return f"{of_kind[1].lower()}:{_tidied(of_kind[2])}"
     words = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", str(name))
     return re.sub(r"[\W_]+", "_", words).strip("_").casefold()
+
+
+def is_of_a_kind(column: str) -> bool:
+    """Whether it holds a position, a variable or a label."""
+    return column.startswith(("@", "variable:", "label:"))
 
 
 def check_named(named: Named) -> None:
@@ -77,11 +90,11 @@ def check_named(named: Named) -> None:
         check_choice("column role", role, ROLES)
         if not isinstance(name, Hashable):
             raise InputError(f"The column for {role} is {name!r}. Give one column's name.")
-    if named.get("positions"):
-        raise InputError(
-            "Positions come from columns such as @country, or from a field called positions. "
-            "That role only turns them off: give it no column."
-        )
+        if name and role in _BY_NAME:
+            raise InputError(
+                f"{role.capitalize()} come from columns such as {_BY_NAME[role]}, or from a field "
+                f"called {role}. That role only turns them off: give it no column."
+            )
     for role in ("answer", "wrong"):
         if named.get(role) and named.get(f"{role}_id"):
             raise InputError(f"Both {role} and {role}_id are given a column. Keep one of them.")
@@ -145,6 +158,10 @@ def assign(source: str, columns: Collection[str], named: Named, prompts: bool) -
 def listing(names: Collection[str], most: int = 12) -> str:
     shown = ", ".join(name[:60] for name in list(names)[:most])
     return shown + (", …" if len(names) > most else "") or "(none)"
+
+
+def _tidied(name: str) -> str:
+    return unicodedata.normalize("NFC", " ".join(name.split()))
 
 
 def _part(role: str) -> str:

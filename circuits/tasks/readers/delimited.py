@@ -15,8 +15,8 @@ from typing import Any
 from circuits.core.errors import InputError
 from circuits.tasks.bad_rows import Problem
 from circuits.tasks.readers.cells import is_blank
-from circuits.tasks.readers.columns import Named, canonical, recognise
-from circuits.tasks.readers.records import Record, Table, as_record, collect
+from circuits.tasks.readers.columns import Named, canonical, is_of_a_kind, recognise
+from circuits.tasks.readers.records import NESTED, Record, Table, as_record, collect
 
 HEADER_WITHIN = 50  # lines
 
@@ -91,7 +91,7 @@ def read_grid(
     """`above` is the rows over the header, and `body` those under it, each after its number."""
     names = [canonical(cell) for cell in header.cells]
     repeated = {name for name, count in Counter(names).items() if count > 1}
-    used = {name for name in repeated if name in header.roles.values() or name.startswith("@")}
+    used = {name for name in repeated if name in header.roles.values() or is_of_a_kind(name)}
     if used:
         raise InputError(f"{source} has two columns called {min(used)}. Remove or rename one.")
     columns = tuple(dict.fromkeys(filter(None, names)))
@@ -132,7 +132,7 @@ def _records(
         ]
         if unnamed and not all(map(is_blank, fields.values())):
             fields |= {f"column_{at + 1}": cells[at] for at in unnamed}
-        yield as_record(where, fields) if "positions" in fields else Record(where, fields)
+        yield as_record(where, fields) if fields.keys() & NESTED else Record(where, fields)
 
 
 def _rows(source: str, body: str, header: Header) -> Iterator[tuple[int, list[str]]]:

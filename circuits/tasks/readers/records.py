@@ -4,7 +4,8 @@ Python objects and JSON become one here, in any of their layouts: a row for each
 each column, rows wrapped under `prompts` as auto-circuit writes them, or templates with values.
 """
 
-from collections.abc import Iterable, Iterator, Mapping
+import reprlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from itertools import chain
@@ -12,7 +13,14 @@ from typing import Any, NamedTuple
 
 from circuits.core.errors import InputError
 from circuits.tasks.bad_rows import BadRow, Problem, skip_or_refuse
-from circuits.tasks.readers.cells import TokenNumber, is_blank, is_messages, unwritten, whole_number
+from circuits.tasks.readers.cells import (
+    TokenNumber,
+    is_blank,
+    is_empty,
+    is_messages,
+    unwritten,
+    whole_number,
+)
 from circuits.tasks.readers.columns import Named, canonical, is_reserved, listing, recognise
 
 MAX_BYTES = 100_000_000
@@ -20,6 +28,7 @@ MAX_ROWS = 100_000
 MAX_COLUMNS = 1_000
 MAX_DEPTH = 20
 MAX_NAME = 500
+NESTED = ("positions", "variables", "labels")  # a cell of these may hold a dict, written out
 
 Item = tuple[str, Any]
 """A value, after its place."""
@@ -40,6 +49,9 @@ class Table:
     notes: tuple[str, ...] = ()  # what the reader passed over
     templates: Any = None  # those that came with the table
     named: Named = field(default_factory=dict)  # and the columns that came named with them
+
+    def is_filled(self, column: str) -> bool:
+        return not all(is_blank(record.cells.get(column)) for record in self.records)
 
 
 def collect(source: str, records: Iterable[Record | Problem]) -> Table:
@@ -105,6 +117,19 @@ def from_items(source: str, items: Iterable[Item | Problem], named: Named) -> Ta
 def is_conversation(value: Any, named: Named) -> bool:
     """Whether a list is one prompt's messages, and not rows."""
     return is_messages(value) and not named.get("clean") and not _clean_key(value[0], named)
+
+
+def read_cell(record: Record, column: str | None, parse: Callable[[Any], Any]) -> Any:
+    if column is None:
+        return None
+    cell = record.cells.get(column)
+    if is_empty(cell):
+        raise BadRow("an empty cell", f"{column} is empty. Fill it in, or delete the row.")
+    try:
+        return parse(cell)
+    except ValueError as error:
+        message = f"{column} is {reprlib.repr(cell)}, {error}"
+        raise BadRow("a cell that cannot be read", message) from None
 
 
 def as_record(where: str, item: Any) -> Record | Problem:
@@ -213,12 +238,11 @@ def _fields(item: Mapping, prefix: str, depth: int) -> Iterator[tuple[str, Any]]
         if len(name) > MAX_NAME:
             message = f"a field's name is over {MAX_NAME} characters. Shorten it."
             raise BadRow("too long a name", message)
-        if _column(name) == "positions":
-            value = unwritten(value) if isinstance(value, str) else value
-            if isinstance(value, Mapping):
-                yield from _fields(dict(map(_position_field, value.items())), "", depth + 1)
-                continue
-        if isinstance(value, Mapping):
+        if _column(name) in NESTED and isinstance(value, str):
+            value = nested if isinstance(nested := unwritten(value), Mapping) else value
+        if isinstance(value, Mapping) and _column(name) == "positions":
+            yield from _fields(dict(map(_position_field, value.items())), "", depth + 1)
+        elif isinstance(value, Mapping):
             yield from _fields(value, f"{name}.", depth + 1)
         elif column := _column(name):
             yield column, _plain(value, depth + 1)

@@ -1,17 +1,33 @@
 """From a table's cells to checked prompts, answers and positions. Needs no model."""
 
-import reprlib
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import Any, NamedTuple
 
 from circuits.tasks.bad_rows import BadRow, OptionError, Problem
 from circuits.tasks.readers import cells
 from circuits.tasks.readers.cells import Alternatives, Prompt, TokenNumber
-from circuits.tasks.readers.columns import YEAR_COLUMN, Named, assign, check_position_name, listing
-from circuits.tasks.readers.records import Record, Table
+from circuits.tasks.readers.choices import with_chosen_answers
+from circuits.tasks.readers.columns import (
+    YEAR_COLUMN,
+    Named,
+    assign,
+    check_position_name,
+    is_of_a_kind,
+    listing,
+)
+from circuits.tasks.readers.records import Record, Table, read_cell
 from circuits.tasks.readers.spacing import OPEN_SPAN, SPACES
+from circuits.tasks.readers.variables import (
+    Donor,
+    Donors,
+    label_columns,
+    read_donors,
+    read_labels,
+    variable_columns,
+)
 from circuits.tasks.registry import YEARS
 
 Place = str | TokenNumber | range
@@ -27,6 +43,8 @@ class Row(NamedTuple):
     answer: Alternatives | None
     wrong: Alternatives | None
     positions: tuple[tuple[str, Place], ...] = ()
+    donors: Donors = {}
+    labels: Mapping[str, str] = {}
 
 
 @dataclass(frozen=True)
@@ -39,12 +57,14 @@ class PromptTable:
     years: bool  # whether each answer is the last two digits of a start year
     notes: tuple[str, ...]
     unread: tuple[str, ...]  # filled columns that may hold the answers, where none were found
+    asked: Collection[str] = ()  # the variables without which a row cannot be used
 
 
 def read_rows(
     table: Table, named: Named, metric: str | None = None, verbatim: bool = False
 ) -> PromptTable:
     """Every row of the table, as a `Row` or as the problem with it."""
+    table = with_chosen_answers(table, named)
     roles = filled_roles(table, table.columns, named)
     years = _year_column(table, roles, metric)
     if years:
@@ -52,21 +72,28 @@ def read_rows(
         roles["answer_id"] = years
     roles = for_metric(table, roles, metric)
     positions = {} if "positions" in named else _position_columns(table)
+    variables = variable_columns(table, {} if years else roles, named)
+    labels = label_columns(table, named)
     rows, problems = [], list(table.problems)
     for record in table.records:
         try:
-            rows.append(_row(record, roles, positions, verbatim))
+            row = _row(record, roles, positions, verbatim)
+            donors = dict(read_donors(record, variables, verbatim))
+            rows.append(row._replace(donors=donors, labels=read_labels(record, labels)))
         except BadRow as error:
             problems.append(error.at(record.where))
     prompts = [prompt for row in rows for prompt in (row.clean, row.corrupt)]
     if not verbatim and not all_start_with_a_space(prompts):
-        rows = [row._replace(clean=flush(row.clean), corrupt=flush(row.corrupt)) for row in rows]
-    notes, unread = account(table, roles, positions, named, metric)
+        rows = list(map(_flushed, rows))
+    used = [name for each in variables.values() for name in (*each.prompts, *each.answers)]
+    used += [*positions, *chain(*labels.values())]
+    notes, unread = account(table, roles, used, named, metric)
     if any(isinstance(place, TokenNumber) for row in rows for _, place in row.positions):
         notes += ("Positions given as numbers count tokens from 0, after any start token.",)
     listed = are_lists(table, roles)
+    asked = [name for name, columns in variables.items() if columns.asked]
     return PromptTable(
-        table.source, tuple(rows), tuple(problems), roles, listed, bool(years), notes, unread
+        table.source, tuple(rows), tuple(problems), roles, listed, bool(years), notes, unread, asked
     )
 
 
@@ -120,26 +147,12 @@ def account(
     unused = [
         name
         for name in table.columns
-        if name not in (*roles.values(), *used, _INDEX)
-        and not all(cells.is_blank(record.cells.get(name)) for record in table.records)
+        if name not in (*roles.values(), *used, _INDEX) and table.is_filled(name)
     ]
     if unused:
         notes.append(f"Columns not used: {listing(unused)}.")
     settled = metric == "next-token" or {"answer", "answer_id"} & {*roles, *named}
-    return tuple(notes), () if settled else tuple(name for name in unused if name[0] != "@")
-
-
-def read_cell(record: Record, column: str | None, parse: Callable[[Any], Any]) -> Any:
-    if column is None:
-        return None
-    cell = record.cells.get(column)
-    if cells.is_empty(cell):
-        raise BadRow("an empty cell", f"{column} is empty. Fill it in, or delete the row.")
-    try:
-        return parse(cell)
-    except ValueError as error:
-        message = f"{column} is {reprlib.repr(cell)}, {error}"
-        raise BadRow("a cell that cannot be read", message) from None
+    return tuple(notes), () if settled else tuple(name for name in unused if not is_of_a_kind(name))
 
 
 def read_answers(
@@ -161,6 +174,14 @@ def all_start_with_a_space(prompts: Sequence[Any]) -> bool:
 
 def flush(prompt: Any) -> Any:
     return prompt.lstrip(SPACES) if isinstance(prompt, str) else prompt
+
+
+def _flushed(row: Row) -> Row:
+    donors = {
+        name: donor._replace(prompt=flush(donor.prompt)) if isinstance(donor, Donor) else donor
+        for name, donor in row.donors.items()
+    }
+    return row._replace(clean=flush(row.clean), corrupt=flush(row.corrupt), donors=donors)
 
 
 def _year_column(table: Table, roles: dict[str, str], metric: str | None) -> str | None:

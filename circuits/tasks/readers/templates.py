@@ -1,24 +1,25 @@
 """Rows from a few sentences with slots and a table of values. Needs no model.
 
 Every row of values goes into every template. Its corrupt pair is the same template with another
-row's values, and that row's answer is the wrong one. Each slot names a position.
+row's values, and that row's answer is the wrong one. Each slot names a position, and is a
+variable and a label.
 """
 
-import random
 from collections import Counter
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import count
-from typing import Any, NamedTuple
+from itertools import chain, count
+from typing import Any
 
 from circuits.core.errors import InputError
 from circuits.tasks.bad_rows import BadRow, OptionError, Problem
 from circuits.tasks.marks import fill, parse
 from circuits.tasks.readers import cells
-from circuits.tasks.readers.cells import Alternatives, Messages
+from circuits.tasks.readers.cells import BREAK, Messages
 from circuits.tasks.readers.columns import Named, canonical, check_position_name, listing
-from circuits.tasks.readers.records import MAX_BYTES, MAX_ROWS, Table
+from circuits.tasks.readers.pairing import Pairing, Values
+from circuits.tasks.readers.records import MAX_BYTES, MAX_ROWS, Table, read_cell
 from circuits.tasks.readers.rows import (
     PromptTable,
     Row,
@@ -29,20 +30,11 @@ from circuits.tasks.readers.rows import (
     flush,
     for_metric,
     read_answers,
-    read_cell,
 )
+from circuits.tasks.readers.variables import TEMPLATE, Donor, label_columns, read_labels
 from circuits.tasks.registry import YEARS
 
 Template = str | Messages
-
-_TRIES = 50  # to draw a row whose values differ
-
-
-class _Values(NamedTuple):
-    where: str
-    words: dict[str, str]  # by slot
-    answer: Alternatives | None
-    wrong: Alternatives | None
 
 
 def read_templates(given: Any, verbatim: bool) -> list[Template]:
@@ -86,26 +78,33 @@ def template_rows(
     """`identity` is what tells one answer from another: a pair's rows must differ in it."""
     slots = slot_columns(templates)
     roles = _roles(table, slots, named, metric)
-    values, problems = _read_values(table, slots, roles, verbatim)
+    labels = label_columns(table, named)
+    values, problems = _read_values(table, slots, roles, labels, verbatim)
     _check_size(table.source, templates, values)
     names = (
         [[] for _ in templates]
         if "positions" in named
         else _position_names(table.source, templates)
     )
-    groups: dict[Hashable, list[_Values]] = {}
-    for row in values:
-        groups.setdefault(row.answer and frozenset(map(identity, row.answer)), []).append(row)
-    draw, rows = _partners(list(groups.values()), random.Random(seed)), []
+    variables = _spellings(slots)
+    answering = next(
+        (slot for slot, column in slots.items() if column == roles.get("answer")), None
+    )
+    pairing, rows = Pairing(values, identity, seed, slots, answering), []
     for row in values:
         for index, template in enumerate(templates):
             where = f"{row.where}, template {index + 1}" if len(templates) > 1 else row.where
             try:
-                made = _row(template, row, draw(row), names[index], len(groups) > 1)
-                rows.append(made._replace(where=where))
+                wanted = () if "variables" in named else variables
+                made = _row(template, row, pairing, names[index], wanted)
+                filled = {slot: row.words[slot] for slot in variables}
+                filled |= {**row.labels, TEMPLATE: _text(template).replace(BREAK, " / ")}
+                rows.append(made._replace(where=where, labels={} if "labels" in named else filled))
             except BadRow as error:
                 problems.append(error.at(where))
-    notes, unread = account(table, roles, slots.values(), named, metric)
+    notes, unread = account(
+        table, roles, [*slots.values(), *chain(*labels.values())], named, metric
+    )
     if "wrong" in named or metric == "log-probability":
         rows = rows if "wrong" in roles else [row._replace(wrong=None) for row in rows]
     number = f"{len(templates):,} template{'s' * (len(templates) > 1)}"
@@ -136,20 +135,25 @@ def _roles(table: Table, slots: dict[str, str], named: Named, metric: str | None
 
 
 def _read_values(
-    table: Table, slots: dict[str, str], roles: dict[str, str], verbatim: bool
-) -> tuple[list[_Values], list[Problem]]:
+    table: Table,
+    slots: dict[str, str],
+    roles: dict[str, str],
+    labels: dict[str, list[str]],
+    verbatim: bool,
+) -> tuple[list[Values], list[Problem]]:
     values, problems = [], list(table.problems)
     words = partial(cells.as_words, verbatim=verbatim)
     for record in table.records:
         try:
             filled = {slot: read_cell(record, column, words) for slot, column in slots.items()}
-            values.append(_Values(record.where, filled, *read_answers(record, roles, verbatim)))
+            answer, wrong = read_answers(record, roles, verbatim)
+            values.append(Values(record.where, filled, answer, wrong, read_labels(record, labels)))
         except BadRow as error:
             problems.append(error.at(record.where))
     return values, problems
 
 
-def _check_size(source: str, templates: Sequence[Template], values: Sequence[_Values]) -> None:
+def _check_size(source: str, templates: Sequence[Template], values: Sequence[Values]) -> None:
     uses = Counter(slot for template in templates for slot in _slots(template))
     size = len(values) * sum(len(_text(template)) for template in templates)
     size += sum(n * len(row.words[slot]) for row in values for slot, n in uses.items())
@@ -181,46 +185,42 @@ def _position_names(source: str, templates: Sequence[Template]) -> list[list[str
     return names
 
 
-def _partners(
-    groups: list[list[_Values]], rng: random.Random
-) -> Callable[[_Values], Iterator[_Values]]:
-    """For a row, random rows from the groups with other answers, if there are any such groups."""
-    ordered = [row for group in groups for row in group]
-    blocks: dict[int, tuple[int, int]] = {}  # where each row's own group starts, and its size
-    first = 0
-    for group in groups if len(groups) > 1 else [[row] for row in ordered]:
-        blocks |= {id(row): (first, len(group)) for row in group}
-        first += len(group)
-
-    def draw(row: _Values) -> Iterator[_Values]:
-        first, size = blocks[id(row)]
-        for _ in range(_TRIES * (len(ordered) > size)):
-            index = rng.randrange(len(ordered) - size)
-            yield ordered[index + size * (index >= first)]
-
-    return draw
+def _spellings(slots: dict[str, str]) -> list[str]:
+    """Each column's slot, as that is first written."""
+    first: dict[str, str] = {}
+    return [slot for slot, column in slots.items() if first.setdefault(column, slot) == slot]
 
 
 def _row(
-    template: Template, row: _Values, others: Iterator[_Values], names: Sequence[str], rivals: bool
+    template: Template,
+    row: Values,
+    pairing: Pairing,
+    positions: Sequence[str],
+    variables: Sequence[str],
 ) -> Row:
-    """With `rivals`, the other row has another answer, which can be the wrong one."""
-    text, marks = fill(_text(template), row.words)
-    for other in others:
-        corrupt = fill(_text(template), other.words)[0]
-        if corrupt != text:
-            break
-    else:
+    def prompt(words: dict[str, str]) -> Template:
+        text = fill(_text(template), words)[0]
+        return replace(template, text=text) if isinstance(template, Messages) else text
+
+    clean, marks = prompt(row.words), fill(_text(template), row.words)[1]
+    other = next((each for each in pairing.partners(row) if prompt(each.words) != clean), None)
+    if other is None:
         raise BadRow(
             "no other row to pair with",
             "a corrupt prompt needs another row, with other values and another answer. Add one.",
         )
-    prompts = (
-        replace(template, text=t) if isinstance(template, Messages) else t for t in (text, corrupt)
+    donors: dict[str, Donor | BadRow] = {}
+    for slot in variables:
+        try:
+            words, answer = pairing.donor(row, other, slot, _slots(template))
+            donors[slot] = Donor(prompt(words), answer)
+        except BadRow as error:
+            donors[slot] = error.with_traceback(None)
+    places = tuple(
+        (name, range(m.start, m.stop)) for name, m in zip(positions, marks, strict=False)
     )
-    places = tuple((name, range(m.start, m.stop)) for name, m in zip(names, marks, strict=False))
-    wrong = row.wrong or (other.answer if rivals else None)
-    return Row(row.where, next(prompts), next(prompts), row.answer, wrong, places)
+    wrong = row.wrong or (other.answer if pairing.answers_differ else None)
+    return Row(row.where, clean, prompt(other.words), row.answer, wrong, places, donors)
 
 
 def _text(template: Template) -> str:

@@ -11,7 +11,8 @@ from circuits.tasks.readers.cells import BREAK, Messages, Prompt, TokenNumber
 from circuits.tasks.readers.chat import Chat
 from circuits.tasks.readers.rows import Place, Row
 from circuits.tasks.readers.spacing import OPEN_SPAN, SPACES, spaced
-from circuits.tasks.token_ids import Answers, Ids, Spans, as_answer, opens_with_space
+from circuits.tasks.readers.variables import Donor, TokenisedDonors
+from circuits.tasks.token_ids import Answers, Ids, Spans, as_answer, opens_with_space, tokens_of
 from circuits.tasks.token_views import show
 
 Offsets = list[tuple[int, int]]
@@ -26,6 +27,7 @@ class Tokenised(NamedTuple):
     answer: Answers | None
     wrong: Answers | None
     positions: Spans
+    donors: TokenisedDonors
 
 
 class _Opening(NamedTuple):
@@ -53,7 +55,7 @@ class Tokeniser:
         corrupt = None if row.corrupt is None else self._ids(self._as_read(row.corrupt))
         positions = self._positions(row, text, clean, offsets)
         groups = [self._answers(text, answers or ()) for answers in (row.answer, row.wrong)]
-        if isinstance(text, str) and (space := self._shared_space(groups, row)):
+        if space := self._shared_space(groups, row) if isinstance(text, str) else ():
             clean, corrupt = clean + space, corrupt and corrupt + space
             groups = [[ids[1:] for ids in group] for group in groups]
         answer, wrong = distinct_answers(self.model, groups[0], groups[1], self.first)
@@ -61,7 +63,38 @@ class Tokeniser:
         self._check_length("prompt", clean, more)
         if corrupt is not None:
             self._check_length("corrupt prompt", corrupt, more)
-        return Tokenised(clean, corrupt, answer, wrong, positions)
+        donors: dict[str, tuple[Ids, Answers | None] | BadRow] = {}
+        for name, donor in row.donors.items():
+            try:
+                donors[name] = (
+                    donor
+                    if isinstance(donor, BadRow)
+                    else self._donor(name, donor, clean, space, more)
+                )
+            except BadRow as error:
+                donors[name] = error.with_traceback(None)
+        return Tokenised(clean, corrupt, answer, wrong, positions, donors)
+
+    def _donor(
+        self, name: str, donor: Donor, clean: Ids, space: Ids, more: int
+    ) -> tuple[Ids, Answers | None]:
+        """It ends in the same `space` as its prompt, unless its own answers do without one."""
+        if isinstance(donor.prompt, Messages) and self.chat is None:
+            message = f"the donor for {name} is messages, and its prompt is not. Write both alike."
+            raise BadRow("a cell that cannot be read", message)
+        text = self._as_read(donor.prompt)
+        ids, answers = self._ids(text), self._answers(text, donor.answer or ())
+        if space and all(len(each) > 1 and each[:1] == space for each in answers):
+            ids, answers = ids + space, [each[1:] for each in answers]
+        if ids == clean:
+            raise BadRow(
+                "a donor that equals its prompt",
+                f"the donor for {name} has the same tokens as its prompt. Change {name} in it.",
+            )
+        answer = distinct_answers(self.model, answers, [], self.first)[0]
+        more = max([more, *(len(tokens_of(each)) - 1 for each in answer or ())])
+        self._check_length(f"donor for {name}", ids, more, "donor")
+        return ids, answer
 
     def preamble(self, prompt: Prompt) -> int:
         """How many tokens the chat template and any system prompt put before the user's words."""
@@ -223,17 +256,17 @@ class Tokeniser:
             )
         return ids
 
-    def _check_length(self, what: str, ids: Ids, of_answer: int) -> None:
+    def _check_length(self, what: str, ids: Ids, of_answer: int, kind: str = "prompt") -> None:
         if len(ids) + of_answer > self.model.context:
             answer = f", its answer adds {of_answer:,}" if of_answer else ""
             raise BadRow(
-                "too long a prompt",
+                f"too long a {kind}",
                 f"the {what} is {len(ids):,} tokens long{answer}, and {self.model.name} takes at "
                 f"most {self.model.context:,}{self.model.arch.context_reason}. Shorten it.",
             )
         if len(ids) < 2:
             message = f"the {what} has under two tokens: nothing to attend to. Lengthen it."
-            raise BadRow("too short a prompt", message)
+            raise BadRow(f"too short a {kind}", message)
 
 
 def distinct_answers(
