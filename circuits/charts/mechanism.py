@@ -1,174 +1,238 @@
-"""A mechanism's figure: groups of heads over the tokens at which they act, joined by Q, K and V."""
+"""A report's figure: boxes over the tokens at which they act, and arrows into their inputs.
 
-from collections.abc import Collection
+A click picks an `id`: a box's, as in `G3`; a member's, `L9H9@END`; or an arrow's, `G3:G5`.
+"""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
+from itertools import pairwise
 from typing import Any
 
 import altair as alt
+import numpy as np
 import pandas as pd
 
+from circuits.charts import mechanism_layout as layout
 from circuits.charts import style
-from circuits.charts.mechanism_layout import BOTTOM, LINE, Box, Placed, heading, place
-from circuits.graph.build import Graph
-from circuits.graph.circuit_graphs import describe_size
+from circuits.charts.mechanism_layout import LINE, MARGIN, TEXT_SIZE, Line, Placed, Shape
+from circuits.charts.mechanism_words import FAINT, INK, heading, prompt, text
+from circuits.core.parts import EMBED
+from circuits.graph.build import Graph, Record
+from circuits.graph.figure import OUTPUT
+from circuits.graph.outline import Outline, arrow_id, nodes_of
 
-TOP = 62  # pixels above the drawing, for the title and the legend
-_INK, _FAINT = "#1A1A1A", "#666666"
-_FILLS = {"heads": "#FFFFFF", "MLPs": "#EDEDED", "logits": "#FFF6D6"}
-_KINDS = {"Q": "query", "K": "key", "V": "value", "in": "into an MLP or the logits"}
+LEAST_WIDTH = 560
+_FONT = "Helvetica, Arial, 'Liberation Sans', sans-serif"
+_FILLS = {"heads": "#FFFFFF", "own": "#E9ECEF", "opposes": "#FCE9E4", OUTPUT: "#FFF3C4"}
+_VARIABLE_COLOURS = style.BLUE, style.VERMILION, "#00805E", "#A8487F", "#9A6B00"
+_MAIN_WIDTH, _SIDE_WIDTH, _CORNER, _HEAD = 2.6, 1.1, 7, 8
+_IS_PICKED = f"isValid({style.PICK}.id) && {style.PICK}.id[0] == datum.id"
+_PICKED = {"test": f"{_IS_PICKED} && datum.color != '#FFFFFF'", "value": "#C2418F"}
+_CHANNELS = {"text": "N", "size": "Q", "color": "N", "fill": "N", "stroke": "N", "angle": "Q"}
 
 
 def mechanism_chart(graph: Graph, opened: Collection[str] = (), whole: bool = False) -> style.Chart:
-    """`opened` lists the ids of groups to draw head by head. `whole` draws the slightest too."""
-    return placed_chart(graph, place(graph, opened, whole))
+    """The boxes in `opened` list all their members. `whole` is as for an `Outline`."""
+    return Picture(graph, opened, whole).chart()
 
 
-def placed_chart(graph: Graph, placed: Placed) -> style.Chart:
+class Picture:
     """It is drawn on white at its own size, with no padding, so its coordinates are the image's."""
-    width, height = size_of(placed)
-    x = alt.X("x:Q", axis=None, scale=alt.Scale(domain=[0, width], nice=False))
-    y = alt.Y("y:Q", axis=None, scale=alt.Scale(domain=[0, height], nice=False))
 
-    def layer(rows: list[dict[str, Any]]) -> Any:
-        return alt.Chart(pd.DataFrame(rows)).encode(x=x, y=y)
+    def __init__(
+        self, graph: Graph, opened: Collection[str] = (), whole: bool = False, titled: bool = True
+    ) -> None:
+        """Without `titled`, the title and warnings are left to the page that it stands in."""
+        self.outline = Outline.of(graph, whole, [*opened])
+        self.placed: Placed = layout.place(self.outline, graph.graph["example"], opened)
+        self.width = max(LEAST_WIDTH, round(self.placed.width))
+        lines = heading(graph, self.outline, self.width - 2 * MARGIN, titled)
+        self.height = round(self.placed.height + sum(line["size"] + 4 for line in lines)) + MARGIN
+        self._texts, top = prompt(graph.graph["example"], self.placed, self.width), self.height - 4
+        for line in lines:
+            top -= line["size"] + 4
+            self._texts.append(line | {"x": MARGIN, "y": top + line["size"] / 2})
+        self._main = {*map(arrow_id, self.outline.main_path)}
+        carried = Counter(x for arrow in self.outline.arrows for x in arrow.get("carries", [])[:1])
+        variables = graph.graph.get("variables") or sorted(carried)
+        self._colours = dict(zip(filter(carried.get, variables), _VARIABLE_COLOURS, strict=False))
 
-    bands = [
-        {
-            "x": w["x"] - w["width"] / 2 + 3,
-            "x2": w["x"] + w["width"] / 2 - 3,
-            "y": 6,
-            "y2": placed.height,
-        }
-        for w in placed.words
-        if w["column"]
-    ]
-    layers = [
-        layer(bands).mark_rect(fill="#F4F7FA", cornerRadius=8).encode(x2="x2:Q", y2="y2:Q")
-    ] * bool(bands)
-    layers += _arrows(placed, layer) + _boxes(placed, layer)
-    texts = _labels(placed) + _words(graph, placed) + _captions(graph, placed, height)
-    for (align, weight), rows in pd.DataFrame(texts).groupby(["align", "weight"]):
-        marks = layer(rows.to_dict("records")).mark_text(
-            align=align, baseline="middle", fontWeight=weight
-        )
-        size, colour = alt.Size("size:Q", scale=None), alt.Color("colour:N", scale=None)
-        layers.append(marks.encode(text="text:N", size=size, color=colour))
-    chart = alt.layer(*layers).resolve_scale(color="independent", size="independent")
-    looks = {"background": "white", "padding": 0, "autosize": "none"}
-    return chart.properties(width=width, height=height, **looks).configure_view(stroke=None)
-
-
-def size_of(placed: Placed) -> tuple[int, int]:
-    return max(760, round(placed.width)), round(placed.height) + TOP
-
-
-def _arrows(placed: Placed, layer: Any) -> list[Any]:
-    if not placed.arrows:
-        return []
-    most, lines, tips = max(arrow.weight for arrow in placed.arrows), [], []
-    for number, arrow in enumerate(sorted(placed.arrows, key=lambda arrow: arrow.weight)):
-        thickness = 1 + 4 * (arrow.weight / most) ** 0.5
-        about = f"{arrow.source.title} to {arrow.target.title} ({arrow.kind}): {arrow.count} pairs"
-        shared = {"colour": style.KIND_COLOURS[arrow.kind], "about": style.drawable(about)}
-        lines += [
-            {"x": x, "y": y, "arrow": number, "step": step, "thickness": thickness} | shared
-            for step, (x, y) in enumerate(arrow.points.round(1).tolist())
+    def chart(self) -> style.Chart:
+        shapes, lines = self.placed.shapes, self.placed.lines[::-1]
+        lines.sort(key=lambda line: arrow_id(line.arrow) in self._main)
+        bands = [
+            _rect((left - 6, layout.BOTTOM, right + 6, top + 13), fill="#F5F7FA")
+            for left, _, right, top in self.placed.columns.values()
         ]
-        tip = {"angle": heading(arrow.points), "size": 35 + 22 * thickness}
-        tips.append(dict(zip("xy", arrow.points[-1].tolist(), strict=True)) | tip | shared)
-    colour, tooltip = alt.Color("colour:N", scale=None), alt.Tooltip("about:N", title="edges")
-    widths = alt.StrokeWidth("thickness:Q", scale=None)
-    curves = layer(lines).mark_line(opacity=0.85, strokeCap="round")
-    points = layer(tips).mark_point(shape="triangle-up", filled=True, opacity=1)
-    return [
-        curves.encode(
-            detail="arrow:N", order="step:Q", color=colour, strokeWidth=widths, tooltip=tooltip
-        ),
-        points.encode(
-            angle=alt.Angle("angle:Q", scale=None),
-            size=alt.Size("size:Q", scale=None),
-            color=colour,
-        ),
-    ]
-
-
-def _boxes(placed: Placed, layer: Any) -> list[Any]:
-    rows = [
-        {"x": box.x - box.width / 2, "x2": box.x + box.width / 2, "y": box.y - box.height / 2}
-        | {"y2": box.y + box.height / 2, "fill": _FILLS[box.sort], "id": box.group or box.id}
-        | {"role": style.drawable(box.about), "members": " ".join(map(str, box.members))}
-        for box in placed.boxes
-        if box.sort != "embed"
-    ]
-    if not rows:
-        return []
-    marks = layer(rows).mark_rect(stroke=_INK, strokeWidth=1, cornerRadius=6, cursor="pointer")
-    fill, tooltip = alt.Fill("fill:N", scale=None), ["id:N", "role:N", "members:N"]
-    return [
-        marks.encode(
-            x2="x2:Q", y2="y2:Q", fill=fill, tooltip=tooltip, description="id:N"
-        ).add_params(style.pick())
-    ]
-
-
-def _text(
-    x: float, y: float, text: str, size: float, colour: str = _INK, **how: str
-) -> dict[str, Any]:
-    place = {"x": x, "y": y, "text": style.drawable(text), "size": size, "colour": colour}
-    return place | {"align": "center", "weight": "normal"} | how
-
-
-def _labels(placed: Placed) -> list[dict[str, Any]]:
-    def lines(box: Box) -> list[dict[str, Any]]:
-        top = box.y + box.height / 2 - 5 - LINE / 2
-        texts = [(x, "bold") for x in box.headings] + [(x, "normal") for x in box.lines]
-        return [
-            _text(box.x, top - LINE * n, text, 11, weight=weight)
-            for n, (text, weight) in enumerate(texts)
-        ]
-
-    return [row for box in placed.boxes if box.sort != "embed" for row in lines(box)]
-
-
-def _words(graph: Graph, placed: Placed) -> list[dict[str, Any]]:
-    rows = []
-    for word in placed.words:
-        text = (
-            word["text"].replace("\n", "\\n")
-            if word["text"].strip()
-            else style.token_label(word["text"])
+        hand = {"cursor": "pointer"}
+        boxes = self._layer([*map(self._box, shapes)], "rect", cornerRadius=5, **hand)
+        on_mark = "click[event.item && event.item.datum && event.item.datum.id]"
+        pick = alt.selection_point(
+            name=style.PICK, fields=["id"], toggle=False, on=on_mark, clear=False
         )
-        colour, weight = (_INK, "bold") if word["column"] else (_FAINT, "normal")
-        rows.append(_text(word["x"], BOTTOM - 16, text, 13, colour, weight=weight))
-        if word["column"]:
-            rows.append(_text(word["x"], BOTTOM - 36, word["name"], 11, style.BLUE))
-    return rows
-
-
-def _captions(graph: Graph, placed: Placed, height: float) -> list[dict[str, Any]]:
-    about = graph.graph
-    title = f"{about.get('model')} on {about.get('task')}: {describe_size(graph)}"
-    if about.get("draft"):
-        figures = "A draft from attribution alone. Nothing in it has been tested."
-    else:
-        figures = f"KL recovered {about['kl_recovered']:.2f} and agreement {about['agreement']:.2f}"
-        figures += f" under {about['ablation']} ablation."
-    figures += " The strongest links are drawn"
-    slight = "one slight group is" if placed.hidden == 1 else f"{placed.hidden} slight groups are"
-    figures += f", and {slight} left out." if placed.hidden else "."
-    rows = [_text(14, height - 14, title, 14, align="left", weight="bold")]
-    rows.append(_text(14, height - 33, figures, 11, _FAINT, align="left"))
-    x = 14.0
-    for kind, words in _KINDS.items():
-        rows.append(
-            _text(
-                x,
-                height - 51,
-                f"→ {words}",
-                11,
-                style.KIND_COLOURS[kind],
-                align="left",
-                weight="bold",
+        labels = [label for line in lines for label in self._labels(line)]
+        layers = [
+            self._layer(bands, "rect", cornerRadius=8),
+            self._layer(self._strokes(lines), "line", strokeJoin="round", **hand),
+            self._layer([*map(self._head, lines)], "point", shape="triangle-up", opacity=1, **hand),
+            boxes.add_params(pick),
+            self._layer([back for back, _ in labels], "rect", cornerRadius=4, **hand),
+        ]
+        texts = [*self._texts, *(words for _, words in labels)]
+        texts += [words for shape in shapes for words in self._contents(shape)]
+        alike = defaultdict(list)
+        for row in texts:
+            alike[row["look"], "id" in row, "member" in row].append(row)
+        for (look, clicks, _), rows in alike.items():
+            how = dict(zip(("align", "fontWeight", "fontStyle"), look.split(), strict=True))
+            layers.append(
+                self._layer(rows, "text", baseline="middle", **how, **hand if clicks else {})
             )
+        return alt.LayerChart(
+            layer=[layer for layer in layers if layer is not None],
+            width=self.width,
+            height=self.height,
+            background="white",
+            padding=0,
+            autosize="none",
+            config={"view": {"stroke": None}, "font": _FONT},
         )
-        x += 26 + 6.5 * len(words)
-    return rows
+
+    def _layer(self, rows: list[Record], mark: str, **look: Any) -> style.Chart:
+        """Each column is the channel of its name, unscaled. A mark with an `id` is clickable."""
+        if not rows:
+            return None
+        table = pd.DataFrame(rows).drop(columns="look", errors="ignore").round(1)
+        kinds = _CHANNELS | {"strokeWidth": "Q"}
+        encoding: Record = {
+            name: {"field": name, "type": "nominal" if kind == "N" else "quantitative"}
+            | ({} if name == "text" else {"scale": None})
+            for name, kind in kinds.items()
+            if name in table
+        }
+        for axis, size in (("x", self.width), ("y", self.height)):
+            scale = {"domain": [0, size], "nice": False}
+            encoding[axis] = {"field": axis, "type": "quantitative", "axis": None, "scale": scale}
+        encoding |= {name: {"field": name} for name in ("x2", "y2") if name in table}
+        if "id" in table:
+            encoding["description"] = {"field": "id", "type": "nominal"}
+            encoding["tooltip"] = {"field": "about", "type": "nominal"}
+        if mark == "line":
+            encoding["detail"] = {"field": "detail", "type": "nominal"}
+            encoding["order"] = {"field": "order", "type": "quantitative"}
+        if "id" in table and (mark != "text" or "member" in table):
+            lit = {"rect": "stroke", "point": "fill"}.get(mark, "color")
+            encoding[lit] |= {"condition": _PICKED}
+        is_named = mark in ("rect", "point") or "member" in table  # one mark for each id
+        look["aria"] = is_named if "id" in table else mark == "text"
+        return alt.Chart(style.rows(table), alt.FacetedEncoding(**encoding), {"type": mark} | look)
+
+    def _box(self, shape: Shape) -> Record:
+        group, nodes = shape.group, nodes_of(shape.group)
+        main = any(group["id"] in name.split(":") for name in self._main)
+        sort = "heads" if "attends" in group and EMBED not in nodes else "own"
+        sort = "opposes" if str(group.get("writes")).startswith(("lowers", "opposes")) else sort
+        look = {"stroke": INK if main else "#8A9099", "strokeWidth": 1.5 if main else 1}
+        fill = _FILLS[OUTPUT if group["id"] == OUTPUT else sort]
+        return _rect(shape.area, fill=fill, **look, **_about_box(group))
+
+    def _contents(self, shape: Shape) -> Iterator[Record]:
+        (left, bottom, right, top), group = shape.area, shape.group
+        x, y = (left + right) / 2, (bottom + top + shape.height - layout.PADDING - LINE) / 2
+        for line in shape.heading:
+            yield text(x, y, line, layout.NAME_SIZE, weight="bold") | _about_box(group)
+            y -= LINE
+        for items in shape.members:
+            start = x - layout.line_width(words for words, _ in items) / 2
+            for words, member in items:
+                width, part = layout.text_width(words, TEXT_SIZE), f"{member}@{group['at']}"
+                one = {"id": part, "about": part, "member": True}
+                row = text(start + width / 2, y, words, TEXT_SIZE, "#30353B")
+                yield row | (one if words == member else _about_box(group))
+                start += width + layout.SPACE
+            y -= LINE
+        for line in shape.carries:
+            colour = self._colours.get(group["carries"][0], INK)
+            yield text(x, y, line, TEXT_SIZE, colour, slant="italic") | _about_box(group)
+            y -= LINE
+        if group["id"] != OUTPUT and "@" not in group["id"]:
+            yield text(left + 2, top + 6, group["id"], 9, FAINT, align="left")
+
+    def _colour(self, arrow: Record) -> str:
+        """That of the variable which it carries most. It is paler off the main path."""
+        colour = self._colours.get(next(iter(arrow.get("carries") or [""])), INK)
+        share = 1 if arrow_id(arrow) in self._main else 0.55
+        mixed = (round(255 + share * (part - 255)) for part in bytes.fromhex(colour[1:]))
+        return f"#{bytes(mixed).hex()}"
+
+    def _strokes(self, lines: list[Line]) -> list[Record]:
+        """A white edge round the arrows from each box parts them from others that they cross."""
+        rows: list[Record] = []
+        for source in [*dict.fromkeys(line.arrow["source"] for line in lines[::-1])][::-1]:
+            for edge in (True, False):
+                for line in (line for line in lines if line.arrow["source"] == source):
+                    width = _MAIN_WIDTH if arrow_id(line.arrow) in self._main else _SIDE_WIDTH
+                    look = {"color": "#FFFFFF" if edge else self._colour(line.arrow)}
+                    look |= {"strokeWidth": width + 4 * edge, "detail": len(rows)}
+                    rows += [
+                        {"x": x, "y": y, "order": n} | look | self._about(line.arrow)
+                        for n, (x, y) in enumerate(_rounded(line.corners), len(rows))
+                    ]
+        return rows
+
+    def _head(self, line: Line) -> Record:
+        start, end = np.array(line.corners[-2:])
+        way = np.sign(end - start)
+        side = _HEAD + 2 * (arrow_id(line.arrow) in self._main)
+        x, y = end - way * (side * 0.44 + 0.5)
+        look = {"size": side**2, "fill": self._colour(line.arrow), "strokeWidth": 0}
+        return (
+            {"x": x, "y": y, "angle": math.degrees(math.atan2(*way))}
+            | look
+            | self._about(line.arrow)
+        )
+
+    def _labels(self, line: Line) -> Iterator[tuple[Record, Record]]:
+        """Each one's background, and its text."""
+        for which, (words, (left, bottom, right, top)) in line.labels.items():
+            x, y, about = (left + right) / 2, (bottom + top) / 2, self._about(line.arrow)
+            if which:
+                colour = self._colours.get(line.arrow["carries"][0], INK)
+                row = text(x, y, words, TEXT_SIZE, colour, slant="italic")
+            else:
+                row = text(x, y, words, 10, weight="bold")
+            half = layout.text_width(words, row["size"], not which) / 2 + 2.5
+            is_on = any(x == corner[0] or y == corner[1] for corner in line.corners)
+            look = {"fill": "#FFFFFF" if is_on else "transparent"}
+            look["stroke"] = "transparent" if which else self._colour(line.arrow)
+            yield _rect((x - half, y - 6.5, x + half, y + 6.5), **look), row | about
+
+    def _about(self, arrow: Record) -> Record:
+        source, target = (
+            self.outline.by_id.get(arrow[end], {"name": "the logits"})["name"]
+            for end in ("source", "target")
+        )
+        about = f"{source} → {target} ({', '.join(arrow['kinds'])})"
+        about += f", carrying {', '.join(arrow['carries'])}" if arrow.get("carries") else ""
+        return {"id": arrow_id(arrow), "about": about[:300]}
+
+
+def _about_box(group: Record) -> Record:
+    about = f"{group['name']}: {group['role']}. " if "role" in group else ""
+    return {"id": group["id"], "about": (about + " ".join(group["members"]))[:600]}
+
+
+def _rect(area: layout.Area, **look: Any) -> Record:
+    return dict(zip(("x", "y", "x2", "y2"), area, strict=True)) | look
+
+
+def _rounded(corners: list[tuple[float, float]]) -> list[list[float]]:
+    """Points along an arrow, which stops under its head."""
+    points = np.array(corners)
+    steps = [end - start for start, end in pairwise(points)]
+    path, t = [points[0]], np.linspace(0, 1, 5)[:, None]
+    for corner, (before, after) in zip(points[1:], pairwise(steps), strict=False):
+        reach = min(_CORNER, abs(before).max() / 2, abs(after).max() / 2)
+        path += [*(corner + reach * (t**2 * np.sign(after) - (1 - t) ** 2 * np.sign(before)))]
+    return np.array([*path, points[-1] - np.sign(steps[-1]) * (_HEAD - 2)]).tolist()

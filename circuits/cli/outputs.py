@@ -32,6 +32,7 @@ _WEIGHTS = ("*.safetensors", "*.bin", "*.pt", "*.pth")
 _MODEL_FILES = {*_WEIGHTS, "config.json", "run.json", "*.index.json", "chat_template.jinja"}
 _MODEL_FILES |= {"tokenizer.*", "tokenizer_config.json", "vocab.json", "merges.txt"}
 _MODEL_FILES |= {"added_tokens.json", "special_tokens_map.json"}
+_IN_A_REPORT = "title", "edits", "own_claims", "measured_name", "measured_role"
 _GRAPH_BYTES = 512_000_000  # a larger file does not open as a graph
 
 
@@ -86,11 +87,14 @@ def _model_files(model: Path) -> Iterator[Path]:
 
 
 def _holds_findings(path: Path) -> bool:
-    """Whether the file is a graph of ours with a name, a note or a verdict in it."""
+    """Whether the file is a graph of ours with a name, a note, a verdict or an edit in it."""
     try:
         content = json.loads(files.read_file(path, _GRAPH_BYTES))
         records = [*content["nodes"], *content["edges"]]
-        return any(each.get(key) for each in records for key in ("name", "note", "verifications"))
+        if any(each.get(key) for each in records for key in ("name", "note", "verifications")):
+            return True
+        records = [content["graph"], *content["graph"].get("groups", ())]
+        return any(each.get(key) for each in records for key in _IN_A_REPORT)
     except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
         return False
 

@@ -3,6 +3,7 @@
 import argparse
 import sys
 import tempfile
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -49,7 +50,7 @@ def report(args: argparse.Namespace) -> None:
     result.graph.graph["repeat"] = [command_line(["circuits", *args.typed])]
     if args.output is not None:
         result.save(args.output)
-    print(_summary(result), file=sys.stdout if args.output is None else sys.stderr)
+    print(_summary(result, "report.json"), file=sys.stdout if args.output is None else sys.stderr)
 
 
 def _show_draft(chart: Any, path: Path) -> None:
@@ -61,13 +62,15 @@ def _show_draft(chart: Any, path: Path) -> None:
     tqdm.write(f"A first figure, while the search goes on: {path.as_uri()}", file=sys.stderr)
 
 
-def _summary(result: "Report") -> str:
-    from circuits.reporting.sentences import claims
-
-    groups = (
-        f"{row.group:4}{row.kl_recovered_change:+.3f}  {row.members}: {row.role}"
+def _summary(result: "Report", file: str) -> str:
+    """A command that several claims share stands once, under the last of them."""
+    lines = [repr(result)[1:-1], *result.notes, "", *result.account(), ""]
+    lines += ["Each box, with the change in KL recovered without it:"]
+    lines += (
+        f"{row.group:4}{row.kl_recovered_change:+.3f}  {row.name}, at {row.at}: {row.members}"
         for row in result.frame().itertuples()
     )
-    findings = (f"{claim}: {finding}" for claim, finding in claims(result.graph))
-    heading = "Each group, with the change in KL recovered without it:"
-    return "\n".join([repr(result)[1:-1], *result.notes, "", heading, *groups, "", *findings])
+    for how, claims in groupby(result.claims(file), lambda claim: claim["command"]):
+        lines += ["", *(f"{claim['name']}: {claim['text']}" for claim in claims)]
+        lines += [f"    {how}"] if how else []
+    return "\n".join(lines)

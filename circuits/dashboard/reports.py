@@ -11,7 +11,7 @@ from circuits.dashboard import address, display, downloads, jobs
 from circuits.dashboard.experiments import Experiment
 from circuits.graph.files import graph_bytes
 from circuits.reporting.reports import Report
-from circuits.reporting.sentences import claims, estimate
+from circuits.reporting.sentences import estimate
 from circuits.study import graph_files, searches
 from circuits.study.study import graph_id
 
@@ -101,7 +101,7 @@ def show_evidence(report: Report) -> None:
     st.caption(
         f"On {count} prompts unseen by the search and the choice of size, with 95% intervals."
     )
-    for claim, finding in claims(report.graph):
+    for claim in report.claims():
         left, right = st.columns([1, 7])
-        left.markdown(f"**{claim}**")
-        right.text(finding, width="stretch")
+        left.markdown(f"**{claim['name']}**")
+        right.text(claim["text"], width="stretch")

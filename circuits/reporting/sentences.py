@@ -1,10 +1,8 @@
 """A report's findings in words. Each sentence is filled from a measurement in the graph."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from circuits.graph.build import Graph, Record
-from circuits.graph.circuit_graphs import circuit_parts
 
 FIGURE_NAMES = {
     "kl_recovered": "KL recovered",
@@ -47,66 +45,88 @@ def is_needed(removed: Record) -> bool:
     return (change["interval"] or [0, change["mean"]])[1] < 0
 
 
-def claims(graph: Graph) -> Iterator[tuple[str, str]]:
-    """Each of the six claims about a circuit, with what was found."""
-    about, evidence = graph.graph, graph.graph["evidence"]
-    yield (
-        "Sufficient",
-        f"Run alone, the circuit recovers {figure(about, 'kl_recovered')} of the KL. Its top token "
-        f"is the model's at {figure(about, 'agreement')} of the scored positions, and its "
-        f"faithfulness is {figure(about, 'faithfulness')}.",
-    )
-    rest = evidence["necessary"]
-    yield (
-        "Necessary",
-        f"Everything but the circuit recovers {figure(rest, 'kl_recovered')} of the KL, with "
-        f"faithfulness {figure(rest, 'faithfulness')}.",
-    )
-    best = max(evidence["specific"], key=lambda each: each["kl_recovered"])
-    sizes = sorted({each["size"] for each in evidence["specific"]})
-    size = f"{sizes[0]:,}" + f" to {sizes[-1]:,}" * (len(sizes) > 1)
-    yield (
-        "Specific",
-        f"The best of {len(evidence['specific'])} random circuits of {size} pairs that reach the "
-        f"logits recovers {figure(best, 'kl_recovered')} of the KL.",
-    )
-    yield "Minimal", _minimal(graph)
-    yield "Stable", _stable(graph)
-    yield "Backed up", _backed_up(graph)
+def quoted(text: str, most: int = 40) -> str:
+    """A token, prompt or name on one line. Of a long one it keeps the end."""
+    text = (text.strip(" ") or text).replace("\n", "\\n")
+    return f"“{text if len(text) <= most else '…' + text[1 - most :]}”"
 
 
-def _minimal(graph: Graph) -> str:
-    groups = [group["removed"] for group in graph.graph["groups"]]
-    heads = [removed for _, removed in graph.nodes(data="removed") if removed]
+def parts_of(group: Record) -> list[str]:
+    return [f"{name}@{group['at']}" for name in group["members"]]
+
+
+def sufficient(metrics: Record, what: str) -> str:
     return (
-        f"Removing one at a time lowers the KL recovered, by more than its interval, for "
-        f"{sum(map(is_needed, groups))} of the {len(groups)} groups and "
-        f"{sum(map(is_needed, heads))} of the {len(heads)} heads."
+        f"Run alone, {what} recovers {figure(metrics, 'kl_recovered')} of the KL. Its top token "
+        f"is the model's at {figure(metrics, 'agreement')} of the scored positions, and its "
+        f"faithfulness is {figure(metrics, 'faithfulness')}."
     )
 
 
-def _stable(graph: Graph) -> str:
-    if not (stable := graph.graph["evidence"].get("stable")):
+def necessary(graph: Graph) -> str:
+    rest = graph.graph["evidence"]["necessary"]
+    return (
+        f"Everything but the circuit recovers {figure(rest, 'kl_recovered')} of the KL, with "
+        f"faithfulness {figure(rest, 'faithfulness')}."
+    )
+
+
+def specific(graph: Graph) -> str:
+    controls = graph.graph["evidence"]["specific"]
+    best = figure(max(controls, key=lambda each: each["kl_recovered"]), "kl_recovered")
+    if "arrows" in graph.graph:
+        return (
+            "With the same boxes and arrows, but each head swapped for another of its layer, the "
+            f"best of {len(controls)} tries recovers {best} of the KL."
+        )
+    sizes = sorted({each["size"] for each in controls})
+    size = f"{sizes[0]:,}" + f" to {sizes[-1]:,}" * (len(sizes) > 1)
+    return (
+        f"The best of {len(controls)} random circuits of {size} pairs that reach the logits "
+        f"recovers {best} of the KL."
+    )
+
+
+def minimal(graph: Graph) -> str:
+    about = graph.graph
+    sorts = {"boxes" if "arrows" in about else "groups": about["groups"]}
+    sorts |= {"arrows": about.get("arrows", ()), "heads": graph.nodes.values()}
+    tried = {name: [x["removed"] for x in own if x.get("removed")] for name, own in sorts.items()}
+    counts = [f"{sum(map(is_needed, x))} of the {len(x)} {name}" for name, x in tried.items() if x]
+    return (
+        "Removing one at a time lowers the KL recovered, by more than its interval, for "
+        f"{listed(counts) or 'nothing'}."
+    )
+
+
+def carried(record: Record) -> str:
+    changes = [f"{estimate(own['kl'])} for {name}" for name, own in record["variables"].items()]
+    return f"Taken from a donor prompt, it moves the model's output by a KL of {listed(changes)}."
+
+
+def stable(graph: Graph) -> str:
+    if not (found := graph.graph["evidence"].get("stable")):
         return "This was not tested. It takes several more searches: ask for it with stability."
-    heads = [share for name, share in stable["heads"].items() if name in graph]
-    pairs = [graph.edges[p.what.key]["stability"][p.at] for p in circuit_parts(graph)]  # type: ignore[union-attr]
-    others = [name for name, share in stable["heads"].items() if name not in graph and share > 0.5]
+    heads = [share for name, share in found["heads"].items() if name in graph]
+    others = [name for name, share in found["heads"].items() if name not in graph and share > 0.5]
     text = (
-        f"Of {stable['searches']} searches on resampled prompts, all keep "
-        f"{sum(share == 1 for share in heads)} of the circuit's {len(heads)} heads and "
-        f"{sum(share == 1 for share in pairs)} of its {len(pairs)} pairs, and most keep "
-        f"{sum(share > 0.5 for share in heads)} and {sum(share > 0.5 for share in pairs)}."
+        f"Of {found['searches']} searches on resampled prompts, all keep "
+        f"{sum(share == 1 for share in heads)} of the circuit's {len(heads)} heads, and most keep "
+        f"{sum(share > 0.5 for share in heads)}."
     )
+    if pairs := [x for *_, own in graph.edges(data="stability") for x in (own or {}).values()]:
+        text += f" Of its {len(pairs)} pairs, all keep {sum(share == 1 for share in pairs)} and "
+        text += f"most keep {sum(share > 0.5 for share in pairs)}."
     return text + (f" Most also keep {listed(others)}, which this circuit lacks." if others else "")
 
 
-def _backed_up(graph: Graph) -> str:
-    found: Any = graph.graph["evidence"]["backed_up"]
+def backed_up(graph: Graph) -> str:
+    found: Any = graph.graph["evidence"].get("backed_up")
     if not found:
-        return "No group of heads writes the answer to the logits, so there was none to remove."
+        return "No box of heads writes the answer to the logits, so there was none to remove."
     group = next(group for group in graph.graph["groups"] if group["id"] == found["group"])
     text = (
-        f"Removing {listed(group['members'])} from the whole model takes away a direct effect of "
+        f"Removing {listed(parts_of(group))} from the whole model takes away a direct effect of "
         f"{estimate(found['direct_lost'])}, and the {found['metric']} metric goes from "
         f"{estimate(found['metric_clean'])} to {estimate(found['metric_removed'])}. "
     )
@@ -118,8 +138,7 @@ def _backed_up(graph: Graph) -> str:
     return text
 
 
-def limits(graph: Graph) -> list[str]:
-    about = graph.graph
+def limits(about: Record) -> list[str]:
     replaced = {
         "resample": "between each prompt and its corrupt pair. A head that does the same in both",
         "mean": "between each node's output and its mean. A head whose output never varies",
@@ -132,5 +151,5 @@ def limits(graph: Graph) -> list[str]:
         "interval is a 95% bootstrap over those prompts; it does not cover the choice of circuit.",
         "A role describes attention and direct effects in the whole model. It is built by rule, "
         "and says nothing of what an MLP computes.",
-        "The arrows' widths are attributions, which are estimates. The removals are exact runs.",
+        "The main path is chosen by attributions, which are estimates. Removals are exact runs.",
     ]

@@ -114,7 +114,6 @@ def test_a_report_is_saved_in_each_form_and_opens_again_with_its_names(report, t
     graph = circuits.load_graph(tmp_path / "report.json")
     assert circuits.Report(graph).html() == renamed.html()
     assert circuits.chart(graph).to_dict()["width"] == renamed.chart().to_dict()["width"]
-    assert "Mover" not in json.dumps(renamed.chart("Mover").to_dict())
     with pytest.raises(InputError, match="does not say what to write"):
         report.save(tmp_path / "report.txt")
     with pytest.raises(InputError, match="no group"):
