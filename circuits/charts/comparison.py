@@ -1,4 +1,4 @@
-"""Two graphs drawn as one, with each edge coloured by which of them has it."""
+"""Two graphs drawn as one, coloured by which has each edge or node; two reports side by side."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -8,7 +8,9 @@ import pandas as pd
 
 from circuits.charts import style
 from circuits.charts.discovery import node_grid, position_order
+from circuits.charts.mechanism import Picture, side_by_side
 from circuits.charts.network import Drawing, network_chart
+from circuits.graph.box_matching import Match, match_letters
 from circuits.graph.build import Graph
 
 _COLOURS = (style.GREY, style.BLUE, style.ORANGE, style.GREEN)
@@ -40,3 +42,10 @@ def node_comparison_chart(
     scale = alt.Scale(domain=domain, range=["#DADADA", "#A9D3EE", "#F7D58C"])
     fill = alt.Fill("found:N", scale=scale, legend=alt.Legend(title="Node is", labelLimit=240))
     return node_grid(table, position_order(*graphs), fill)
+
+
+def report_comparison_chart(graphs: list[Graph], matches: list[Match]) -> style.Chart:
+    """Matched boxes share a letter and a colour, and the others are white."""
+    pairs = [*zip(matches, match_letters(matches), strict=True)]
+    sides = ({box["id"]: x for match, x in pairs if x and (box := match.boxes[n])} for n in (0, 1))
+    return side_by_side([Picture(x, letters=own) for x, own in zip(graphs, sides, strict=True)])

@@ -12,7 +12,7 @@ from circuits.charts.network import Drawing, network_chart
 from circuits.charts.scores import overview_chart
 from circuits.core.errors import InputError
 from circuits.core.parts import PartLike, parse_parts
-from circuits.graph.build import unit_of
+from circuits.graph.build import is_report, unit_of
 from circuits.graph.drawing import drawing
 from circuits.graph.experiments import choose_experiment
 from circuits.scores.result import Scores
@@ -36,11 +36,7 @@ def chart(
     """
     names = [str(part.what) for part in parse_parts(pinned)]
     plain = experiment is None and not fold_weak and not names
-    if (
-        isinstance(result, nx.MultiDiGraph)
-        and plain
-        and {"groups", "example"} <= result.graph.keys()
-    ):
+    if isinstance(result, nx.MultiDiGraph) and plain and is_report(result):
         return mechanism_chart(result)
     if isinstance(result, nx.MultiDiGraph) and unit_of(result) != "edge":
         return node_chart(result)

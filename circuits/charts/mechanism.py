@@ -5,8 +5,8 @@ A click picks an `id`: a box's, as in `G3`; a member's, `L9H9@END`; or an arrow'
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator
-from itertools import pairwise
+from collections.abc import Collection, Iterator, Mapping
+from itertools import accumulate, pairwise
 from typing import Any
 
 import altair as alt
@@ -17,14 +17,23 @@ from circuits.charts import mechanism_layout as layout
 from circuits.charts import style
 from circuits.charts.mechanism_layout import LINE, MARGIN, TEXT_SIZE, Line, Placed, Shape
 from circuits.charts.mechanism_words import FAINT, INK, heading, prompt, text
-from circuits.core.parts import EMBED
 from circuits.graph.build import Graph, Record
 from circuits.graph.figure import OUTPUT
-from circuits.graph.outline import Outline, arrow_id, nodes_of
+from circuits.graph.outline import Outline, arrow_id, effect_on_answer
 
 LEAST_WIDTH = 560
 _FONT = "Helvetica, Arial, 'Liberation Sans', sans-serif"
 _FILLS = {"heads": "#FFFFFF", "own": "#E9ECEF", "opposes": "#FCE9E4", OUTPUT: "#FFF3C4"}
+_MATCH_FILLS = (
+    "#CFE6F7",
+    "#FBE3B4",
+    "#C9EBDD",
+    "#F6D5E7",
+    "#E2DBF5",
+    "#F9D3C2",
+    "#EEF2BE",
+    "#D5DBE1",
+)
 _VARIABLE_COLOURS = style.BLUE, style.VERMILION, "#00805E", "#A8487F", "#9A6B00"
 _MAIN_WIDTH, _SIDE_WIDTH, _CORNER, _HEAD = 2.6, 1.1, 7, 8
 _IS_PICKED = f"isValid({style.PICK}.id) && {style.PICK}.id[0] == datum.id"
@@ -41,24 +50,39 @@ class Picture:
     """It is drawn on white at its own size, with no padding, so its coordinates are the image's."""
 
     def __init__(
-        self, graph: Graph, opened: Collection[str] = (), whole: bool = False, titled: bool = True
+        self,
+        graph: Graph,
+        opened: Collection[str] = (),
+        whole: bool = False,
+        titled: bool = True,
+        letters: Mapping[str, str] | None = None,
     ) -> None:
-        """Without `titled`, the title and warnings are left to the page that it stands in."""
+        """Without `titled`, the title and warnings are left to the page that it stands in.
+
+        In a comparison, `letters` are those of its matched boxes, by id.
+        """
         self.outline = Outline.of(graph, whole, [*opened])
         self.placed: Placed = layout.place(self.outline, graph.graph["example"], opened)
         self.width = max(LEAST_WIDTH, round(self.placed.width))
-        lines = heading(graph, self.outline, self.width - 2 * MARGIN, titled)
+        lines = heading(graph, self.outline, self.width - 2 * MARGIN, titled, letters is not None)
         self.height = round(self.placed.height + sum(line["size"] + 4 for line in lines)) + MARGIN
         self._texts, top = prompt(graph.graph["example"], self.placed, self.width), self.height - 4
         for line in lines:
             top -= line["size"] + 4
             self._texts.append(line | {"x": MARGIN, "y": top + line["size"] / 2})
+        self.letters = letters
+        self._canvas = [0, self.width], [0, self.height]
         self._main = {*map(arrow_id, self.outline.main_path)}
         carried = Counter(x for arrow in self.outline.arrows for x in arrow.get("carries", [])[:1])
         variables = graph.graph.get("variables") or sorted(carried)
         self._colours = dict(zip(filter(carried.get, variables), _VARIABLE_COLOURS, strict=False))
 
     def chart(self) -> style.Chart:
+        return side_by_side([self])
+
+    def layers(self, left: int, width: int, height: int) -> list[style.Chart]:
+        """Its marks, this far from the left of an image of that size. The first has the `pick`."""
+        self._canvas = [-left, width - left], [0, height]
         shapes, lines = self.placed.shapes, self.placed.lines[::-1]
         lines.sort(key=lambda line: arrow_id(line.arrow) in self._main)
         bands = [
@@ -76,7 +100,7 @@ class Picture:
             self._layer(bands, "rect", cornerRadius=8),
             self._layer(self._strokes(lines), "line", strokeJoin="round", **hand),
             self._layer([*map(self._head, lines)], "point", shape="triangle-up", opacity=1, **hand),
-            boxes.add_params(pick),
+            boxes if left else boxes.add_params(pick),
             self._layer([back for back, _ in labels], "rect", cornerRadius=4, **hand),
         ]
         texts = [*self._texts, *(words for _, words in labels)]
@@ -89,15 +113,7 @@ class Picture:
             layers.append(
                 self._layer(rows, "text", baseline="middle", **how, **hand if clicks else {})
             )
-        return alt.LayerChart(
-            layer=[layer for layer in layers if layer is not None],
-            width=self.width,
-            height=self.height,
-            background="white",
-            padding=0,
-            autosize="none",
-            config={"view": {"stroke": None}, "font": _FONT},
-        )
+        return [layer for layer in layers if layer is not None]
 
     def _layer(self, rows: list[Record], mark: str, **look: Any) -> style.Chart:
         """Each column is the channel of its name, unscaled. A mark with an `id` is clickable."""
@@ -111,8 +127,8 @@ class Picture:
             for name, kind in kinds.items()
             if name in table
         }
-        for axis, size in (("x", self.width), ("y", self.height)):
-            scale = {"domain": [0, size], "nice": False}
+        for axis, domain in zip("xy", self._canvas, strict=True):
+            scale = {"domain": domain, "nice": False}
             encoding[axis] = {"field": axis, "type": "quantitative", "axis": None, "scale": scale}
         encoding |= {name: {"field": name} for name in ("x2", "y2") if name in table}
         if "id" in table:
@@ -129,12 +145,18 @@ class Picture:
         return alt.Chart(style.rows(table), alt.FacetedEncoding(**encoding), {"type": mark} | look)
 
     def _box(self, shape: Shape) -> Record:
-        group, nodes = shape.group, nodes_of(shape.group)
+        group = shape.group
         main = any(group["id"] in name.split(":") for name in self._main)
-        sort = "heads" if "attends" in group and EMBED not in nodes else "own"
-        sort = "opposes" if str(group.get("writes")).startswith(("lowers", "opposes")) else sort
+        sort = (
+            "opposes" if effect_on_answer(group) < 0 else "heads" if "attends" in group else "own"
+        )
         look = {"stroke": INK if main else "#8A9099", "strokeWidth": 1.5 if main else 1}
         fill = _FILLS[OUTPUT if group["id"] == OUTPUT else sort]
+        if self.letters is not None and group["id"] != OUTPUT:
+            letter = self.letters.get(group["id"])
+            fill = (
+                _MATCH_FILLS[(ord(letter[0]) - ord("A")) % len(_MATCH_FILLS)] if letter else "white"
+            )
         return _rect(shape.area, fill=fill, **look, **_about_box(group))
 
     def _contents(self, shape: Shape) -> Iterator[Record]:
@@ -158,6 +180,10 @@ class Picture:
             y -= LINE
         if group["id"] != OUTPUT and "@" not in group["id"]:
             yield text(left + 2, top + 6, group["id"], 9, FAINT, align="left")
+        if self.letters and group["id"] in self.letters:
+            yield text(
+                right - 2, top + 7, self.letters[group["id"]], 13, align="right", weight="bold"
+            )
 
     def _colour(self, arrow: Record) -> str:
         """That of the variable which it carries most. It is paler off the main path."""
@@ -216,6 +242,22 @@ class Picture:
         about = f"{source} → {target} ({', '.join(arrow['kinds'])})"
         about += f", carrying {', '.join(arrow['carries'])}" if arrow.get("carries") else ""
         return {"id": arrow_id(arrow), "about": about[:300]}
+
+
+def side_by_side(pictures: list[Picture]) -> style.Chart:
+    lefts = [0, *accumulate(picture.width for picture in pictures)]
+    size = {"width": lefts[-1], "height": max(picture.height for picture in pictures)}
+    return alt.LayerChart(
+        layer=[
+            x for own, left in zip(pictures, lefts, strict=False) for x in own.layers(left, **size)
+        ],
+        resolve={"scale": {"x": "independent"}},
+        background="white",
+        padding=0,
+        autosize="none",
+        config={"view": {"stroke": None}, "font": _FONT},
+        **size,
+    )
 
 
 def _about_box(group: Record) -> Record:

@@ -48,6 +48,10 @@ class Route:
     labels: dict[int, Rect] = field(default_factory=dict)  # by their place in `sizes`
     anchor: Point = (0, 0)  # the point that its last label belongs to
 
+    def last_run(self, way: int) -> int:
+        """How far it must go straight at its end, to hold its head and its label."""
+        return CLEAR + (1 + 2 * half[way in (UP, DOWN)] if (half := self.sizes[0]) else 0)
+
     def corners(self) -> list[Point]:
         ways = [None, *_ways(self.points), None]
         return [point for n, point in enumerate(self.points) if ways[n] != ways[n + 1]]
@@ -163,12 +167,13 @@ def _cheapest(route: Route, routes: Sequence[Route], costs: list[np.ndarray]) ->
 def _beginnings(
     route: Route, routes: Sequence[Route], costs: list[np.ndarray]
 ) -> Iterator[tuple[int, list[Point], float]]:
-    """Out of any side of its box, or off another arrow from that box, well before its head."""
+    """Out of any side of its box, or off another arrow from that box, before its last run."""
     for way in _WAYS:
         for line, cost in _ports(route.source, way):
             yield way, line, cost + _LEAVING[way] + _taken(line, costs[way])
     for other in (other for other in routes if other.source == route.source):
-        ways, cost = _ways(other.points)[:-7], 0.0
+        ways, cost = _ways(other.points), 0.0
+        ways = ways[: -max(CLEAR + 1, other.last_run(ways[-1]))] if ways else []
         for n, way in enumerate(ways):
             cost += _TRUNK * (1 + _BEND * (way != ways[max(0, n - 1)]))
             if n + 1 >= CLEAR:
@@ -176,10 +181,10 @@ def _beginnings(
 
 
 def _endings(route: Route, costs: list[np.ndarray]) -> Iterator[tuple[int, list[Point], float]]:
-    """Into any side of its target, straight for long enough to hold its head and its label."""
+    """Into any side of its target."""
     half = route.sizes[0]
     for way in _WAYS:
-        length = CLEAR + (1 + 2 * half[way % 2 == 0] if half else 0)
+        length = route.last_run(way)
         for line, cost in _ports(route.target, (way + 2) % 4, length):
             x, y = line[(length + CLEAR) // 2]
             label = Rect(x - half[0], y - half[1], x + half[0], y + half[1]) if half else None

@@ -80,12 +80,15 @@ def caption(graph: Graph, outline: Outline) -> str:
     return f"These {size}, run alone: {found} ({prompts}, {about['ablation']} ablation)."
 
 
-def heading(graph: Graph, outline: Outline, room: float, titled: bool) -> list[Record]:
+def heading(
+    graph: Graph, outline: Outline, room: float, titled: bool, compared: bool
+) -> list[Record]:
     """Lines of text, from the top. They are not yet placed."""
     key = (
         "An arrow enters queries (Q), keys (K) or values (V), or else MLPs. The main path is thick."
     )
     key += " Italics name what it carries." * any(x.get("carries") for x in outline.arrows)
+    key += " Matched boxes share a letter and a colour." * compared
     blocks = [(title_of(graph), 16, INK, "bold", 3)] * titled
     blocks += [(f"Warning: {x}", 12, _WARNING, "bold", 6) for x in warnings_of(graph) * titled]
     blocks += [(_DRAFT, 12, _WARNING, "bold", 1)] * bool(graph.graph.get("draft"))

@@ -38,10 +38,11 @@ def export(args: argparse.Namespace) -> None:
     flags.graph_file("first"),
     flags.graph_file("second"),
     flags.HEADS_ONLY,
+    flags.switch("--boxes", "of two reports, write their matched boxes to -o, not their edges"),
     Flag("--figure", metavar="FILE", help="draw both, as .svg, .png, .pdf or .html"),
 )
 def compare(args: argparse.Namespace) -> None:
-    """List the edges that two graphs share, and those where they differ."""
+    """List the edges that two graphs share and where they differ, or match two reports' boxes."""
     from circuits.charts.export import chart_bytes
     from circuits.core.files import write_file
     from circuits.reporting.exchange import compare_graphs
@@ -54,11 +55,16 @@ def compare(args: argparse.Namespace) -> None:
     result = compare_graphs(first, second, heads_only=args.heads_only, names=names)
     if args.figure is not None:
         write_file(args.figure, chart_bytes(result.chart(), args.figure.suffix.lower()[1:]))
-    table = result.frame()
-    shown = table.drop(columns=["rank_first", "rank_second"])
-    write_table(args, table, "\n".join([str(result), *result.notes, "", preview(shown)]))
-    for note in result.notes if args.output is not None else ():
-        print(note, file=sys.stderr)
+    table = result.boxes() if args.boxes else result.frame()
+    if result.of_reports:
+        shown = result.boxes().filter(regex="^(match|at|alike_in|name_|box_)")
+        summary = [str(result), *result.notes, "", preview(shown, len(shown))]
+    else:
+        shown = table.drop(columns=["rank_first", "rank_second"])
+        summary = [str(result), *result.notes, "", preview(shown)]
+    write_table(args, table, "\n".join(summary))
+    for line in () if args.output is None else summary if result.of_reports else result.notes:
+        print(line, file=sys.stderr)
 
 
 def _open(path: Path) -> "Graph":

@@ -74,6 +74,10 @@ def unit_of(graph: Graph) -> str:
     return unit if meant and unit in ("node", "neuron") else "edge"
 
 
+def is_report(graph: Graph) -> bool:
+    return {"groups", "example"} <= graph.graph.keys()
+
+
 def is_by_position(graph: Graph) -> bool:
     kept = graph.edges if unit_of(graph) == "edge" else graph.nodes
     return any(isinstance(at, list | tuple) for *_, at in kept(data="at"))

@@ -81,17 +81,22 @@ def union_graph(first: Graph, second: Graph, rows: pd.DataFrame) -> Graph:
     return union
 
 
-def caveats(first: Graph, second: Graph) -> tuple[str, ...]:
+def differ(first: Graph, second: Graph, *fields: str) -> bool:
+    pairs = [(first.graph.get(field), second.graph.get(field)) for field in fields]
+    return any(one != other and None not in (one, other) for one, other in pairs)
+
+
+def caveats(first: Graph, second: Graph, of_reports: bool = False) -> tuple[str, ...]:
     """Reasons why the overlap may not mean what it seems to."""
-
-    def differ(*fields: str) -> bool:
-        pairs = [(first.graph.get(field), second.graph.get(field)) for field in fields]
-        return any(one != other and None not in (one, other) for one, other in pairs)
-
     notes = []
-    if differ("n_layers", "n_heads", "d_model"):
+    if of_reports and differ(first, second, "fingerprint"):
+        notes.append(
+            "The models differ, so boxes are matched by position, attention and what they carry. "
+            "The table of edges goes by heads' names, which need not correspond."
+        )
+    elif differ(first, second, "n_layers", "n_heads", "d_model"):
         notes.append("The models differ in shape, so heads of the same name are unrelated.")
-    elif differ("fingerprint"):
+    elif differ(first, second, "fingerprint"):
         notes.append(
             "The graphs come from different weights. Heads of the same name correspond only if "
             "one model was trained from the other."

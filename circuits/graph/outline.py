@@ -28,6 +28,7 @@ class Outline:
     groups: list[Record]
     arrows: list[Record]  # the strongest first
     drawn: Record | None  # the metrics of exactly these, if they were run
+    names: list[str]  # the position of each of the example's tokens
     hidden: int = 0  # groups that a selection leaves out
 
     @classmethod
@@ -36,7 +37,7 @@ class Outline:
         about = graph.graph
         if "arrows" in about:
             arrows = sorted(about["arrows"], key=lambda arrow: -weight_of(arrow))
-            return cls(about["groups"], arrows, about.get("drawn"))
+            return cls(about["groups"], arrows, about.get("drawn"), about["example"]["names"])
         every = about["groups"]
         groups = [g for g in every if whole or g["id"] in (named or ()) or _matters(g, every)]
         inputs = [
@@ -45,7 +46,9 @@ class Outline:
         ]
         arrows = _strongest(_arrows(graph, groups + inputs), _ARROWS_A_BOX * len(groups))
         inputs = [box for box in inputs if any(arrow["source"] == box["id"] for arrow in arrows)]
-        return cls(groups + inputs, arrows, None, len(every) - len(groups))
+        return cls(
+            groups + inputs, arrows, None, about["example"]["names"], len(every) - len(groups)
+        )
 
     @cached_property
     def by_id(self) -> dict[str, Record]:
@@ -85,7 +88,10 @@ class Outline:
 
     def in_order(self) -> list[Record]:
         """The groups from the input to the answer: each after those that feed it, else by depth."""
-        depths = {name: (depth_of(group), name) for name, group in self.by_id.items()}
+        depths = {
+            name: (depth_of(group), [*self.names, group["at"]].index(group["at"]), name)
+            for name, group in self.by_id.items()
+        }
         names = nx.lexicographical_topological_sort(self.upward.subgraph(depths), depths.get)
         return [self.by_id[name] for name in names]
 
@@ -100,6 +106,17 @@ def weight_of(record: Record) -> float:
 
 def nodes_of(group: Record) -> list[Node]:
     return [Node.parse(name) for name in group["members"]]
+
+
+def is_input(group: Record) -> bool:
+    """A box of the embedding and whatever works on it there, unless it is named for its heads."""
+    return str(EMBED) in group["members"] and "attends" not in group
+
+
+def effect_on_answer(group: Record) -> int:
+    """1 if it was found to write for the answer, −1 if against it, and else 0."""
+    verb = str(group.get("writes")).split(" ")[0]
+    return (verb in ("raises", "favours")) - (verb in ("lowers", "opposes"))
 
 
 def depth_of(group: Record) -> float:

@@ -5,10 +5,10 @@ Each clause is filled from a measurement or an arrow. None names a task, a model
 
 from circuits.charts.mechanism_layout import token_runs
 from circuits.charts.mechanism_words import counted
-from circuits.core.parts import EMBED, INTO
+from circuits.core.parts import INTO
 from circuits.graph.build import Graph, Record
 from circuits.graph.figure import OUTPUT
-from circuits.graph.outline import Outline, arrow_id, nodes_of, weight_of
+from circuits.graph.outline import Outline, arrow_id, is_input, nodes_of, weight_of
 from circuits.reporting.sentences import figure, listed, number, quoted
 from circuits.tasks.positions import OTHER
 
@@ -34,7 +34,7 @@ def account(graph: Graph) -> list[str]:
     """The inputs, then the boxes that matter most in the order of their work, then the result."""
     outline = Outline.of(graph)
     groups = outline.in_order()
-    inputs = [group for group in groups if _is_input(group)]
+    inputs = [group for group in groups if is_input(group) and "measured_role" not in group]
     main = {arrow["source"] for arrow in outline.main_path}
 
     def importance(group: Record) -> tuple[bool, float]:
@@ -46,11 +46,6 @@ def account(graph: Graph) -> list[str]:
     sentences = [_inputs(graph, inputs)] if inputs else []
     sentences += [_box(graph, outline, group) for group in others if group in told]
     return [*sentences, _result(graph, outline, [group for group in others if group not in told])]
-
-
-def _is_input(group: Record) -> bool:
-    """A box of the embedding and whatever works on it there, unless it is named for its heads."""
-    return EMBED in nodes_of(group) and "attends" not in group and "measured_role" not in group
 
 
 def _place(graph: Graph, at: str) -> str:

@@ -11,16 +11,21 @@ import networkx as nx
 import pandas as pd
 
 from circuits.charts import style
-from circuits.charts.comparison import comparison_chart, node_comparison_chart
+from circuits.charts.comparison import (
+    comparison_chart,
+    node_comparison_chart,
+    report_comparison_chart,
+)
 from circuits.charts.export import chart_bytes
 from circuits.charts.figures import chart
+from circuits.charts.mechanism_words import counted
 from circuits.charts.network import Drawing, network_chart
 from circuits.core.errors import InputError, check_choice, check_count
 from circuits.core.files import PathLike, is_same_file, name_as_text, write_file
 from circuits.core.parts import is_head
 from circuits.core.results import Result
-from circuits.graph import compare
-from circuits.graph.build import FORMAT, Graph, check_same_model, is_by_position, unit_of
+from circuits.graph import box_matching, compare
+from circuits.graph.build import FORMAT, Graph, check_same_model, is_by_position, is_report, unit_of
 from circuits.graph.circuit_graphs import with_every_edge
 from circuits.graph.drawing import MAX_DRAWN, drawing
 from circuits.graph.exchange import eap_bytes
@@ -45,7 +50,7 @@ SUFFIXES = {
 
 
 def _html_bytes(graph: Graph) -> bytes:
-    if unit_of(graph) != "edge":
+    if unit_of(graph) != "edge" or (is_report(graph) and "arrows" in graph.graph):
         return chart_bytes(chart(graph), "html")
     tables = Drawing(**drawing(graph, experiment=choose_experiment(graph)))
     return chart_bytes(network_chart(tables, zoom=True), "html")
@@ -79,7 +84,7 @@ def export_graph(
             f"{', '.join(SUFFIXES)}, or choose the format."
         )
     opened = _open(graph)
-    if not isinstance(graph, nx.MultiDiGraph) and is_same_file(graph, path):
+    if isinstance(graph, str | os.PathLike) and is_same_file(graph, path):
         raise InputError(f"The export would replace {graph} itself. Choose another name.")
     write_file(path, export_bytes(opened if model is None else _shaped(opened, model), chosen))
     for caveat in export_caveats(opened, chosen):
@@ -118,6 +123,7 @@ class Comparison(Result):
     names: tuple[str, str]
     notes: tuple[str, ...]  # reasons why the overlap may mislead
     _edges: pd.DataFrame
+    _matches: list[box_matching.Match] | None = None  # if both are reports
 
     @property
     def by_position(self) -> bool:
@@ -148,8 +154,24 @@ class Comparison(Result):
         """A row for each edge: where it is found, and its strength and rank in each graph."""
         return self._edges.copy()
 
-    def chart(self, edges: int = DRAWN) -> style.Chart:
-        """Both graphs in one drawing. Of many edges, it draws those ranked best in either."""
+    @property
+    def of_reports(self) -> bool:
+        return self._matches is not None
+
+    def boxes(self) -> pd.DataFrame:
+        """Two reports' boxes, matched by position, attention and what they carry."""
+        if self._matches is None:
+            raise InputError("Only two reports have boxes to match. Use frame() for the edges.")
+        return box_matching.match_table(self._matches)
+
+    def chart(self, edges: int | None = None) -> style.Chart:
+        """Both graphs in one drawing, with the `edges` (by default 60) ranked best in either.
+
+        Two reports are drawn side by side, unless `edges` is given.
+        """
+        if self._matches is not None and edges is None:
+            return report_comparison_chart([self.first, self.second], self._matches)
+        edges = DRAWN if edges is None else edges
         check_count("The number of edges to draw", edges, most=MAX_DRAWN)
         one, other = self.names
         words = {compare.BOTH: "in both", compare.FIRST: f"only in {one}"}
@@ -170,6 +192,25 @@ class Comparison(Result):
         return drawn.properties(title=f"The {edges} strongest of {by_edge.ngroups:,} edges")
 
     def __repr__(self) -> str:
+        if self._matches is None:
+            return self._overlap()
+        alone = [sum(x.boxes[1 - side] is None for x in self._matches) for side in (0, 1)]
+        arrows = box_matching.shared_arrows(self.first, self.second, self._matches)
+        text = (
+            f"{counted(len(self._matches) - sum(alone), 'box', 'boxes')} matched by what they do, "
+            f"{alone[0]} only in {self.names[0]}, {alone[1]} only in {self.names[1]}; "
+            f"{counted(arrows, 'arrow')} in both."
+        )
+        return (
+            text
+            if compare.differ(self.first, self.second, "fingerprint")
+            else f"{text} {self._overlap()}"
+        )
+
+    def _shown(self) -> pd.DataFrame:
+        return self.boxes() if self.of_reports else self.frame()
+
+    def _overlap(self) -> str:
         one, other = self.names
         unit = "node" if "node" in self._edges else "edge"
         items = f"({unit}, position) pairs" if self.by_position else f"{unit}s"
@@ -194,10 +235,11 @@ def compare_graphs(
 ) -> Comparison:
     """Finds the edges that two graphs share, and those that only one has. It needs no model.
 
-    If both are circuits by position, their (edge, position) pairs are compared.
+    If both are circuits by position, their (edge, position) pairs are compared. If both are
+    reports, their boxes are matched too, whatever their models.
 
     Args:
-        first: A graph, or a graph file.
+        first: A graph, a report, or a graph file.
         second: Another.
         heads_only: Whether to leave out the embedding, the MLPs and the logits.
         names: What the summary and the legend call the two graphs.
@@ -210,12 +252,16 @@ def compare_graphs(
         names = "the first", "the second"
     overlap = compare.overlap(one, other)
     names = name_as_text(str(names[0])), name_as_text(str(names[1]))
-    return Comparison(one, other, names, compare.caveats(one, other), overlap)
+    of_reports = is_report(one) and is_report(other) and not heads_only
+    matches = box_matching.match_boxes(one, other) if of_reports else None
+    return Comparison(one, other, names, compare.caveats(one, other, of_reports), overlap, matches)
 
 
 def _open(graph: GraphLike) -> Graph:
     if isinstance(graph, str | os.PathLike):
         return load_graph(graph)
+    if isinstance(graph, Result) and hasattr(graph, "graph"):
+        return graph.graph
     if not isinstance(graph, nx.MultiDiGraph):
         raise InputError(
             f"A {type(graph).__name__} is not a graph. Give one from build_graph or load_graph, "
@@ -225,7 +271,7 @@ def _open(graph: GraphLike) -> Graph:
 
 
 def _name(graph: GraphLike, otherwise: str) -> str:
-    return otherwise if isinstance(graph, nx.MultiDiGraph) else Path(graph).name
+    return Path(graph).name if isinstance(graph, str | os.PathLike) else otherwise
 
 
 def _shaped(graph: Graph, model: ModelLike) -> Graph:

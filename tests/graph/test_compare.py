@@ -5,6 +5,7 @@ import circuits
 from circuits import InputError
 from circuits.cli import main
 from circuits.graph.build import new_graph
+from tests.support.figures import ioi_figure
 
 A, B, C = ("L0H0", "L1H1", "K"), ("L0H0", "L1H1", "Q"), ("L1H1", "L2H0", "V")
 OUT = ("L2H0", "logits", "in")
@@ -76,3 +77,34 @@ def test_the_command_summarises_and_writes_the_table_and_the_figure(pair, tmp_pa
     assert main(["compare", *paths[:2], "-o", paths[2], "--figure", paths[3]]) == 0
     assert sorted(pd.read_csv(paths[2])["found_in"]) == ["both", "first", "second", "second"]
     assert "only in b.json" in (tmp_path / "both.svg").read_text()
+
+
+def test_two_models_reports_are_matched_by_what_their_boxes_do(tmp_path, capsys):
+    """The second has other ids, names and heads. Two of its boxes have swapped their heads."""
+    first, second = ioi_figure(fingerprint="a"), ioi_figure(fingerprint="b", model="other")
+    attends = {"G4": "S2", "G5": "S1+1", "G6": "S1", "G7": "S1"}
+    for group in (*first.graph["groups"], *second.graph["groups"]):
+        group["attends"] = attends.get(group["id"], "IO")
+        group["writes"] = {"G1": "lowers it", "G3": "raises it"}.get(group["id"], "")
+        if "embed" in group["members"]:
+            del group["attends"]
+    boxes = {group["id"]: group for group in second.graph["groups"]}
+    boxes["G1"]["members"], boxes["G3"]["members"] = boxes["G3"]["members"], boxes["G1"]["members"]
+    boxes["G7"]["attends"] = "S2"
+    for group in boxes.values():
+        group["name"] = "Another"
+
+    both = circuits.compare_graphs(first, second)
+    table = both.boxes()
+
+    paired = table[table["match"] != ""]
+    assert len(paired) == 9 and (paired["box_first"] == paired["box_second"]).all()
+    assert list(table.loc[table["match"] == "", "box_first"]) == ["G7", ""]
+    assert "9 boxes matched" in repr(both) and "18 arrows" in repr(both)
+    assert "heads in both" not in repr(both)
+    for name, graph in (("a.json", first), ("b.json", second)):
+        circuits.save_graph(graph, tmp_path / name)
+    files = [str(tmp_path / name) for name in ("a.json", "b.json", "boxes.csv", "both.svg")]
+    assert main(["compare", *files[:2], "--boxes", "-o", files[2], "--figure", files[3]]) == 0
+    assert (tmp_path / "boxes.csv").read_text().count("Another") == 10
+    assert (tmp_path / "both.svg").read_text().count(">I</text>") == 2
