@@ -10,7 +10,7 @@ from circuits.engine import pairs, sweep
 from circuits.engine.composition import Rule, compose
 from circuits.engine.folding import fold
 from circuits.engine.loop import Network, backward, forward
-from circuits.engine.replacement import Outputs
+from circuits.engine.outputs import Outputs
 from circuits.engine.responses import Changes
 from circuits.engine.weights import MLP, Attention, Block, Embedding, Linear, Norm, Unembedding
 

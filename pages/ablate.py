@@ -4,7 +4,8 @@ import pandas as pd
 import streamlit as st
 
 import circuits
-from circuits.ablation.removal import MAX_GENERATED, prompt_texts
+from circuits.ablation.generation import MAX_GENERATED
+from circuits.ablation.removal import prompt_texts
 from circuits.core.parts import parse_parts
 from circuits.dashboard import address, display, experiments, frame, jobs, pickers
 from circuits.dashboard.task_choice import show_task

@@ -2,6 +2,7 @@
 
 import pandas as pd
 import pytest
+import torch
 
 import circuits
 from circuits.scores.measures import MEASURES
@@ -9,12 +10,18 @@ from circuits.scores.measures import MEASURES
 pytestmark = pytest.mark.gpu
 
 EDGE, TEXT = "L0H1:L2H2:K", "One and two, one and two."
+EDITS = [
+    circuits.Edit("L0H1:L2H2:K", to="mean", along=torch.eye(32)[:3]),
+    circuits.Edit("L1N3", to="resample", scale=2),
+    circuits.Edit("resid2@END", add=torch.ones(8, 32)),
+]
 VERBS = {
     **{m: lambda model, m=m: circuits.score(model, m, cache=False) for m in MEASURES},
     "verify": lambda model: circuits.verify(model, EDGE, "text", controls=True),
     "verify a head": lambda model: circuits.verify(model, EDGE, scope="head", controls=True),
     "sweep": lambda model: circuits.sweep(model, ablation="zero", exact=200, cache=False),
     "estimates": lambda model: circuits.sweep(model, "text", exact=0, cache=False),
+    "edits": lambda model: circuits.intervene(model, EDITS),
     "roles": circuits.head_roles,
     "decompose": lambda model: circuits.decompose(model, "L2H2", TEXT),
     "logits": lambda model: circuits.attribute_logits(model, TEXT),
@@ -42,6 +49,14 @@ def test_cuda_gives_the_cpus_table(verb, family, small, small_folder):
 
     assert (model.device.type, model.fingerprint) == ("cuda", small(family).fingerprint)
     pd.testing.assert_frame_equal(found, expected, rtol=1e-3, atol=1e-4)
+
+
+def test_cuda_continues_a_text_as_the_cpu_does(small, small_folder):
+    found, expected = (
+        circuits.generate(model, circuits.make_task(model), edits=EDITS, tokens=4, temperature=0.5)
+        for model in (circuits.load(small_folder("llama")), small("llama"))
+    )
+    assert found == expected
 
 
 def test_scores_from_files_and_a_bfloat16_sweep(family, small_folder):

@@ -4,8 +4,8 @@ import pandas as pd
 import torch
 
 from circuits.ablation.experiment import BatchRun, Experiment
-from circuits.ablation.readers import Reader, Response, sensitivities
-from circuits.core.parts import LOGITS, Edge, Node
+from circuits.ablation.readers import Reader, sensitivities
+from circuits.core.parts import Edge, Node
 from circuits.core.progress import track
 from circuits.tasks.batching import Columns
 
@@ -18,8 +18,10 @@ def other_writers(
     For an edge between heads the writers are the earlier heads, and otherwise all earlier nodes.
     Edge ablations also get `effect_estimate`, the sweep's estimate of the task effect.
     """
-    writers = experiment.model.full_graph.sources(edge.reader, edge.kind)
+    whole = Node.mlp(edge.reader.layer) if edge.reader.is_neuron else edge.reader
+    writers = experiment.model.full_graph.sources(whole, edge.kind)
     writers = [node for node in writers if node.is_head or not edge.between_heads]
+    writers += [edge.writer] * (edge.writer not in writers)
 
     def each_writer(run: BatchRun) -> Columns:
         where, rows = run.mask(position), []
@@ -27,7 +29,7 @@ def other_writers(
         reader = Reader(run, edge.reader) if slope is None else slope.reader
         for writer in track(writers, "Ablating each earlier writer"):
             if slope is None:
-                new, estimate = _without(reader, writer, where), {}
+                new, estimate = reader.after(run.ablations({writer: where}), False)[0], {}
             else:
                 new = reader.respond(edge._replace(writer=writer), where)
                 estimate = {"effect_estimate": slope.estimate(new)}
@@ -39,10 +41,3 @@ def other_writers(
         by_prompt = pd.DataFrame(values.double().numpy())
         table[name], table[f"{name}_stderr"] = by_prompt.mean(axis=1), by_prompt.sem(axis=1)
     return table
-
-
-def _without(reader: Reader, writer: Node, where: torch.Tensor) -> Response:
-    """The reader's response when the writer is ablated for everything downstream."""
-    if reader.node == LOGITS:
-        return Response(reader.run.ablate({writer: where}).final())
-    return reader.run.ablate({writer: where}, reader.node.layer + 1, reader.capture).captured[-1]

@@ -1,9 +1,9 @@
 """An experiment: a model, a task, and what replaces an ablated part. Every ablation starts here."""
 
-from collections import defaultdict
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+import warnings
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from concurrent.futures import Executor
-from dataclasses import asdict, dataclass, replace
+from dataclasses import asdict, replace
 from functools import cache, partial
 from typing import Any, TypeVar, cast
 
@@ -11,30 +11,36 @@ import torch
 from jaxtyping import Bool
 from torch import Tensor
 
-from circuits.ablation.means import Means
+from circuits.ablation.batch_run import BatchRun
+from circuits.ablation.edits import Edit
+from circuits.ablation.replacements import Means, paired_outputs
 from circuits.ablation.workers import on_workers
 from circuits.core.errors import InputError, check_choice
 from circuits.core.parts import Node, Part
-from circuits.core.progress import track
 from circuits.core.verdicts import ABLATIONS, Ablation, Cutoffs
 from circuits.engine.layouts import Layout, Whole, Window
-from circuits.engine.loop import Capture, Fetched, LayerState, Pass, forward, run
+from circuits.engine.loop import LayerState, forward
+from circuits.engine.outputs import Outputs
 from circuits.engine.plan import Plan
-from circuits.engine.replacement import AblatedPass, Outputs, Site, first_layer
 from circuits.graph.experiments import ExperimentKey
 from circuits.models.model import Model, precision_record
 from circuits.scores.scoring import identity
 from circuits.tasks.batching import Batch, Columns, by_prompt, map_batches
 from circuits.tasks.make_task import TaskLike, make_task
 from circuits.tasks.positions import find_position
-from circuits.tasks.readout import Final, Readout
-from circuits.tasks.task import Task
+from circuits.tasks.readout import Readout
+from circuits.tasks.task import CORRUPT, Task
 
-Sites = Mapping[Site, Tensor]
-"""What is replaced in one run, each at the tokens of its mask."""
 T = TypeVar("T")
+Narrowing = bool | Sequence[Edit]
+"""Whether to run only a window of tokens: those that the ablation can change, or these edits."""
 
 _WORTH_A_WINDOW = 0.8  # of a batch's padded tokens
+ENOUGH_PROMPTS = 8  # for no one prompt to be much of their mean
+
+
+class LeakWarning(UserWarning):
+    """The mean that replaces a part comes from one text, or from only a few prompts."""
 
 
 def choose_ablation(task: Task, ablation: str | None, reference: object = None) -> Ablation:
@@ -55,78 +61,6 @@ def choose_ablation(task: Task, ablation: str | None, reference: object = None) 
     return cast(Ablation, ablation)
 
 
-@dataclass(frozen=True)
-class BatchRun:
-    """One batch's clean run, and what would replace each node's output in it."""
-
-    model: Model
-    plan: Plan
-    batch: Batch
-    layout: Layout
-    clean: Outputs
-    replacement: Outputs
-    where: Tensor  # the tokens at which the ablation applies
-    readout: Readout
-
-    def mask(self, position: str | None = None) -> Tensor:
-        return self.where & self.layout.select(self.batch.at(position))
-
-    def sites(self, parts: Iterable[Part]) -> Sites:
-        masks: dict[Site, Tensor] = {}
-        for what, position in parts:
-            masks[what] = self.mask(position) | masks.get(what, False)
-        return masks
-
-    def ablate(self, sites: Sites, stop: int | None = None, capture: Capture | None = None) -> Pass:
-        """A finished run in which all of `sites` are replaced together."""
-        done = self._begin(sites, stop, capture)
-        run(self.model.network, [done])
-        return done
-
-    def _begin(self, sites: Sites, stop: int | None = None, capture: Capture | None = None) -> Pass:
-        given = self.model.network, self.layout, self.clean, self.replacement
-        return AblatedPass(*given, sites, stop, capture)
-
-    def read(self, final: Tensor) -> Final:
-        return self.layout.read(final, self.batch.read)
-
-    def metric(self, final: Tensor) -> Tensor:
-        return self.readout.metric(self.read(final))
-
-    def ablate_each(
-        self, runs: Sequence[Sites], measure: Callable[[Tensor], Tensor] | None = None
-    ) -> Tensor:
-        """A measure of each run's last output, by default the metric, with the runs' axis first.
-
-        Runs that first differ in the same layer go side by side, and share all that they can.
-        """
-        by_layer, depth = defaultdict(list), self.model.arch.n_layers
-        for index, sites in enumerate(runs):
-            by_layer[min(first_layer(site, depth) for site in sites)].append(index)
-        size = self.plan.runs_at_once(self.where.numel())
-        groups = [
-            each[at : at + size] for each in by_layer.values() for at in range(0, len(each), size)
-        ]
-        nowhere = torch.zeros_like(self.where)
-
-        def together(group: list[int]) -> Pass:
-            used = dict.fromkeys(site for index in group for site in runs[index])
-            return self._begin(
-                {site: torch.stack([runs[i].get(site, nowhere) for i in group]) for site in used}
-            )
-
-        # A layer that has to be fetched is fetched once for many groups.
-        fetched = isinstance(self.model.network.blocks, Fetched)
-        step = max(1, fetched * self.plan.runs_in_flight(self.where.numel()) // size)
-        results: dict[int, Tensor] = {}
-        for first in track(range(0, len(groups), step), "Running ablations"):
-            passes = [together(group) for group in groups[first : first + step]]
-            run(self.model.network, passes)
-            for group, done in zip(groups[first:], passes, strict=False):
-                results |= dict(zip(group, (measure or self.metric)(done.final()), strict=True))
-        return torch.stack([results[index] for index in range(len(runs))])
-
-
 class Experiment:
     def __init__(
         self,
@@ -142,6 +76,7 @@ class Experiment:
         task.check_fits(model)
         self.means = means or Means(task, task if reference is None else reference)
         self._position = cache(partial(find_position, task))
+        self._with_donor = cache(task.with_donor)
 
     @classmethod
     def of(
@@ -158,6 +93,27 @@ class Experiment:
         if reference is not None:  # only its prompts are used
             reference = make_task(model, reference, seed=seed, bos=bos, metric="next-token")
         return cls(model, made, ablation, reference)
+
+    @classmethod
+    def for_edits(
+        cls,
+        model: Model,
+        task: TaskLike,
+        edits: Sequence[Edit],
+        ablation: str | None = None,
+        reference: TaskLike = None,
+        seed: int = 0,
+        bos: bool = True,
+    ) -> "Experiment":
+        """Unless one is named, its ablation is that which some edit needs, or else the cheapest."""
+        sources = {str(edit.source).strip().lower() for edit in edits}
+        if ablation is None and reference is not None and "mean" not in sources:
+            raise InputError(
+                "Reference prompts give the mean that replaces a part, and no part is set to its "
+                "mean. Leave them out."
+            )
+        needed = next((name for name in ("mean", "resample") if name in sources), "zero")
+        return cls.of(model, task, ablation or needed, reference, seed, bos)
 
     def on(self, task: Task) -> "Experiment":
         """The same ablation on some of its prompts. A mean is still that of all of them."""
@@ -182,14 +138,64 @@ class Experiment:
 
     def check(self, part: Part) -> Part:
         """The part, if the model has it, with its position spelt as the task spells it."""
-        self.model.full_graph.check(part.what)
+        self.model.check_part(part.what)
         return part if part.at is None else part._replace(at=self._position(part.at))
+
+    def check_edit(self, edit: Edit) -> Edit:
+        """The same for an edit, whose source the task must have, and whose tensors must fit."""
+        source = edit.source
+        if source is not None:
+            source = self._source(edit.part, source)
+        if source not in (None, "zero", "mean"):
+            self.pairs(source).check_fits(self.model)
+        sizes = self.model.arch.d_model, len(self.task)
+        return edit.checked(self.check(edit.part), source, *sizes)
+
+    def _source(self, part: Part, name: str) -> str:
+        plain, variables = name.strip().lower(), self.task.variable_names
+        if plain not in ABLATIONS:
+            if plain not in (*map(str.lower, variables), CORRUPT):
+                raise InputError(
+                    f"{part} cannot be set to {name!r}, which is neither an ablation nor a "
+                    f"variable of {self.task.name}. Give a tensor, or one of: "
+                    f"{', '.join([*ABLATIONS, *variables])}."
+                )
+            return self.task.find_variable(name)
+        if plain in map(str.lower, variables):
+            raise InputError(f"{name!r} is both an ablation and a variable. Rename the variable.")
+        return choose_ablation(self.task, plain)
+
+    def warn_of_leak(self, edits: Sequence[Edit] | None = None) -> tuple[str, ...]:
+        """A mean over the very prompts that it is tested on still holds what a part wrote on them.
+
+        A verb calls this, for its ablation or for these edits, and puts the warning in its notes.
+        """
+        sources = [self.ablation] if edits is None else [edit.source for edit in edits]
+        own_mean = "mean" in sources and self.reference is None
+        if not own_mean or (count := len(set(self.means.prompts.clean))) >= ENOUGH_PROMPTS:
+            return ()
+        source = "this text alone" if count == 1 else f"only these {count} prompts"
+        note = (
+            f"The mean that replaces a part comes from {source}, so it leaks what the part wrote "
+            "about the answer, and can hide or reverse its effect. Give reference prompts, such as "
+            "the built-in task text, or use the ablation zero."
+        )
+        warnings.warn(note, LeakWarning, stacklevel=5)
+        return (note,)
+
+    def removal(self, parts: Iterable[Part]) -> list[Edit]:
+        """The edits that ablate these parts."""
+        return [Edit(self.check(part), to=self.ablation) for part in parts]
+
+    def pairs(self, source: str) -> Task:
+        """The task, with the prompts that `resample` or a variable takes outputs from as pairs."""
+        return self.task if source == "resample" else self._with_donor(source)
 
     def measure(
         self,
         work: Callable[[BatchRun], Columns],
         writers: Collection[Node],
-        window: bool = False,
+        window: Narrowing = False,
         workers: Executor | None = None,
     ) -> Columns:
         """`map`'s measurements, on the CPU and in the order of the task's prompts."""
@@ -199,7 +205,7 @@ class Experiment:
         self,
         work: Callable[[BatchRun], T],
         writers: Collection[Node],
-        window: bool = False,
+        window: Narrowing = False,
         workers: Executor | None = None,
     ) -> Iterator[tuple[Batch, T]]:
         """Each batch, with what `work` found on its run.
@@ -218,7 +224,9 @@ class Experiment:
             return on_workers(workers, self, jobs)
 
         elsewhere = None if workers is None else there
-        return map_batches(self.model, self.task, here, patterns=not window, elsewhere=elsewhere)
+        return map_batches(
+            self.model, self.task, here, patterns=window is False, elsewhere=elsewhere
+        )
 
     def recipe(self) -> Callable[[Model], "Experiment"]:
         """What makes this experiment again in another process, from its own copy of the model."""
@@ -226,85 +234,82 @@ class Experiment:
         means = Means(self.means.task, self.means.prompts)
         return partial(Experiment, task=self.task, means=means, **how)
 
-    def start(self, plan: Plan, batch: Batch, writers: Collection[Node], window: bool) -> BatchRun:
-        inside = self.window(batch, last=True) if window else None
-        small = inside is not None and inside.sum() < _WORTH_A_WINDOW * inside.numel()
-        return self.prepare(
-            plan, batch, writers, Window(inside) if inside is not None and small else None
+    def start(
+        self, plan: Plan, batch: Batch, writers: Collection[Node], window: Narrowing
+    ) -> BatchRun:
+        if window is False:
+            return self.prepare(plan, batch, writers)
+        inside = self.window(batch, True, None if window is True else window)
+        small = inside.sum() < _WORTH_A_WINDOW * inside.numel()
+        return self.prepare(plan, batch, writers, Window(inside) if small else None)
+
+    def window(
+        self, batch: Batch, last: bool = False, edits: Sequence[Edit] | None = None
+    ) -> Bool[Tensor, "sequence pos"]:
+        """The tokens that these edits, or the ablation of any part, can change."""
+        starts = {"zero": 0, "mean": 1, "resample": None}
+        if edits is None:
+            return batch.window(starts[self.ablation], last)
+        changed = torch.zeros_like(batch.real)
+        for edit in {(edit.source, edit.part.at): edit for edit in edits}.values():
+            source = edit.source or "zero"
+            pair = batch if source in starts else batch.paired(self.pairs(source))
+            changed |= edit.tokens(batch) & pair.window(starts.get(source), last)
+        return batch.window(batch.tokens.shape[1], last) | (
+            (changed.cumsum(1) > 0) & batch.window(0, last)
         )
 
-    def window(self, batch: Batch, last: bool = False) -> Bool[Tensor, "sequence pos"]:
-        return batch.window({"zero": 0, "mean": 1, "resample": None}[self.ablation], last)
-
     def prepare(
-        self,
-        plan: Plan,
-        batch: Batch,
-        writers: Collection[Node],
-        window: Window | None = None,
-        streams: bool = False,
+        self, plan: Plan, batch: Batch, writers: Collection[Node], window: Window | None = None
     ) -> BatchRun:
-        """`streams` also keeps the pair's residual stream, and allows a window to start late."""
+        return self.prepare_each(plan, batch, writers, [window])[0]
+
+    def prepare_each(
+        self, plan: Plan, batch: Batch, writers: Collection[Node], windows: Sequence[Window | None]
+    ) -> list[BatchRun]:
+        """For each window, or for whole prompts. They share the clean run and each pair's run."""
         network, writers = self.model.network, frozenset(writers)
-        positions = torch.arange(batch.tokens.shape[1], device=batch.device)
-        layout = Whole(positions) if window is None else window
-        clean, count = Outputs(), None
-        if self.ablation == "mean":
-            count = self.means.prepare(self.model, batch, writers)
+        whole = Whole(torch.arange(batch.tokens.shape[1], device=batch.device))
+        kept = [(whole if window is None else window, Outputs()) for window in windows]
+        count = self.means.prepare(self.model, batch, writers) if self.ablation == "mean" else None
 
         def capture(state: LayerState) -> None:
-            clean.resids[state.layer] = layout.select(state.resid)
-            clean.add(state, writers, layout)
-            if window is not None:
-                window.remember(state.layer, state.heads.qkv)
+            for layout, clean in kept:
+                clean.resids[state.layer] = layout.select(state.resid)
+                clean.add(state, writers, layout)
+                if isinstance(layout, Window):
+                    layout.remember(state.layer, state.heads.qkv)
             if count is not None:
                 count(state)
 
-        final = forward(network, batch.tokens, capture).resid
-        clean.resids[network.n_layers] = layout.select(final)
-        where = batch.after_first if self.ablation == "mean" else batch.real
-        if self.ablation == "resample":
-            replacement = self._resampled(batch, writers, layout, streams)
-        elif self.ablation == "mean":
-            replacement = self.means.at(batch, layout)
-        else:
-            replacement = clean.map(_zero, _zero)
+        def paired(source: str, layout: Layout = whole) -> Outputs:
+            pair = batch if source == "resample" else batch.paired(self.pairs(source))
+            return paired_outputs(network, pair, writers, layout)
+
+        def values(layout: Layout, clean: Outputs, source: str) -> Outputs:
+            if source == "zero":
+                return clean.map(_zero, _zero)
+            if source == "mean":
+                self.means.take(self.model, writers)
+                return self.means.at(batch, layout)
+            if len(kept) == 1:
+                return paired(source, layout)
+            return shared(source).map(layout.select, layout.select_heads)
+
+        final, shared, runs = forward(network, batch.tokens, capture).resid, cache(paired), []
         readout = Readout(batch, network.unembedding, final[batch.read])
-        return BatchRun(
-            self.model, plan, batch, layout, clean, replacement, layout.select(where), readout
-        )
-
-    def _resampled(
-        self, batch: Batch, writers: frozenset[Node], layout: Layout, streams: bool
-    ) -> Outputs:
-        """Each pair runs as it is, and is then lined up with its prompt."""
-        assert batch.corrupt is not None
-        network, lined_up = self.model.network, batch.lined_up
-        embed = network.embedding(batch.corrupt)
-        whole = streams or lined_up is not None
-        embed, own = (embed, None) if whole else (layout.select(embed), layout)
-        pair = Outputs({0: embed})
-
-        def capture(state: LayerState) -> None:
-            pair.add(state, writers, None)
-            if streams:
-                pair.resids[state.layer] = state.resid
-
-        stop = None if streams else 1 + max((node.layer for node in writers), default=-1)
-        run(network, [Pass(embed, own, stop=stop, capture=capture)])
-        if lined_up is None:
-            return pair.map(layout.select, layout.select_heads) if whole else pair
-        rows = torch.arange(len(lined_up), device=lined_up.device)[:, None]
-        return pair.map(
-            lambda x: layout.select(x[rows, lined_up]),
-            lambda x: layout.select_heads(x[rows, :, lined_up].transpose(1, 2)),
-        )
+        for layout, clean in kept:
+            clean.resids[network.n_layers] = layout.select(final)
+            where = layout.select(batch.after_first if self.ablation == "mean" else batch.real)
+            given, find = (self.model, plan, batch, layout, clean), partial(values, layout, clean)
+            runs.append(BatchRun(*given, find(self.ablation), where, readout, self.ablation, find))
+        return runs
 
 
 def _on_rows(
     work: Callable[[BatchRun], T],
     writers: Collection[Node],
-    window: bool,
+    window: Narrowing,
     plan: Plan,
     rows: Sequence[int],
     experiment: Experiment,

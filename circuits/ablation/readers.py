@@ -1,6 +1,6 @@
-"""What an ablation changes in the reader of an edge: a head, an MLP or the logits."""
+"""What an ablation changes in the reader of an edge: a head, an MLP, a neuron or the logits."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -8,16 +8,18 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits.ablation.experiment import BatchRun
-from circuits.core.parts import KINDS, LOGITS, Edge, Node
-from circuits.engine.attention import QKV, combine, pattern, project_each, some_heads
-from circuits.engine.loop import LayerState, backward, layer_state
+from circuits.core.parts import INTO, KINDS, LOGITS, Edge, Node
+from circuits.engine.attention import QKV, combine, pattern
+from circuits.engine.edits import Editor, PlacedEdit, first_layer
+from circuits.engine.loop import LayerGradients, LayerState, backward, layer_state
+from circuits.engine.outputs import to_stream
 from circuits.engine.patterns import BEHAVIOURS, behaviour
-from circuits.engine.replacement import to_stream
+from circuits.engine.weights import MLP
 from circuits.tasks.batching import Columns
 
 
 class Response(NamedTuple):
-    """A head's `z` and pattern, an MLP's output, or the stream that the unembedding reads."""
+    """A head's `z` and pattern, an MLP's output, a neuron's hidden value, or the last stream."""
 
     output: Tensor
     pattern: Tensor | None = None
@@ -36,34 +38,59 @@ class Reader:
             self._state = state or layer_state(
                 self._network, node.layer, run.clean.resids[node.layer]
             )
-            self.clean = self.response_in(self._state)
+            self.clean = self._response_in(self._state, Editor([]))
 
-    def capture(self, state: LayerState) -> Response | None:
-        return self.response_in(state) if state.layer == self.node.layer else None
-
-    def response_in(self, state: LayerState) -> Response:
-        """The node's own part of its layer's state."""
-        if state.mlp_out is not None and self.node.is_mlp:
-            return Response(state.mlp_out)
-        q, k, _ = (x[:, self.node.index] for x in state.heads.qkv)
-        return Response(state.heads.z[:, self.node.index], pattern(state.block.attention, q, k))
+    def after(self, edits: Sequence[PlacedEdit], whole: bool = True) -> tuple[Response, Tensor]:
+        """Its response in an edited run, and that run's last output if it is run `whole`."""
+        stop = None if whole or self.node == LOGITS else self.node.layer + 1
+        start = min(
+            first_layer(site, self._network.n_layers) for site in (self.node, edits[0].site)
+        )
+        layer = self.node.layer
+        done = self.run.edit(edits, stop, lambda x: x if x.layer == layer else None, start=start)
+        if self.node == LOGITS:
+            return Response(done.final()), done.final()
+        state = next(filter(None, done.captured))
+        return self._response_in(state, done.editor), done.final() if whole else done.resid
 
     def respond(self, edge: Edge, where: Tensor) -> Response:
         """With one edge into it ablated at these tokens. Nothing but this node is run."""
-        run, writer = self.run, edge.writer
-        change = (run.replacement.of(writer) - run.clean.of(writer)) * where[..., None]
-        change = to_stream(self._network, writer, change)
+        editor = Editor(self.run.ablations({edge: where}))
+        editor.write_from(self._network, self.run.clean, [edge.writer])
         if self.node == LOGITS:
-            return Response(self._final + change)
+            return Response(editor.read(LOGITS, INTO, self._final))
         state, attention = self._state, self._state.block.attention
         if state.block.mlp is not None and state.mlp_in is not None and self.node.is_mlp:
-            return Response(state.block.mlp(state.mlp_in + change))
-        head = torch.tensor([self.node.index], device=change.device)
-        qkv = [some_heads(x, head) for x in state.heads.qkv]
-        own, positions = (state.resid + change)[:, None], run.layout.positions
-        qkv[KINDS.index(edge.kind)] = project_each(attention, edge.kind, head, own, positions)
-        z = run.layout.attend(attention, self.node.layer, QKV(*qkv))
-        return Response(z[:, 0], pattern(attention, qkv[0][:, 0], qkv[1][:, 0]))
+            return Response(state.block.mlp(editor.read(self.node, INTO, state.mlp_in)))
+        if self.node.is_neuron:
+            return self._response_in(state, editor)
+        layout, qkv = self.run.layout, [x[:, self.node.index] for x in state.heads.qkv]
+        own = editor.project(attention, self.node, edge.kind, state.resid, layout.positions)
+        qkv[KINDS.index(edge.kind)] = own
+        z = layout.attend(attention, self.node.layer, QKV(*(x[:, None] for x in qkv)))
+        return Response(z[:, 0], pattern(attention, qkv[0], qkv[1]))
+
+    def _response_in(self, state: LayerState, editor: Editor) -> Response:
+        """The node's own part of its layer's state."""
+        mlp, node = state.block.mlp, self.node
+        if state.mlp_out is not None and node.is_mlp:
+            return Response(state.mlp_out)
+        if isinstance(mlp, MLP) and state.mlp_in is not None and node.is_neuron:
+            return Response(editor.activate(mlp, node, state.mlp_in)[..., None])
+        q, k, _ = (x[:, node.index] for x in state.heads.qkv)
+        return Response(state.heads.z[:, node.index], pattern(state.block.attention, q, k))
+
+    def slope(self, found: LayerGradients) -> Tensor:
+        """The metric's gradient at what its response holds."""
+        if self.node.is_head:
+            return found.at_z[:, self.node.index]
+        mlp, read = found.state.block.mlp, found.state.mlp_in
+        if not (self.node.is_neuron and isinstance(mlp, MLP) and read is not None):
+            return found.at_output
+        with torch.enable_grad():
+            hidden = mlp.hidden(read).requires_grad_()
+            total = (mlp.write(hidden)[0] * found.at_output).sum()
+            return torch.autograd.grad(total, hidden)[0][..., self.node.index, None]
 
     def changes(self, new: Response) -> Columns:
         """`pattern_change` and `output_change`, over each prompt's positions after 0."""
@@ -97,7 +124,7 @@ class Reader:
         if self.node == LOGITS:
             norm = self._network.unembedding.norm
             return norm.centre(output) / norm.scale(output)
-        if self.node.is_mlp:
+        if not self.node.is_head:
             return output
         attention = self._state.block.attention
         if attention.post_norm.kind != "none":  # held at its clean scale
@@ -132,5 +159,5 @@ def sensitivities(run: BatchRun, nodes: Collection[Node]) -> Iterator[Sensitivit
     for found in backward(network, run.clean.resids, gradient, min(nodes).layer):
         for node in nodes:
             if node.layer == found.state.layer:
-                at_output = found.at_output if node.is_mlp else found.at_z[:, node.index]
-                yield Sensitivity(Reader(run, node, found.state), at_output)
+                reader = Reader(run, node, found.state)
+                yield Sensitivity(reader, reader.slope(found))

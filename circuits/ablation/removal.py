@@ -1,7 +1,9 @@
-"""`ablate` and `generate`: the model with some parts removed, or with only a circuit."""
+"""`ablate` and `intervene`: the model with some parts removed or edited, or with only a circuit."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from concurrent.futures import Executor
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -9,12 +11,14 @@ import torch
 from torch import Tensor
 
 from circuits.ablation.circuit import CircuitBatch, full_graph_of, map_circuit_batches, route
+from circuits.ablation.edits import Edit, parse_edits
 from circuits.ablation.experiment import BatchRun, Experiment
-from circuits.ablation.leaks import warn_of_leak
+from circuits.core.cluster import cluster
+from circuits.core.computation_graph import Circuit, ComputationGraph
 from circuits.core.devices import verb
-from circuits.core.errors import check_count
-from circuits.core.parts import Part, parse_parts
-from circuits.core.progress import Progress, silent, track
+from circuits.core.errors import InputError
+from circuits.core.parts import Edge, Part, parse_parts
+from circuits.core.progress import Progress, silent
 from circuits.core.results import Chart, Result
 from circuits.engine.layouts import Layout
 from circuits.graph.build import check_same_model
@@ -22,20 +26,15 @@ from circuits.graph.circuit_graphs import CircuitLike, as_graph, circuit_parts
 from circuits.models.loading import ModelLike, load
 from circuits.models.model import Model
 from circuits.tasks.batching import Columns, by_prompt
-from circuits.tasks.make_task import TaskLike, make_task
+from circuits.tasks.make_task import TaskLike
 from circuits.tasks.metrics import summarise
 from circuits.tasks.readout import Readout
 from circuits.tasks.task import Task
 
-MAX_GENERATED = 256
-
-Measure = Callable[[Readout, Layout, Tensor, Tensor], Columns]
-"""Takes a batch's readout and layout, and the last layer's output in its clean and ablated runs."""
-
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Ablated(Result):
-    """What an ablation did to each prompt. The properties are means over prompts."""
+    """What an ablation or some edits did to each prompt. The properties are means over prompts."""
 
     model: str
     fingerprint: str
@@ -44,13 +43,16 @@ class Ablated(Result):
     settings: dict[str, Any]  # the task and the ablation
     per_prompt: pd.DataFrame
     notes: tuple[str, ...] = ()
+    edits: tuple[str, ...] = ()  # in words, from `intervene`; `removed` then names their parts
 
     def __repr__(self) -> str:
         parts = [] if self.kept is None else [f"all but {self.kept:,} edges"]
         parts += [*self.removed[:4], *["…"] * (len(self.removed) > 4)]
-        how = "{ablation} ablation of {parts} on {task}, {n_prompts:,} prompts"
+        what = "; ".join([*self.edits[:4], *["…"] * (len(self.edits) > 4)])
+        what = what or f"{self.settings['ablation']} ablation of {', '.join(parts) or 'nothing'}"
+        count = self.settings["n_prompts"]
         change = f"{self.metric_clean:.3f} to {self.metric_ablated:.3f}, KL {self.kl:.3f}"
-        named = how.format(parts=", ".join(parts) or "nothing", **self.settings)
+        named = f"{what} on {self.settings['task']}, {count:,} prompt{'s' * (count > 1)}"
         return f"<Ablated {self.model}: {named}; {self.settings['metric']} {change}>"
 
     @property
@@ -106,6 +108,8 @@ def ablate(
     reference: TaskLike = None,
     seed: int = 0,
     bos: bool = True,
+    executor: Executor | None = None,
+    scheduler: str | None = None,
     progress: Progress = silent,
 ) -> Ablated:
     """Runs a task with some nodes and edges removed together, or with only a circuit kept.
@@ -115,7 +119,7 @@ def ablate(
 
     Args:
         model: A loaded model, or anything that `load` takes.
-        remove: Nodes (`L9H9`, `MLP0`, `embed`) and edges (`L8H6:L9H9:Q`, `L9H9:logits`). Each may
+        remove: Nodes (`L9H9`, `MLP0`, `L10N7`) and edges (`L8H6:L9H9:Q`, `L9H9:logits`). Each may
             end in `@POSITION`, the name of the position at which the writer's output is replaced.
         task: A task, or anything that `make_task` takes.
         keep: A circuit: a graph or its file, the result of `discover`, or a list of edges. Every
@@ -124,95 +128,88 @@ def ablate(
         reference: The prompts whose mean replaces a part, in place of the task's own.
         seed: Which prompts a built-in task draws.
         bos: Whether prompts begin with the start token.
+        executor: Runs batches of prompts side by side. Its workers load the model by its name. A
+            kept circuit is run here.
+        scheduler: The address of a Dask cluster, in place of an `executor`.
         progress: Called with a label and the share that is done.
     """
     removed = parse_parts(() if remove is None else remove)
-    model = load(model)
-    experiment = Experiment.of(model, task, ablation, reference, seed, bos)
-    removed, kept = [experiment.check(part) for part in removed], _kept(experiment, keep)
-    columns = measure_removal(experiment, removed, kept, _compare)
-    table = pd.DataFrame({"prompt": prompt_texts(model, experiment.task)})
-    for name, values in columns.items():
-        table[name] = (values.double() if values.is_floating_point() else values).numpy()
-    names, size = tuple(map(str, removed)), None if kept is None else len(kept)
-    notes = warn_of_leak(experiment)
-    return Ablated(model.name, model.fingerprint, names, size, experiment.record(), table, notes)
+    experiment = Experiment.of(load(model), task, ablation, reference, seed, bos)
+    edits = experiment.removal(removed)
+    notes, parts = experiment.warn_of_leak(), [edit.part for edit in edits]
+    if keep is None:
+        with cluster(executor, scheduler) as workers:
+            return _result(experiment, parts, measure_edits(experiment, edits, workers), notes)
+    full_graph, circuit = kept_circuit(experiment, keep, parts)
+    steps = route(experiment, full_graph, circuit)
+
+    def work(each: CircuitBatch) -> Columns:
+        return _compare(each.readout, each.window, each.clean, each.run(steps, circuit).final())
+
+    columns = by_prompt(map_circuit_batches(experiment, work, full_graph.positions, True))
+    size = len(circuit_parts(as_graph(keep)))
+    return replace(_result(experiment, parts, columns, notes), kept=size)
 
 
 @verb
-def generate(
+def intervene(
     model: ModelLike,
-    prompt: TaskLike,
+    edits: Any,
+    task: TaskLike = "induction",
     *,
-    remove: Any = (),
-    keep: CircuitLike = None,
-    tokens: int = 20,
-    ablation: str | None = None,
     reference: TaskLike = None,
     seed: int = 0,
     bos: bool = True,
+    executor: Executor | None = None,
+    scheduler: str | None = None,
     progress: Progress = silent,
-) -> str | list[str]:
-    """The text that follows a prompt, top token by top token, with parts removed or a circuit kept.
-
-    It gives the new text alone: a string for a string, and otherwise one for each prompt. New
-    tokens are at the position `END`, and a corrupt pair is followed by the same ones.
+) -> Ablated:
+    """Runs a task with some edits made together, in one run.
 
     Args:
         model: A loaded model, or anything that `load` takes.
-        prompt: A text, a task, or anything else that `make_task` takes.
-        remove: Nodes and edges, as for `ablate`.
-        keep: A circuit, as for `ablate`.
-        tokens: The most new tokens, up to 256. A text also ends at the tokenizer's end token.
-        ablation: `resample` where there are pairs, `mean` with a reference, and otherwise `zero`:
-            the mean of a single prompt would carry much of what it is meant to remove.
-        reference: The prompts whose mean replaces a part.
+        edits: One `Edit` or several. Those of one part are made in the order given.
+        task: A task, or anything that `make_task` takes.
+        reference: The prompts whose mean is meant by `to="mean"`, in place of the task's own.
         seed: Which prompts a built-in task draws.
         bos: Whether prompts begin with the start token.
+        executor: Runs batches of prompts side by side. Its workers load the model by its name.
+        scheduler: The address of a Dask cluster, in place of an `executor`.
         progress: Called with a label and the share that is done.
     """
-    check_count("The number of new tokens", tokens, 1, MAX_GENERATED)
-    removed = parse_parts(() if remove is None else remove)
-    model = load(model)
-    task = make_task(model, [prompt] if isinstance(prompt, str) else prompt, seed=seed, bos=bos)
-    if ablation is None and reference is None and task.corrupt is None:
-        ablation = "zero"
-    experiment = Experiment.of(model, task, ablation, reference, seed, bos)
-    removed, kept = [experiment.check(part) for part in removed], _kept(experiment, keep)
-    _continued(task, [[0] * (tokens - 1)] * len(task)).check_fits(model)
-    end = getattr(model.vocabulary.tokenizer, "eos_token_id", None)
-    written: list[list[int]] = [[] for _ in task.clean]
-    for _ in track(range(tokens), "Generating"):
-        experiment.task = _continued(task, written)
-        found = measure_removal(experiment, removed, kept, _next_token)["token"].tolist()
-        written = [[*ids, token] for ids, token in zip(written, found, strict=True)]
-        if all(end in ids for ids in written):
-            break
-    texts = [
-        _new_text(model.vocabulary.decode, before, ids[: ids.index(end)] if end in ids else ids)
-        for before, ids in zip(task.clean, written, strict=True)
-    ]
-    return texts[0] if isinstance(prompt, str) else texts
+    edits = parse_edits(edits)
+    experiment = Experiment.for_edits(load(model), task, edits, None, reference, seed, bos)
+    edits = [experiment.check_edit(edit) for edit in edits]
+    notes = experiment.warn_of_leak(edits)
+    with cluster(executor, scheduler) as workers:
+        columns = measure_edits(experiment, edits, workers)
+    result = _result(experiment, [edit.part for edit in edits], columns, notes)
+    plain = all(edit.is_ablation and edit.source == experiment.ablation for edit in edits)
+    settings = result.settings | ({} if plain else {"ablation": None})
+    return replace(result, settings=settings, edits=tuple(map(str, edits)))
 
 
-def measure_removal(
-    experiment: Experiment, removed: Sequence[Part], kept: Sequence[Part] | None, measure: Measure
+def measure_edits(
+    experiment: Experiment, edits: Sequence[Edit], workers: Executor | None = None
 ) -> Columns:
-    if kept is None:
+    """Each prompt's metric before and after these checked edits, its KL and its top tokens."""
+    writers = [edit.part.writer for edit in edits]
+    return experiment.measure(partial(_edited, edits), writers, edits, workers)
 
-        def work(run: BatchRun) -> Columns:
-            clean = run.clean.resids[run.model.arch.n_layers]
-            return measure(run.readout, run.layout, clean, run.ablate(run.sites(removed)).final())
 
-        return experiment.measure(work, [part.writer for part in removed], window=True)
+def kept_circuit(
+    experiment: Experiment, keep: CircuitLike, removed: Sequence[Part]
+) -> tuple[ComputationGraph, Circuit]:
+    """The edges to run, which are by position if any part names one."""
+    graph = as_graph(keep)
+    check_same_model(graph, experiment.model.name, experiment.model.fingerprint)
+    kept = [experiment.check(part) for part in circuit_parts(graph)]
+    for part in (*kept, *removed):
+        ends = part.what[:2] if isinstance(part.what, Edge) else [part.what]
+        if any(node.is_neuron or node.is_resid for node in ends):
+            raise InputError(f"A kept circuit is of heads and whole MLPs, so it has no {part}.")
     full_graph = full_graph_of(experiment, any(part.at for part in (*kept, *removed)), last=True)
-    circuit = full_graph.circuit(kept) & ~full_graph.circuit(removed)
-    steps = route(experiment, full_graph, circuit)
-
-    def run_circuit(each: CircuitBatch) -> Columns:
-        return measure(each.readout, each.window, each.clean, each.run(steps, circuit).final())
-
-    return by_prompt(map_circuit_batches(experiment, run_circuit, full_graph.positions, True))
+    return full_graph, full_graph.circuit(kept) & ~full_graph.circuit(removed)
 
 
 def prompt_texts(model: Model, task: Task) -> list[str]:
@@ -221,12 +218,21 @@ def prompt_texts(model: Model, task: Task) -> list[str]:
     return [model.vocabulary.decode(list(ids[ids[:1] == start :])) for ids in task.clean]
 
 
-def _kept(experiment: Experiment, keep: CircuitLike) -> list[Part] | None:
-    if keep is None:
-        return None
-    graph = as_graph(keep)
-    check_same_model(graph, experiment.model.name, experiment.model.fingerprint)
-    return [experiment.check(part) for part in circuit_parts(graph)]
+def _result(
+    experiment: Experiment, parts: Sequence[Part], columns: Columns, notes: tuple[str, ...]
+) -> Ablated:
+    model = experiment.model
+    table = pd.DataFrame({"prompt": prompt_texts(model, experiment.task)})
+    for name, values in columns.items():
+        table[name] = (values.double() if values.is_floating_point() else values).numpy()
+    names = tuple(dict.fromkeys(map(str, parts)))
+    return Ablated(model.name, model.fingerprint, names, None, experiment.record(), table, notes)
+
+
+def _edited(edits: Sequence[Edit], run: BatchRun) -> Columns:
+    clean = run.clean.resids[run.model.arch.n_layers]
+    found = _compare(run.readout, run.layout, clean, run.edit(run.placed(edits)).final())
+    return {name: values.cpu() for name, values in found.items()}
 
 
 def _compare(readout: Readout, layout: Layout, clean: Tensor, ablated: Tensor) -> Columns:
@@ -243,21 +249,3 @@ def _compare(readout: Readout, layout: Layout, clean: Tensor, ablated: Tensor) -
         "top_ablated": top[1],
         "agreement": found.agreement[1],
     }
-
-
-def _continued(task: Task, written: list[list[int]]) -> Task:
-    """The text so far stands as the start of an answer, whose last token is yet to be chosen."""
-    answers = tuple(((*ids, 0),) for ids in written)
-    return replace(task, answers=answers, wrong=None, metric="log-probability", function=None)
-
-
-def _next_token(readout: Readout, layout: Layout, _: Tensor, ablated: Tensor) -> Columns:
-    batch = readout.batch
-    ends = torch.arange(len(batch), device=batch.device), batch.lengths - 1
-    return {"token": readout.unembedding(layout.read(ablated, ends)).argmax(-1)}
-
-
-def _new_text(decode: Callable[[list[int]], str], prompt: Sequence[int], new: list[int]) -> str:
-    """Decoded after its prompt, since some tokenizers drop the space that begins a text."""
-    whole, before = decode([*prompt, *new]), decode(list(prompt))
-    return whole.removeprefix(before) if whole.startswith(before) else decode(new)

@@ -12,7 +12,6 @@ import torch
 
 from circuits.ablation.estimates import estimate, recompute_near_cutoff
 from circuits.ablation.experiment import BatchRun, Experiment
-from circuits.ablation.leaks import warn_of_leak
 from circuits.core.cache import Entry, cached
 from circuits.core.cluster import cluster
 from circuits.core.devices import verb
@@ -165,7 +164,7 @@ def sweep(
     named = [model.arch.edge(edge) for edge in also]
     experiment = Experiment.of(model, task, ablation, reference, seed, bos)
     position = None if position is None else find_position(experiment.task, position)
-    warn_of_leak(experiment)
+    experiment.warn_of_leak()
     key, cache = experiment.cache_key(position), cache and experiment.task.cacheable
     split = 10 / (10 + 0.5 * (exact + len(named)))
     cutoffs = cutoffs or Cutoffs()

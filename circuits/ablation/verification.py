@@ -10,11 +10,10 @@ from torch import Tensor
 
 from circuits.ablation.controls import other_writers
 from circuits.ablation.experiment import BatchRun, Experiment
-from circuits.ablation.leaks import warn_of_leak
-from circuits.ablation.readers import Reader, Response
+from circuits.ablation.readers import Reader
 from circuits.core.devices import verb
 from circuits.core.errors import InputError, check_choice
-from circuits.core.parts import LOGITS, Edge, Node, Part, PartLike
+from circuits.core.parts import Edge, Node, Part, PartLike
 from circuits.core.progress import Progress, portion, silent
 from circuits.core.results import Chart, Result
 from circuits.core.statistics import mean_and_error
@@ -130,7 +129,7 @@ def verify(
     chosen = Edge.parse(edge if isinstance(part.what, Node) else part.what)  # type: ignore[arg-type]
     experiment = Experiment.of(load(model), task, ablation, reference, seed, bos)
     position, split = experiment.check(part).at, 0.3 if controls else 1.0
-    warn_of_leak(experiment)
+    experiment.warn_of_leak()
     with portion(0, split):
         result = verify_edge(experiment, chosen, position, scope, cutoffs)
     if not controls:
@@ -153,15 +152,13 @@ def verify_edge(
     cutoffs, patterns = cutoffs or Cutoffs(), dict[str, Tensor]()
 
     def work(run: BatchRun) -> Columns:
+        reader = Reader(run, edge.reader)
+        sites = run.sites([Part(edge if scope == "edge" else edge.writer, position)])
         if through is not None:
             layer = edge.writer.layer
             own, other = run.clean.heads[layer], run.replacement.heads[layer]
             run.replacement.heads[layer] = own + (other - own) @ through.to(own)
-        reader = Reader(run, edge.reader)
-        sites = run.sites([Part(edge if scope == "edge" else edge.writer, position)])
-        done = run.ablate(sites, capture=reader.capture)
-        final = done.final()
-        new = Response(final) if edge.reader == LOGITS else next(filter(None, done.captured))
+        new, final = reader.after(run.ablations(sites))
         clean, ablated = run.readout.metric(run.readout.clean), run.metric(final)
         columns = {"metric_clean": clean, "metric_ablated": ablated, "effect": ablated - clean}
         columns |= reader.changes(new)

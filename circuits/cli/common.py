@@ -111,7 +111,7 @@ def preview(table: "pd.DataFrame", rows: int = 10) -> str:
 
 def leaks_as_notes() -> warnings.catch_warnings:
     """The result's notes say it, without Python's file and line."""
-    from circuits.ablation.leaks import LeakWarning
+    from circuits.ablation.experiment import LeakWarning
 
     return warnings.catch_warnings(action="ignore", category=LeakWarning)
 

@@ -122,11 +122,8 @@ SCHEDULER = Flag("--scheduler", metavar="ADDRESS", help="share the work out on t
 REPLACEMENT = Flag(
     "--ablation", choices=ABLATIONS, help="default: resample if the task has pairs, else mean"
 )
-ABLATION = Flags(
-    REPLACEMENT,
-    Flag("--reference", metavar="T", help="a task or file whose prompts give the mean, for mean"),
-    title="ablation",
-)
+REFERENCE = Flag("--reference", metavar="T", help="a task or file whose prompts give the mean")
+ABLATION = Flags(REPLACEMENT, REFERENCE, title="ablation")
 CUTOFFS = Flags(
     number("--min-effect", "the least size of a confirmed effect", Cutoffs.effect),
     number("--min-stderrs", "the least standard errors of a confirmed effect", Cutoffs.stderrs),

@@ -113,16 +113,28 @@ class _Float32:
     def _set_aside(self) -> None:
         self._restore.callback(torch.set_default_dtype, torch.get_default_dtype())
         torch.set_default_dtype(torch.float32)
-        backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
-        if all(backend.fp32_precision in ("none", "ieee") for backend in backends):
-            return
-        for backend in backends:
-            self._restore.callback(setattr, backend, "fp32_precision", backend.fp32_precision)
-        with suppress(RuntimeError):  # it refuses to say if the caller used the newer settings
-            self._restore.callback(
-                torch.set_float32_matmul_precision, torch.get_float32_matmul_precision()
-            )
-        torch.set_float32_matmul_precision("highest")
+        # A setting that is "none" reads as the one above it. So each is read once those are clear.
+        backends: Any = torch.backends
+        levels = (
+            backends,
+            backends.cudnn,
+            backends.mkldnn,
+            backends.cuda.matmul,
+            backends.mkldnn.matmul,
+        )
+        for level in levels:
+            self._restore.callback(_set_precision, level, level.fp32_precision)
+            _set_precision(level, "none")
+        if (older := torch.get_float32_matmul_precision()) != "highest":
+            self._restore.callback(torch.set_float32_matmul_precision, older)
+            torch.set_float32_matmul_precision("highest")
+
+
+def _set_precision(level: Any, value: str) -> None:
+    if level is torch.backends.mkldnn:  # whose attribute would set the level above it
+        level.set_flags(_fp32_precision=value)
+    else:
+        level.fp32_precision = value
 
 
 _FLOAT32 = _Float32()

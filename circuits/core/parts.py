@@ -1,11 +1,13 @@
 """The parts of a model, and the one parser of their names.
 
-A **node** is `embed`, a head such as `L4H11`, `MLP3` or `logits`. An **edge** is a writer's output
-entering one input of a later reader: `L4H11:L5H1:K`, `embed:MLP0` or `L9H9:logits`. A **part** is
-either of them, at every position or at a named one: `MLP0:L8H11:V@country`.
+A **node** is `embed`, a head such as `L4H11`, `MLP3`, one of its neurons such as `L3N7`, `logits`,
+or `resid9`, the whole stream as it enters layer 9. An **edge** is a writer's output entering one
+input of a later reader: `L4H11:L5H1:K`, `embed:MLP0` or `L9H9:logits`. A **part** is either of
+them, at every position or at a named one: `MLP0:L8H11:V@country`.
 """
 
 import re
+from collections.abc import Mapping
 from enum import IntEnum
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -18,7 +20,9 @@ INTO = "in"  # the kind of an edge into an MLP or the logits
 _LAST = 10**6  # past any number that the parser reads
 _NUMBER = "([0-9]{1,6})"
 _HEAD = re.compile(rf"l{_NUMBER}h{_NUMBER}|{_NUMBER}\.{_NUMBER}|a{_NUMBER}\.h{_NUMBER}")
+_NEURON = re.compile(rf"l{_NUMBER}n{_NUMBER}")
 _MLP = re.compile(rf"m(?:lp)?{_NUMBER}")
+_RESID = re.compile(rf"resid{_NUMBER}")
 
 
 class NodeKind(IntEnum):
@@ -76,10 +80,10 @@ class Node(NamedTuple):
 
     @property
     def depth(self) -> float:
-        """Its layer, or half a layer more for an MLP or a neuron."""
+        """Its layer, half a layer more for an MLP or a neuron, and a little less for the stream."""
         if self == LOGITS:
             return float("inf")
-        return self.layer + 0.5 * (self.is_mlp or self.is_neuron)
+        return self.layer + 0.5 * (self.is_mlp or self.is_neuron) - 0.25 * self.is_resid
 
     def __str__(self) -> str:
         return _NAMES[self.kind].format(self.layer, self.index)
@@ -89,7 +93,8 @@ class Node(NamedTuple):
         """Also reads `4.11`, and EAP-IG's `a4.h11`, `m3` and `input`, in any letter case."""
         if (node := _read_node(name)) is None:
             raise InputError(
-                f"{name!r} is not a node. Write a head as in L4H11, an MLP as in MLP0, or embed."
+                f"{name!r} is not a node. Write a head as in L4H11, an MLP as in MLP0, a neuron as "
+                "in L10N7, the stream that enters a layer as in resid9, or embed."
             )
         return node
 
@@ -125,6 +130,10 @@ class Edge(NamedTuple):
                 f"{name!r} is not an edge. Write the writer, the reader and, into a head, Q, K or "
                 "V, as in L4H11:L5H1:K, embed:MLP0 or L9H9:logits."
             )
+        if reader.is_resid:
+            raise InputError(
+                f"{reader} is the whole stream, not a reader. Name it or {writer} alone."
+            )
         if writer.depth >= reader.depth:
             raise InputError(
                 f"{reader} cannot read {writer}: a head reads only earlier layers, and no node "
@@ -142,8 +151,8 @@ class Part(NamedTuple):
 
     @property
     def writer(self) -> Node:
-        """The node whose output is replaced."""
-        return self.what.writer if isinstance(self.what, Edge) else self.what
+        """The node whose output is changed."""
+        return writer_of(self.what)
 
     @classmethod
     def parse(cls, name: "PartLike") -> "Part":
@@ -154,6 +163,8 @@ class Part(NamedTuple):
         if not isinstance(name, str):
             return cls(Edge.parse(name))
         what, marked, position = name.partition("@")
+        if marked and not what.strip():
+            raise InputError(f"{name!r} follows no part. Write the two together, as in L9H9@END.")
         if marked and not position.strip():
             raise InputError(f"{name!r} names no position after its @. Write one, such as @END.")
         return cls(Edge.parse(what) if ":" in what else Node.parse(what), position.strip() or None)
@@ -161,6 +172,10 @@ class Part(NamedTuple):
 
 EdgeLike = str | Edge | tuple[str, str, str]
 PartLike = EdgeLike | Node | Part
+
+
+def writer_of(site: Node | Edge) -> Node:
+    return site.writer if isinstance(site, Edge) else site
 
 
 def parse_head(name: str | Node) -> Node:
@@ -175,9 +190,19 @@ def parse_parts(names: Any) -> list[Part]:
     """One part, or any number of them. Repeats are dropped."""
     if isinstance(names, str | Node | Edge | Part):
         return [Part.parse(names)]
+    listed = list(names) if hasattr(names, "__iter__") else [names]
+    if isinstance(names, Mapping) or any(hasattr(name, "along") for name in listed):
+        raise InputError(
+            "Only the names of parts can be given here, without values. To set a part to a value, "
+            "use intervene, as in intervene(model, [Edit('MLP10', to=tensor)], task)."
+        )
     if not hasattr(names, "__iter__"):
         raise InputError(f"{names!r} is not a list of edges or nodes, such as ['L4H11:L5H1:K'].")
-    return list(dict.fromkeys(map(Part.parse, names)))
+    joined: list[Any] = []
+    for name in listed:  # a shell or a text box splits `L3H10 @END` in two
+        stray = isinstance(name, str) and name.startswith("@") and joined
+        joined.append(f"{joined.pop()}{name}" if stray and "@" not in str(joined[-1]) else name)
+    return list(dict.fromkeys(map(Part.parse, joined)))
 
 
 def all_heads(n_layers: int, n_heads: int) -> list[Node]:
@@ -196,7 +221,7 @@ def node_fields(name: str) -> dict[str, int]:
     node = Node.parse(name)
     if node.is_head:
         return {"layer": node.layer, "head": node.index}
-    return {"layer": node.layer} if node.is_mlp else {}
+    return {"layer": node.layer} if node.is_mlp or node.is_neuron else {}
 
 
 def node_order(name: str) -> tuple[float, int]:
@@ -213,8 +238,9 @@ def _read_node(name: object) -> Node | None:
 @lru_cache(32_768)
 def _read_name(name: str) -> Node | None:
     name = name.strip().lower()
-    if head := _HEAD.fullmatch(name):
-        return Node.head(*(int(number) for number in head.groups() if number is not None))
-    if mlp := _MLP.fullmatch(name):
-        return Node.mlp(int(mlp[1]))
+    forms = _RESID, _HEAD, _NEURON, _MLP
+    for kind, form in zip(list(NodeKind)[1:], forms, strict=False):
+        if found := form.fullmatch(name):
+            layer, *index = (int(number) for number in found.groups() if number is not None)
+            return Node(layer, kind, *index)
     return {"embed": EMBED, "input": EMBED, "logits": LOGITS}.get(name)

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import streamlit as st
 
-from circuits.ablation.leaks import ENOUGH_PROMPTS
+from circuits.ablation.experiment import ENOUGH_PROMPTS
 from circuits.dashboard import address, explain_views, frame, jobs
 from circuits.dashboard.task_choice import require_task, show_task, task_source, text_options
 from circuits.explain.text import read_text

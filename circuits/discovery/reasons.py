@@ -18,7 +18,7 @@ from circuits.ablation.experiment import BatchRun, Experiment
 from circuits.core.parts import Part
 from circuits.discovery.evidence import estimate
 from circuits.engine.attention import pattern, project_all, raw_scores, visible
-from circuits.engine.replacement import to_stream
+from circuits.engine.outputs import to_stream
 from circuits.engine.weights import Attention, Norm
 from circuits.graph.build import Record
 from circuits.tasks.batching import Columns

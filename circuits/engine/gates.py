@@ -30,7 +30,7 @@ from circuits.engine.attention import (
 )
 from circuits.engine.layouts import Window
 from circuits.engine.loop import Fetched, Network, Pass, Source, run
-from circuits.engine.replacement import Outputs
+from circuits.engine.outputs import Outputs
 from circuits.engine.weights import Attention, FeedForward
 
 EdgeValues = Float[Tensor, "... reader writer"]

@@ -56,6 +56,7 @@ class Window:
         inside: Bool[Tensor, "prompt pos"],
         groups: Int[Tensor, "prompt pos"] | None = None,
     ) -> None:
+        self.inside = inside
         labels = torch.zeros_like(inside, dtype=torch.long) if groups is None else groups
         order = labels[inside].argsort(stable=True)
         self.prompts, self.positions = inside.nonzero()[order].unbind(1)
@@ -110,8 +111,43 @@ class Window:
         return x.transpose(0, 1)[:, self.prompts, self.positions]
 
     def read(self, resid: Resid, cells: Cells) -> Tensor:
-        """`cells` must be inside the window."""
-        return resid.index_select(-2, self._index[cells])
+        return resid.index_select(-2, self.index_of(cells))
+
+    def index_of(self, cells: Cells) -> Int[Tensor, "cell"]:
+        """Where these tokens, which must be inside the window, are packed."""
+        return self._index[cells]
+
+
+KeptKeys = dict[tuple[int, bool], Tensor]
+"""Keys and values of whole prompts: by layer, and by whether they are of all its heads."""
+
+
+class Continuation(Window):
+    """The newest tokens of prompts that grow. Their keys and values join those that were `kept`."""
+
+    def __init__(
+        self,
+        inside: Bool[Tensor, "prompt pos"],
+        groups: Int[Tensor, "prompt pos"] | None,
+        kept: KeptKeys,
+    ) -> None:
+        super().__init__(inside, groups)
+        self._kept, self._stop = kept, int(self.positions.max()) + 1
+        keys = torch.arange(self._stop, dtype=torch.int32, device=inside.device)
+        self._places = self._places[0], keys.expand(len(inside), -1)
+
+    def attend(
+        self, attention: Attention, layer: int, qkv: QKV, heads: Heads | None = None
+    ) -> PerHead:
+        # A circuit's run, on some heads, shares this layout with the run that it starts from.
+        name, (q, k, v) = (layer, heads is None), qkv
+        if name not in self._kept:
+            self._kept[name] = q.new_zeros(2, len(q), *self.inside.shape, q.shape[-1])
+        kept = self._kept[name]
+        kept[:, :, self.prompts, self.positions] = torch.stack([k, v])
+        q = q.index_select(-2, self._grid.flatten()).unflatten(-2, self._grid.shape)
+        z = attend(attention, QKV(q, *kept[..., : self._stop, :]), self._places)
+        return z.flatten(-3, -2).index_select(-2, self._slots)
 
 
 Layout = Whole | Window

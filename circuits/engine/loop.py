@@ -17,6 +17,7 @@ from circuits.core.progress import track
 from circuits.engine.attention import HeadStates, Resid, pattern, project_all, write
 from circuits.engine.layouts import Layout, Whole
 from circuits.engine.weights import (
+    MLP,
     Attention,
     Block,
     Embedding,
@@ -90,6 +91,14 @@ class LayerState:
     heads: HeadStates
     mlp_in: Tensor | None
     mlp_out: Tensor | None
+    resid_out: Tensor
+
+    def neurons(self) -> Float[Tensor, "... token neuron"]:
+        """What each neuron multiplies its row by. It is computed only when it is asked for."""
+        mlp = self.block.mlp
+        assert isinstance(mlp, MLP) and self.mlp_in is not None
+        hidden = mlp.hidden(self.mlp_in)
+        return hidden if mlp.post_norm.kind == "none" else mlp.write(hidden)[1]
 
     def pattern(self) -> Float[Tensor, "... head pos pos"]:
         """Of a run on whole prompts. It is computed only when it is asked for."""
@@ -142,7 +151,7 @@ class Pass:
             mlp_out = self.mlp(layer, block.mlp, mlp_in)
             self.resid = mlp_in + mlp_out
         if self._capture is not None:
-            state = LayerState(layer, block, resid, heads, mlp_in, mlp_out)
+            state = LayerState(layer, block, resid, heads, mlp_in, mlp_out, self.resid)
             self.captured.append(self._capture(state))
 
 
@@ -196,7 +205,7 @@ def backward(
             # Given `gradient` itself, torch would spend a second importing SymPy.
             total = (done.resid * gradient).sum()
             at_input, at_z = torch.autograd.grad(total, (resid, state.heads.z))
-        names = "resid", "heads", "mlp_in", "mlp_out"
+        names = "resid", "heads", "mlp_in", "mlp_out", "resid_out"
         state = replace(state, **{x: map_tensors(getattr(state, x), Tensor.detach) for x in names})
         yield LayerGradients(state, at_z, gradient)
         gradient = at_input

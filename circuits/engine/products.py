@@ -4,6 +4,7 @@ Precision is an argument here, never one of torch's settings: those hold for the
 would let one thread's fast run change another's float32 one.
 """
 
+from collections.abc import Callable
 from functools import cache
 from typing import Any
 
@@ -12,12 +13,9 @@ import torch.nn.functional as F
 from jaxtyping import Float
 from torch import Tensor
 
-# Torch's default library leaves AVX-512 unused on AMD processors. oneDNN uses it on all of them.
-_ONE_DNN = torch.backends.mkldnn.is_available() and (
-    torch.backends.cpu.get_cpu_capability() == "AVX512"
-)
 _ONE_DNN_LEAST = 2**24  # multiplications: it prepares a kernel for each new shape
 _CONVERTED = 2**22  # of a matrix's entries at once on the CPU, where a larger copy is slower
+_CONVERTED_ON_A_GPU = 2**26  # where a whole unembedding in float32 might not fit
 _LEAST_FAST_WIDTH = 512  # narrower products gain nothing, and average out less of the rounding
 
 
@@ -31,7 +29,19 @@ def input_type(x: Tensor, width: int, fast: bool) -> torch.dtype:
 def _multiplies_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    abilities = getattr(torch.cpu, "get_capabilities", dict)()  # which older releases may lack
+    return device.type == "cpu" and bool(abilities.get("avx512_bf16"))
+
+
+@cache
+def one_dnn_linear() -> Callable[..., Tensor] | None:
+    """oneDNN's product, where it has AVX-512, which torch's default library uses only on Intel's.
+
+    Torch has no public name for it. If a release moves it, products are merely slower.
+    """
+    if torch.backends.cpu.get_cpu_capability() != "AVX512":
+        return None
+    return getattr(torch.ops.mkldnn, "_linear_pointwise", None)
 
 
 def inner_products(
@@ -59,8 +69,8 @@ def linear(
         return _FixedWeight.apply(x, weight, bias, fast)
     kind = input_type(x, min(weight.shape), fast)
     rows, bias = x.reshape(-1, x.shape[-1]).to(kind), None if bias is None else bias.to(x.dtype)
-    step = max(1, _CONVERTED // weight.shape[1])
-    if weight.dtype == kind or not x.is_cpu or len(weight) <= step:
+    step = max(1, (_CONVERTED if x.is_cpu else _CONVERTED_ON_A_GPU) // weight.shape[1])
+    if weight.dtype == kind or len(weight) <= step:
         out = _product(rows, weight.to(kind), bias, x.dtype)
     else:
         out = x.new_empty(len(rows), len(weight))
@@ -82,8 +92,8 @@ def _product(
         return out.to(kind) if bias is None else out + bias
     large = rows.numel() * len(weight) >= _ONE_DNN_LEAST
     dense = weight.is_contiguous() or weight.T.is_contiguous()
-    if _ONE_DNN and large and dense and rows.is_cpu and kind == torch.float32:
-        return torch.ops.mkldnn._linear_pointwise(rows, weight, bias, "none", [], "")
+    if large and dense and rows.is_cpu and kind == torch.float32 and (faster := one_dnn_linear()):
+        return faster(rows, weight, bias, "none", [], "")
     return F.linear(rows, weight, bias)
 
 

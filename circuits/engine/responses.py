@@ -20,8 +20,8 @@ from circuits.engine import attention as heads
 from circuits.engine.attention import QKV, PerHead, Resid
 from circuits.engine.factors import psd_root
 from circuits.engine.loop import Source
+from circuits.engine.outputs import Outputs
 from circuits.engine.products import input_type, linear
-from circuits.engine.replacement import Outputs
 from circuits.engine.weights import Attention, Linear, widen
 
 PerEdge = Float[Tensor, "batch head writer"]

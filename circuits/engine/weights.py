@@ -41,6 +41,11 @@ class Linear:
     def __call__(self, x: Float[Tensor, "... in"]) -> Float[Tensor, "... out"]:
         return linear(x, self.weight, self.bias, self.fast)
 
+    def outputs(self, chosen: Tensor | slice) -> "Linear":
+        """The map to only some of its outputs."""
+        bias = None if self.bias is None else self.bias[chosen]
+        return replace(self, weight=self.weight[chosen], bias=bias)
+
 
 @dataclass(frozen=True)
 class Norm:
@@ -153,9 +158,42 @@ class MLP:
 
     def __call__(self, resid: Float[Tensor, "... d_model"]) -> Float[Tensor, "... d_model"]:
         """What the MLP adds to the residual stream."""
-        x, activate = self.norm(resid.to(self.up.weight.device)), ACTIVATIONS[self.activation]
-        hidden = activate(self.up(x)) if self.gate is None else activate(self.gate(x)) * self.up(x)
-        return self.post_norm(self.down(self.hidden_norm(hidden))).to(resid.device)
+        hidden = self._hidden(resid, self.up, self.gate)
+        return self.post_norm(self.down(hidden)).to(resid.device)
+
+    @property
+    def n_neurons(self) -> int:
+        return len(self.up.weight)
+
+    def hidden(
+        self, resid: Float[Tensor, "... d_model"], only: int | None = None
+    ) -> Float[Tensor, "... neuron"]:
+        """The neurons' values after the activation and any gate or norm: all, or `only` one's."""
+        chosen = slice(None) if only is None else slice(only, only + 1)
+        if only is None or self.activation.startswith("solu"):  # which ties the neurons together
+            return self._hidden(resid, self.up, self.gate)[..., chosen].to(resid.device)
+        up, gate = self.up.outputs(chosen), self.gate and self.gate.outputs(chosen)
+        return self._hidden(resid, up, gate).to(resid.device)
+
+    def write(
+        self, hidden: Float[Tensor, "... neuron"]
+    ) -> tuple[Float[Tensor, "... d_model"], Float[Tensor, "... neuron"]]:
+        """The MLP's output, and the values that times `output_weights` are its neurons' outputs.
+
+        Those are the hidden values, over the scale of any norm that follows the MLP.
+        """
+        total = self.down(hidden.to(self.down.weight.device))
+        plain = self.post_norm.kind == "none"
+        written = hidden if plain else hidden / self.post_norm.scale(total).to(hidden.device)
+        return self.post_norm(total).to(hidden.device), written
+
+    def output_weights(self, neurons: list[int] | slice) -> Float[Tensor, "neuron d_model"]:
+        """These rows of the output matrix, with the gain of any norm that follows the MLP."""
+        return self.post_norm.amplify(widen(self.down.weight[:, neurons]).T)
+
+    def _hidden(self, resid: Tensor, up: Linear, gate: Linear | None) -> Tensor:
+        x, activate = self.norm(resid.to(up.weight.device)), ACTIVATIONS[self.activation]
+        return self.hidden_norm(activate(up(x)) if gate is None else activate(gate(x)) * up(x))
 
     def in_fast_precision(self) -> "MLP":
         fast = {name: replace(x, fast=True) for name, x in vars(self).items() if type(x) is Linear}
@@ -209,9 +247,10 @@ class Embedding:
     def of_tokens(self, ids: Tensor | slice) -> Float[Tensor, "... d_model"]:
         return widen(self.tokens[ids]) * self.scale
 
-    def __call__(self, ids: Tensor) -> Float[Tensor, "... pos d_model"]:
-        x = self.of_tokens(ids)
-        return x if self.positions is None else x + self.positions[: ids.shape[-1]]
+    def __call__(self, ids: Tensor, at: Tensor | None = None) -> Float[Tensor, "... pos d_model"]:
+        """`at` gives the tokens' positions, if they do not count up from 0."""
+        x, places = self.of_tokens(ids), slice(ids.shape[-1]) if at is None else at
+        return x if self.positions is None else x + self.positions[places]
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,5 @@
 """`activations`: what any node wrote, a head's pattern, the residual stream, or the logits."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -9,30 +8,36 @@ import pandas as pd
 import torch
 from torch import Tensor
 
+from circuits.ablation.edits import Edit, parse_edits
 from circuits.ablation.experiment import Experiment
 from circuits.core.devices import verb
 from circuits.core.errors import InputError
-from circuits.core.parts import EMBED, LOGITS, Node, Part, parse_parts
-from circuits.core.progress import Progress, silent, track
+from circuits.core.parts import LOGITS, Node, parse_parts
+from circuits.core.progress import Progress, silent
 from circuits.core.results import Chart, Result
+from circuits.core.verdicts import ABLATIONS
 from circuits.engine.attention import pattern
-from circuits.engine.loop import LayerState, forward
+from circuits.engine.edits import EditedPass, Editor
+from circuits.engine.layouts import Whole
+from circuits.engine.loop import LayerState, run
+from circuits.engine.outputs import Outputs, depth_needed
+from circuits.engine.plan import Plan
+from circuits.engine.weights import MLP
 from circuits.explain.pooling import without_answers
 from circuits.models.loading import ModelLike, load
 from circuits.models.memory import check_memory
 from circuits.models.model import Model
-from circuits.tasks.batching import Batch, make_batches
+from circuits.tasks.batching import Batch, map_batches
 from circuits.tasks.make_task import TaskLike, make_task
 from circuits.tasks.positions import find_position
 from circuits.tasks.task import Task
 
 _INSIDE_A_HEAD = ("q", "k", "v", "z", "pattern")
-_RESID = re.compile("resid([0-9]{1,6})")
 
 
 class _Wanted(NamedTuple):
-    node: Node  # for the residual stream, the first head of the layer that it enters
-    what: str  # `output`, `resid`, or one of `_INSIDE_A_HEAD`
+    node: Node
+    what: str  # `output`, or one of `_INSIDE_A_HEAD`
     at: str | None
 
 
@@ -47,6 +52,7 @@ class Activations(Result, Mapping[str, Tensor]):
     model: str
     tokens: tuple[tuple[str, ...], ...]  # of each prompt
     tensors: dict[str, Tensor]
+    notes: tuple[str, ...] = ()
 
     def __repr__(self) -> str:
         shapes = ", ".join(f"{name} {tuple(x.shape)}" for name, x in self.tensors.items())
@@ -89,6 +95,7 @@ def activations(
     *,
     corrupt: bool = False,
     remove: Any = (),
+    edits: Any = (),
     ablation: str | None = None,
     reference: TaskLike = None,
     seed: int = 0,
@@ -100,13 +107,14 @@ def activations(
     Args:
         model: A loaded model, or anything that `load` takes.
         task: A text, a task, or anything else that `make_task` takes.
-        names: A node (`embed`, `L9H8`, `MLP3`) gives what it adds to the residual stream, without
-            its layer's attention bias. `logits` gives the logits, and `resid9` the stream entering
-            layer 9. `L9H8:pattern` gives a head's attention; likewise `:q`, `:k`, `:v` and `:z`.
-            Each may end in `@POSITION`.
+        names: A node (`embed`, `L9H8`, `MLP3`, `L10N7`) gives what it adds to the residual stream,
+            without its layer's attention bias. `logits` gives the logits, and `resid9` the stream
+            entering layer 9. `L9H8:pattern` gives a head's attention; likewise `:q`, `:k`, `:v`
+            and `:z`. `L10N7:z` gives a neuron's activation. Each may end in `@POSITION`.
         corrupt: Runs the corrupt prompts in place of the clean ones.
         remove: Nodes and edges to ablate in this run, as for `ablate`.
-        ablation: For those: `resample` (the default where the task has pairs), `mean` or `zero`.
+        edits: One `Edit` or several to make in this run, as for `intervene`.
+        ablation: For `remove`: `resample` (the default where the task has pairs), `mean` or `zero`.
         reference: The prompts whose mean replaces them, in place of the task's own.
         seed: Which prompts a built-in task draws.
         bos: Whether prompts begin with the start token.
@@ -120,43 +128,53 @@ def activations(
     wanted = {str(name): _parse(model, task, str(name)) for name in listed}
     if not wanted:
         raise InputError("No activation was named. Name at least one, as in ['L0H0', 'logits'].")
-    experiment = Experiment.of(model, task, ablation, reference, seed, bos)
-    removed = [experiment.check(part) for part in parse_parts(remove)]
+    removed, edits = parse_parts(() if remove is None else remove), parse_edits(edits)
+    if removed or not edits:
+        experiment = Experiment.of(model, task, ablation, reference, seed, bos)
+    else:
+        experiment = Experiment.for_edits(model, task, edits, ablation, reference, seed, bos)
+    edits = experiment.removal(removed) + [experiment.check_edit(edit) for edit in edits]
+    if corrupt and (donated := {edit.source for edit in edits} - {None, *ABLATIONS}):
+        raise InputError(
+            f"The donors of {donated.pop()} line up with the clean prompts, not the corrupt ones. "
+            "Leave corrupt out."
+        )
+    notes = experiment.warn_of_leak(edits)
     prompts = task.corrupt if corrupt and task.corrupt else task.clean
     tensors = _empty(model, wanted, len(task), max(map(len, prompts)))
-    for batch in track(make_batches(model, task), "Running the prompts"):
+
+    def work(batch: Batch, plan: Plan) -> dict[str, Tensor]:
         batch = batch.swap() if corrupt else batch
-        for name, values in _run(experiment, batch, wanted, removed).items():
-            values = _real_tokens(values, batch, wanted[name]).cpu()
+        found = _run(experiment, plan, batch, wanted, edits)
+        return {name: _real_tokens(x, batch, wanted[name]).cpu() for name, x in found.items()}
+
+    for batch, found in map_batches(model, task, work):
+        for name, values in found.items():
             filled: list[Any] = [batch.rows, *map(slice, values.shape[1:])]
             tensors[name][tuple(filled)] = values
     tokens = tuple(tuple(model.vocabulary.pieces(list(ids))) for ids in prompts)
-    return Activations(model.name, tokens, tensors)
+    return Activations(model.name, tokens, tensors, notes)
 
 
 def _parse(model: Model, task: Task, name: str) -> _Wanted:
     text, marked, position = name.partition("@")
     at = find_position(task, position) if marked else None
-    text, _, inside = text.strip().lower().partition(":")
-    if (stream := _RESID.fullmatch(text)) and not inside:
-        if int(stream[1]) > model.arch.n_layers:
-            raise InputError(f"This model's streams run from resid0 to resid{model.arch.n_layers}.")
-        return _Wanted(Node.resid(int(stream[1])), "resid", at)
-    node = Node.parse(name.partition("@")[0].partition(":")[0])
-    if inside and not (node.is_head and inside in _INSIDE_A_HEAD):
+    text, _, inside = text.partition(":")
+    node, inside = Node.parse(text), inside.strip().lower()
+    if inside and inside not in (_INSIDE_A_HEAD if node.is_head else ("z",) * node.is_neuron):
         raise InputError(
             f"{name!r} is not an activation. After a head and a colon, write one of: "
-            f"{', '.join(_INSIDE_A_HEAD)}."
+            f"{', '.join(_INSIDE_A_HEAD)}. After a neuron and a colon, write z."
         )
     if node != LOGITS:
-        model.full_graph.check(node)
+        model.check_part(node)
     return _Wanted(node, inside or "output", at)
 
 
 def _empty(model: Model, wanted: dict[str, _Wanted], count: int, length: int) -> dict[str, Tensor]:
     arch, shapes = model.arch, {}
     for name, (node, what, at) in wanted.items():
-        widths = {"output": arch.d_model, "resid": arch.d_model, "pattern": length}
+        widths = {"output": arch.d_model, "pattern": length} | ({"z": 1} if node.is_neuron else {})
         width = arch.d_vocab if node == LOGITS else widths.get(what, arch.d_head)
         shapes[name] = torch.Size([count, *[length] * (at is None), width])
     needed, remedy = (
@@ -168,36 +186,40 @@ def _empty(model: Model, wanted: dict[str, _Wanted], count: int, length: int) ->
 
 
 def _run(
-    experiment: Experiment, batch: Batch, wanted: dict[str, _Wanted], removed: list[Part]
+    experiment: Experiment, plan: Plan, batch: Batch, wanted: dict[str, _Wanted], edits: list[Edit]
 ) -> dict[str, Tensor]:
     network, found = experiment.model.network, {}
+    embed = network.embedding(batch.tokens)
+    if any(edit.source for edit in edits):  # the values that it puts in come from other runs
+        placed = experiment.prepare(plan, batch, [x.part.writer for x in edits]).placed(edits)
+    else:
+        placed = [edit.placed(batch, Whole.of(embed), lambda _: Outputs()) for edit in edits]
 
     def capture(state: LayerState) -> None:
         for name, each in wanted.items():
-            if each.node.layer == state.layer or (each.node == EMBED and state.layer == 0):
-                found[name] = _in_layer(state, each)
+            if each.node.layer == state.layer and each.what != "output":
+                found[name] = _inside(state, each, done.editor)
 
-    done = forward(network, batch.tokens, capture)
-    if removed:  # it starts at the first layer that changes, and replaces what was found from there
-        plan = experiment.model.plan(experiment.task.longest)
-        run = experiment.prepare(plan, batch, [part.writer for part in removed])
-        done = run.ablate(run.sites(removed), capture=capture)
-    for name, each in wanted.items():
-        if each.node.layer >= network.n_layers:
-            found[name] = network.unembedding(done.final()) if each.node == LOGITS else done.resid
+    outputs = {name: node for name, (node, what, _) in wanted.items() if what == "output"}
+    stop, watched = depth_needed([x.node for x in wanted.values()]), {*outputs.values()} - {LOGITS}
+    done = EditedPass(
+        network, Whole.of(embed), Outputs({0: embed}), placed, 0, stop, capture, watched
+    )
+    run(network, [done])
+    for name, node in outputs.items():
+        found[name] = (
+            network.unembedding(done.final()) if node == LOGITS else done.editor.outputs[node]
+        )
     return found
 
 
-def _in_layer(state: LayerState, wanted: _Wanted) -> Tensor:
-    (node, what, _), heads, attention = wanted, state.heads, state.block.attention
-    if what == "resid" or node == EMBED:
-        return state.resid
-    if node.is_mlp and state.mlp_out is not None:
-        return state.mlp_out
-    if what == "output":
-        return heads.written[:, node.index] @ attention.output_weights()[node.index]
+def _inside(state: LayerState, wanted: _Wanted, editor: Editor) -> Tensor:
+    """What a node computed, before any edit of its output."""
+    (node, what, _), heads, mlp = wanted, state.heads, state.block.mlp
+    if node.is_neuron and isinstance(mlp, MLP) and state.mlp_in is not None:
+        return editor.activate(mlp, node, state.mlp_in)[..., None]
     own = {name: x[:, node.index] for name, x in (heads.qkv._asdict() | {"z": heads.z}).items()}
-    return pattern(attention, own["q"], own["k"]) if what == "pattern" else own[what]
+    return pattern(state.block.attention, own["q"], own["k"]) if what == "pattern" else own[what]
 
 
 def _real_tokens(values: Tensor, batch: Batch, wanted: _Wanted) -> Tensor:

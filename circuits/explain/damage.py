@@ -9,7 +9,6 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits.ablation.experiment import BatchRun, Experiment
-from circuits.ablation.leaks import warn_of_leak
 from circuits.core.devices import verb
 from circuits.core.errors import InputError, check_count
 from circuits.core.parts import Node, is_head
@@ -151,7 +150,7 @@ def ablate_heads(
         if text is None:
             made = make_task(model, "induction", seed=seed, bos=bos, n_prompts=1)
     experiment = Experiment.of(model, made, ablation, reference, seed, bos or made.start_token)
-    notes = warn_of_leak(experiment)
+    notes = experiment.warn_of_leak()
     if tokens is None:
         return pool_effects(experiment, sets, position, notes)
     losses = _losses(experiment, sets)

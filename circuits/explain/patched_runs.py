@@ -10,9 +10,9 @@ from circuits.ablation.circuit import CircuitBatch, check_can_run_circuits
 from circuits.ablation.experiment import BatchRun, Experiment
 from circuits.core.parts import Edge, Node
 from circuits.core.progress import track
+from circuits.engine.edits import Site
 from circuits.engine.layouts import Window
 from circuits.engine.plan import Plan
-from circuits.engine.replacement import Site
 from circuits.explain.pooling import Position
 from circuits.tasks.batching import Batch, Columns, by_prompt, map_batches
 from circuits.tasks.readout import Readout
@@ -76,7 +76,7 @@ def _runs(
         begun = torch.stack(masks).any(0)
         begun[batch.read] = True
         window = Window(inside & (begun.cumsum(1) > 0))
-        yield experiment.prepare(plan, batch, writers, window, streams=True), masks
+        yield experiment.prepare(plan, batch, writers, window), masks
 
 
 def _metrics(

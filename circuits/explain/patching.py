@@ -12,14 +12,13 @@ import pandas as pd
 import torch
 
 from circuits.ablation.experiment import Experiment
-from circuits.ablation.leaks import warn_of_leak
 from circuits.core.devices import verb
 from circuits.core.errors import InputError, check_choice, check_count
 from circuits.core.parts import KINDS, Edge, EdgeLike, Node
 from circuits.core.progress import Progress, silent
 from circuits.core.results import Chart, Result
 from circuits.core.statistics import NO_DIFFERENCE
-from circuits.engine.replacement import Input, Residual, Site
+from circuits.engine.edits import Site
 from circuits.explain.patched_runs import Positions, patch_sites
 from circuits.explain.pooling import Position, means
 from circuits.explain.sites import DIRECTIONS, HEAD_SITES, SITES
@@ -130,7 +129,7 @@ def patch_activations(
     rows, columns = _rows_and_positions(experiment, chosen, positions, prompt, max_prompts)
     inputs = [] if into is None else _inputs(experiment.model, into)
     sites = _paths(experiment.model, inputs) if inputs else _sites(experiment.model, chosen)
-    notes = warn_of_leak(experiment)
+    notes = experiment.warn_of_leak()
     found = patch_sites(experiment, rows, list(sites.values()), columns, direction, True)
     ends, effects = found["ends"].double(), found["effects"].flatten(0, 1)
     pieces = tuple(experiment.model.vocabulary.pieces(list(task.clean[rows[0]])))
@@ -173,14 +172,16 @@ def _sites(model: Model, by: str | Edge) -> dict[int | Node, list[Site]]:
         model.full_graph.check(by)
         return {0: [by]}
     if by == "residual":
-        return {layer: [Residual(layer)] for layer in layers}
+        return {layer: [Node.resid(layer)] for layer in layers}
     if by == "attention":
         return {layer: [head for head in heads if head.layer == layer] for layer in layers}
     if by == "head":
         return {head: [head] for head in heads}
     if by in HEAD_SITES:  # a pattern is made from the queries and the keys
         kinds = [by] if by in KINDS else ["Q", "K"]
-        return {head: [Input(head, kind) for kind in kinds] for head in heads}
+        return {
+            head: [Edge(Node.resid(head.layer), head, kind) for kind in kinds] for head in heads
+        }
     if mlps := [node for node in model.full_graph.writers if node.is_mlp]:
         return {node.layer: [node] for node in mlps}
     raise InputError(f"{model.name} has no MLPs. Patch the residual, attention or each head.")

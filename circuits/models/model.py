@@ -11,9 +11,10 @@ import torch
 
 from circuits.core.computation_graph import ComputationGraph
 from circuits.core.errors import InputError
+from circuits.core.parts import EMBED, Edge, Node
 from circuits.engine.loop import Network
 from circuits.engine.plan import Plan
-from circuits.engine.weights import Attention, Embedding
+from circuits.engine.weights import MLP, Attention, Embedding
 from circuits.models.architecture import Architecture
 from circuits.models.assembly import Rotaries
 from circuits.models.memory import memory_budget
@@ -64,6 +65,7 @@ class Model:
     own_text: tuple[str, ...] = ()  # stands in for our prose, where a model cannot read English
     notes: tuple[str, ...] = ()  # what had to be assumed in order to load it
     _certified: int = 0
+    _neurons: dict[int, int] = field(default_factory=dict)
     _lock: threading.Lock = field(default_factory=threading.Lock)
 
     def __repr__(self) -> str:
@@ -105,6 +107,33 @@ class Model:
         mlps = [self.network.block(layer).mlp is not None for layer in layers]
         coupled = self.attention(0).post_norm.kind != "none"
         return ComputationGraph(self.arch.n_heads, mlps, self.arch.parallel, coupled)
+
+    def check_part(self, site: Node | Edge) -> None:
+        """Refuses a node or an edge that it lacks. A neuron has the edges of its MLP."""
+        nodes = [site] if isinstance(site, Node) else [site.writer, site.reader]
+        for node in nodes:
+            if node.is_resid and node.layer > self.arch.n_layers:
+                last = self.arch.n_layers
+                raise InputError(f"This model's streams run from resid0 to resid{last}.")
+            if node.is_neuron and node.index >= (count := self.n_neurons(node.layer)):
+                ends = Node.neuron(node.layer, 0), Node.neuron(node.layer, count - 1)
+                raise InputError("The neurons of this MLP run from {} to {}.".format(*ends))
+        whole = [Node.mlp(x.layer) if x.is_neuron else EMBED if x.is_resid else x for x in nodes]
+        self.full_graph.check(
+            whole[0] if isinstance(site, Node) else Edge(whole[0], whole[1], site.kind)
+        )
+
+    def n_neurons(self, layer: int) -> int:
+        """Refuses a layer whose MLP has no neurons of its own to name."""
+        if layer not in self._neurons:
+            self.full_graph.check(Node.mlp(layer))
+            if not isinstance(mlp := self.network.block(layer).mlp, MLP):
+                raise InputError(
+                    f"MLP{layer} is a mixture of experts. Each token goes to other experts, so a "
+                    f"neuron's number names no one unit. Use MLP{layer} as a whole."
+                )
+            self._neurons[layer] = mlp.n_neurons
+        return self._neurons[layer]
 
     def plan(self, length: int, budget: int | None = None, patterns: bool = True) -> Plan:
         """For prompts of up to `length` tokens. The budget is by default the user's setting."""

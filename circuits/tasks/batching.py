@@ -59,6 +59,7 @@ class Batch:
         )
         positions = torch.arange(self.tokens.shape[1], device=device)
         self.real: Bool[Tensor, "sequence pos"] = positions < self.lengths[:, None]
+        self._named: dict[tuple[str, ...], Tensor] = {}
         self.after_first: Bool[Tensor, "sequence pos"] = self.real & (positions > 0)
 
     def __len__(self) -> int:
@@ -66,6 +67,10 @@ class Batch:
 
     def swap(self) -> "Batch":
         return Batch(self.whole, self.rows, self.device, not self.swapped)
+
+    def paired(self, task: Task) -> "Batch":
+        """The same rows of a task that has the same prompts with other pairs."""
+        return Batch(task, self.rows, self.device)
 
     def by_prompt(self, values: Float[Tensor, "*run sequence"]) -> Float[Tensor, "*run prompt"]:
         """Sums over each prompt's sequences."""
@@ -92,6 +97,11 @@ class Batch:
 
     def name_indices(self, names: Sequence[str]) -> Int[Tensor, "sequence pos"]:
         """For each token, the index of its position's name in `names`, or -1."""
+        if (key := tuple(names)) not in self._named:
+            self._named[key] = self._name_indices(names)
+        return self._named[key]
+
+    def _name_indices(self, names: Sequence[str]) -> Int[Tensor, "sequence pos"]:
         index = {name.casefold(): number for number, name in enumerate(names)}
         named = [token_names(self.task, row) for row in range(len(self))]
         if self.swapped:

@@ -100,14 +100,19 @@ class Readout:
         """The KL is least on the clean run, so it has no gradient there. It is half the expected
         square of a change along a random direction whose covariance is the Fisher information.
         """
-        generator, weights = torch.Generator().manual_seed(self.batch.rows[0]), self.clean[:, 0] * 0
+        batch, weights = self.batch, self.clean[:, 0] * 0
+        # Drawn from what each prompt holds, so that neither its row nor its batch matters.
+        owners, seeds = batch.owners.tolist(), batch.whole.own_seeds
+        seeds = [(seeds[batch.rows[owners[i]]] + at) % 2**64 for i, at in batch.reading.cells]
         weights[self._scored] = self._counts[self._scored_prompts].to(weights).rsqrt()
         gradient = torch.empty_like(self.clean)
         for span in self._spans(self.clean):
             with torch.enable_grad():
                 final = self.clean[span].detach().requires_grad_()
                 log_probs = self.unembedding(final).log_softmax(-1)
-            signs = torch.randint(2, log_probs.shape, generator=generator).to(final) * 2 - 1
+            generators = (torch.Generator().manual_seed(seed) for seed in seeds[span])
+            draws = [torch.randint(2, log_probs.shape[1:], generator=x) for x in generators]
+            signs = torch.stack(draws).to(final) * 2 - 1
             direction = (log_probs.detach() / 2).exp() * signs * weights[span, None]
             gradient[span] = torch.autograd.grad(log_probs, final, direction)[0]
         return gradient

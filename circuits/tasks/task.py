@@ -205,13 +205,21 @@ class Task:
 
     def shuffled_rows(self, seed: int = 0) -> list[int]:
         """Every row, in a random order that depends on what the rows hold, not on their order."""
+        return sorted(range(len(self)), key=self.row_seeds(seed).__getitem__)
+
+    def row_seeds(self, seed: int = 0) -> list[int]:
+        """A random number for each row, from what it holds. Copies of a row get different ones."""
         columns = self.clean, self.corrupt, self.answers, self.wrong, self.positions
         copies: Counter[str] = Counter()
         draws = []
         for row in zip(*filter(None, columns), strict=True):
             copies[text := repr(row)] += 1
             draws.append(xxhash.xxh3_64_intdigest(f"{int(seed)} {copies[text]} {text}".encode()))
-        return sorted(range(len(self)), key=draws.__getitem__)
+        return draws
+
+    @cached_property
+    def own_seeds(self) -> list[int]:
+        return self.row_seeds()
 
     def sample_rows(self, most: int | None, seed: int = 0) -> list[int]:
         """The rows that a job on at most this many prompts uses, in rising order."""

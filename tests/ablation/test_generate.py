@@ -1,14 +1,17 @@
 """`generate` and `activations`, against Hugging Face."""
 
+from functools import partial
+
 import pytest
 import torch
 
 import circuits
-from circuits import InputError
+from circuits import Edit, InputError
+from tests.support.edited import edited_logits
 from tests.support.hooked import Hooked
 from tests.support.patched import PatchedRun
 from tests.support.small_models import small_model
-from tests.support.small_tasks import LINED_UP, UNEVEN
+from tests.support.small_tasks import LINED_UP, NAMES, UNEVEN
 
 
 def greedy(hooked, row, count, remove=(), keep=None):
@@ -41,6 +44,57 @@ def test_text_is_continued_with_only_a_circuit(small):
     assert circuits.generate(model, "a cat", keep=keep, tokens=4) == expected
     with pytest.raises(InputError, match="takes at most 96"):
         circuits.generate(model, "a cat", tokens=200)
+
+
+def test_kept_keys_and_values_give_the_text_of_whole_runs_with_edits(family, small):
+    model, hf, vectors = small(family), small_model(family).double(), torch.eye(32)[:4]
+    pairs = [("resid1@END", {"add": vectors, "scale": 3}), ("L0H1:L2H2:K", {"to": "resample"})]
+    pairs += [("L1N3@place", {"to": "zero", "scale": -9})]
+    edits, ending = [Edit(part, **how) for part, how in pairs], ()
+    row = len(family) % len(UNEVEN)
+    for _ in range(3):
+        logits = edited_logits(hf, UNEVEN, row, pairs, NAMES, LINED_UP, ending)
+        ending += (int(logits[-1].argmax()),)
+    found = circuits.generate(model, UNEVEN, edits=edits, tokens=3)[row]
+    assert found == model.vocabulary.decode(list(ending))
+
+
+@pytest.mark.parametrize("ablation", ["resample", "mean"])
+def test_a_circuit_by_position_continues_each_prompt(small, ablation):
+    model, keep = small("llama"), ["embed:L1H1:Q", "embed:L1H1:V@place", "embed:MLP2@END"]
+    keep += ["L1H1:logits@END", "MLP2:logits", "embed:L1H1:V@END"]
+    hooked = Hooked(small_model("llama").double(), UNEVEN, ablation, LINED_UP, NAMES)
+    expected = [model.vocabulary.decode(greedy(hooked, row, 3, keep=keep)) for row in (0, 1)]
+    assert circuits.generate(model, UNEVEN, keep=keep, ablation=ablation, tokens=3)[:2] == expected
+
+
+def test_samples_follow_the_models_probabilities_and_the_seed(small, monkeypatch):
+    model, prompts = small("gpt2"), ["a cat", "a longer prompt", "a cat"]
+    sample = partial(circuits.generate, model, temperature=0.7, tokens=6)
+    texts = sample(prompts)
+    assert texts[0] != texts[2] and texts != sample(prompts, seed=1)
+    monkeypatch.setenv("CIRCUITS_MEMORY_GB", "0.00001")
+    assert sample([prompts[1], *prompts[::2]]) == [texts[1], *texts[::2]]
+    monkeypatch.undo()
+
+    chances = (circuits.activations(model, ["a cat"], "logits@END")["logits@END"][0] / 0.2).softmax(
+        -1
+    )
+    firsts, top = sample(["a cat"] * 1000, temperature=0.2, tokens=1), int(chances.argmax())
+    same = [i for i in range(256) if model.vocabulary.decode([i]) == model.vocabulary.decode([top])]
+    share = firsts.count(model.vocabulary.decode([top])) / 1000
+    assert share == pytest.approx(float(chances[same].sum()), abs=0.05)
+    with pytest.raises(InputError, match="temperature"):
+        sample(prompts, temperature=-1)
+
+
+def test_a_text_ends_at_any_of_the_models_end_tokens(small, monkeypatch):
+    model = small("gpt2")
+    hooked = Hooked(small_model("gpt2").double(), circuits.make_task(model, ["a cat"]), "zero")
+    ids = greedy(hooked, 0, 5)
+    monkeypatch.setattr(model.vocabulary, "end_tokens", frozenset({256, ids[-1]}))
+    expected = model.vocabulary.decode(ids[: ids.index(ids[-1])])
+    assert circuits.generate(model, "a cat", tokens=9) == expected
 
 
 def test_activations_are_the_models_own(family, small):

@@ -1,10 +1,12 @@
-"""A sweep on workers. tests/training/test_cluster.py runs one on a real Dask cluster."""
+"""Sweeps and edits on workers. tests/training/test_cluster.py runs one on a real Dask cluster."""
 
+import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
 import pytest
+import torch
 
 import circuits
 from tests.support.small_models import small_model
@@ -26,6 +28,20 @@ def test_workers_give_the_same_sweep(small, pool, options):
         )
         for x in (None, pool)
     )
+    pd.testing.assert_frame_equal(here.frame(), there.frame(), check_exact=True)
+
+
+def test_workers_make_the_same_edits(small, monkeypatch):
+    monkeypatch.setenv("CIRCUITS_MEMORY_GB", "0.001")
+    model, vectors = small("gpt_neox"), torch.linspace(-1, 1, 8 * 32).view(8, 32)
+    edits = [circuits.Edit("L0H1", to="mean"), circuits.Edit("resid2@END", add=vectors)]
+
+    class Pickling(ThreadPoolExecutor):
+        def submit(self, *job):
+            return super().submit(*pickle.loads(pickle.dumps(job)))
+
+    with Pickling(2) as workers:
+        here, there = (circuits.intervene(model, edits, executor=x) for x in (None, workers))
     pd.testing.assert_frame_equal(here.frame(), there.frame(), check_exact=True)
 
 

@@ -5,11 +5,14 @@ import torch
 
 from circuits.core.devices import analysis_mode, shrinking
 from circuits.core.errors import InputError
-from circuits.engine import pairs, sweep
+from circuits.core.parts import Part
+from circuits.engine import pairs, products, sweep
 from circuits.engine.composition import Rule, compose, z_scores
+from circuits.engine.edits import EditedPass, PlacedEdit
 from circuits.engine.folding import fold
-from circuits.engine.loop import Network, backward, forward
-from circuits.engine.replacement import Outputs
+from circuits.engine.layouts import Whole
+from circuits.engine.loop import Network, backward, forward, run
+from circuits.engine.outputs import Outputs
 from circuits.engine.responses import Changes
 from circuits.engine.weights import (
     MLP,
@@ -86,6 +89,39 @@ def effects(device):
 @pytest.mark.parametrize("rule", RULES)
 def test_scores_make_no_tensor_on_another_device(rule):
     assert scores("meta", rule).is_meta
+
+
+def test_edits_make_no_tensor_on_another_device():
+    model, tokens = network("meta"), torch.zeros(2, 12, dtype=torch.long, device="meta")
+    embed, weight, rows = model.embedding(tokens), tokens.float(), torch.eye(64, device="meta")[:2]
+    sites = ["L0H1", "L1N2", "resid2", "L0N1:L2H3:K", "L1H0:L3N5", "MLP0:logits"]
+    edits = [
+        PlacedEdit(Part.parse(x).what, weight, along=each) for x in sites for each in (None, rows)
+    ]
+    done = EditedPass(model, Whole.of(embed), Outputs({0: embed}), edits)
+    run(model, [done])
+    assert done.final().is_meta
+
+
+def test_off_the_cpu_a_large_matrix_is_widened_a_piece_at_a_time(monkeypatch):
+    widened, product = [], products._product
+    monkeypatch.setattr(
+        products, "_product", lambda *x: widened.append(x[1].numel()) or product(*x)
+    )
+    weight = torch.empty(256_000, 4096, dtype=torch.bfloat16, device="meta")
+    assert products.linear(torch.empty(3, 4096, device="meta"), weight).shape == (3, 256_000)
+    assert sum(widened) == weight.numel() and max(widened) <= weight.numel() / 10
+
+
+def test_torch_still_has_the_product_that_avx_512_processors_use(monkeypatch):
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
+    faster = products.one_dnn_linear.__wrapped__()
+    assert (faster is not None) == torch.backends.mkldnn.is_available()
+    monkeypatch.setattr(products, "_ONE_DNN_LEAST", 0)
+    x, weight, bias = torch.randn(3, 8), torch.randn(5, 8), torch.randn(5)
+    for found in (faster, None):
+        monkeypatch.setattr(products, "one_dnn_linear", lambda found=found: found)
+        torch.testing.assert_close(products.linear(x, weight, bias), x @ weight.T + bias)
 
 
 def test_the_sweep_makes_no_tensor_on_another_device():

@@ -14,6 +14,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import circuits
 from circuits import InputError
 from circuits.core import cache
+from circuits.core.devices import analysis_mode
 from circuits.engine.loop import Pass, forward, run
 from tests.support.released_outputs import numbers, verbs
 from tests.support.small_models import byte_tokenizer, small_model
@@ -62,6 +63,33 @@ def test_overlapping_verbs_keep_float32_and_give_the_callers_setting_back(small)
         assert seen == {"highest"}
         assert torch.get_float32_matmul_precision() == "medium"
         assert torch.backends.mkldnn.matmul.fp32_precision == "bf16"
+    finally:
+        torch.set_float32_matmul_precision("highest")
+
+
+_LEVELS = [torch.backends, torch.backends.cudnn, torch.backends.cuda.matmul]
+_LEVELS += [torch.backends.mkldnn.matmul]
+
+
+@pytest.mark.parametrize("older", ["highest", "high"])
+@pytest.mark.parametrize("level", range(len(_LEVELS)))
+def test_the_callers_precision_comes_back_exactly_as_it_was_set(older, level):
+    def after(work):
+        """The settings, then how they read once the level is cleared: an inherited one moves."""
+        torch.set_float32_matmul_precision(older)
+        for each in _LEVELS:
+            each.fp32_precision = "tf32" if each is _LEVELS[level] else "none"
+        work()
+        seen = [each.fp32_precision for each in _LEVELS]
+        _LEVELS[level].fp32_precision = "none"
+        return seen, [x.fp32_precision for x in _LEVELS], torch.get_float32_matmul_precision()
+
+    @analysis_mode()
+    def verb():
+        assert {each.fp32_precision for each in _LEVELS} <= {"none", "ieee"}
+
+    try:
+        assert after(verb) == after(lambda: None)
     finally:
         torch.set_float32_matmul_precision("highest")
 

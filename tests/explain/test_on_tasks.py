@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import circuits
-from circuits.ablation.leaks import LeakWarning
+from circuits.ablation.experiment import LeakWarning
 from circuits.charts.export import chart_bytes
 from circuits.tasks.task import Task
 from tests.support.hooked import Hooked

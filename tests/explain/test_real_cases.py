@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import circuits
-from circuits.ablation.experiment import Experiment
-from circuits.ablation.leaks import LeakWarning
+from circuits.ablation.experiment import Experiment, LeakWarning
 from circuits.core.devices import analysis_mode
 from circuits.discovery.evidence import backed_up
 from tests.support.observed import observe

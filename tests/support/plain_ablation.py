@@ -44,7 +44,7 @@ class PlainAblation:
 
     def edge(self, edge):
         """Each prompt's (effect, pattern_change, output_change)."""
-        (layer, head), rows = edge.reader, []
+        (layer, _, head), rows = edge.reader, []
         for row, clean in enumerate(self.clean):
             changed = clean["resid"][layer] + self._change(edge.writer, row)
             # First all of the layer's heads read the changed input; then only one's z is kept.
@@ -148,7 +148,7 @@ class PlainAblation:
         return projection.register_forward_hook(replace)
 
     def _compare(self, row, reader, local, whole):
-        clean, (layer, head) = self.clean[row], reader
+        clean, (layer, _, head) = self.clean[row], reader
         moved = (local["pattern"][layer][head] - clean["pattern"][layer][head])[1:]
         before, after = self._output(clean, reader)[1:], self._output(local, reader, clean)[1:]
         effect = self.metric(row, whole["logits"]) - self.metric(row, clean["logits"])

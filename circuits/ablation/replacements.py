@@ -1,5 +1,6 @@
-"""Each node's mean output over some prompts, which mean ablation puts in its place."""
+"""What takes a part's place: its output on a paired prompt, or its mean over some prompts."""
 
+from collections.abc import Collection
 from functools import cached_property, partial
 
 import torch
@@ -9,14 +10,42 @@ from torch import Tensor
 from circuits.core.errors import InputError
 from circuits.core.parts import Node
 from circuits.core.progress import portion
-from circuits.engine.layouts import Layout
-from circuits.engine.loop import Capture, LayerState, forward
+from circuits.engine.attention import Resid
+from circuits.engine.layouts import Layout, Window
+from circuits.engine.loop import Capture, LayerState, Network, Pass, forward, run
+from circuits.engine.outputs import Outputs, depth_needed
 from circuits.engine.plan import Plan
-from circuits.engine.replacement import Outputs
 from circuits.models.model import Model
 from circuits.tasks.batching import Batch, map_batches
 from circuits.tasks.positions import token_names
 from circuits.tasks.task import Task
+
+
+def run_pair(
+    network: Network, embed: Resid, layout: Layout | None, writers: Collection[Node]
+) -> Outputs:
+    """What these nodes write in a plain run, which goes no deeper than they are."""
+    pair = Outputs({0: embed})
+    keep = partial(pair.add, writers=writers, layout=None)
+    run(network, [Pass(embed, layout, stop=depth_needed(writers), capture=keep)])
+    return pair
+
+
+def paired_outputs(
+    network: Network, batch: Batch, writers: Collection[Node], layout: Layout
+) -> Outputs:
+    """Each pair runs as it is, and is then lined up with its prompt."""
+    assert batch.corrupt is not None
+    embed, lined_up = network.embedding(batch.corrupt), batch.lined_up
+    if lined_up is None:
+        if isinstance(layout, Window) and (batch.window(None) & ~layout.inside).any():
+            return run_pair(network, embed, None, writers).map(layout.select, layout.select_heads)
+        return run_pair(network, layout.select(embed), layout, writers)
+    rows = torch.arange(len(lined_up), device=lined_up.device)[:, None]
+    return run_pair(network, embed, None, writers).map(
+        lambda x: layout.select(x[rows, lined_up]),
+        lambda x: layout.select_heads(x[rows, :, lined_up].transpose(1, 2)),
+    )
 
 
 class Means:
@@ -47,18 +76,24 @@ class Means:
         """Takes these nodes' means, or gives a capture that will if the batch has every prompt."""
         if self._writers is not None and writers <= self._writers:
             return None
-        self._writers, self._sums = None, Outputs()
-        if batch.whole is self.prompts and len(batch) == len(self.prompts) and not batch.swapped:
-            weights = self._weights(batch)
-            self._counts = weights.sum((1, 2)).cpu()
+        if batch.whole is not self.prompts or len(batch) < len(self.prompts) or batch.swapped:
+            self.take(model, writers)
+            return None
+        weights = self._weights(batch)
+        self._writers, self._sums, self._counts = None, Outputs(), weights.sum((1, 2)).cpu()
 
-            def count(state: LayerState) -> None:
-                self._add(_sums(state, weights, writers))
-                if state.layer == model.arch.n_layers - 1:
-                    self._writers = writers
+        def count(state: LayerState) -> None:
+            self._add(_sums(state, weights, writers))
+            if state.layer == model.arch.n_layers - 1:
+                self._writers = writers
 
-            return count
-        stop = 1 + max([0, *(node.layer for node in writers)])
+        return count
+
+    def take(self, model: Model, writers: frozenset[Node]) -> None:
+        """In runs of its own, unless they are known."""
+        if self._writers is not None and writers <= self._writers:
+            return
+        self._writers, self._sums, stop = None, Outputs(), max(1, depth_needed(writers))
 
         def work(batch: Batch, _: Plan) -> tuple[list[Outputs], Tensor]:
             weights = self._weights(batch)
@@ -74,7 +109,6 @@ class Means:
                 for sums in layers:
                     self._add(sums)
         self._writers = writers
-        return None
 
     def _weights(self, batch: Batch) -> Float[Tensor, "name sequence pos"]:
         names = torch.arange(len(self._names or [0]), device=batch.device)[:, None, None]
