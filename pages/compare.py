@@ -11,8 +11,8 @@ from circuits.scores.measures import MEASURES
 with frame.page(
     "compare",
     "Compare two graphs",
-    "Do two methods, tasks or tools find the same edges? Choose two graphs, such as a circuit "
-    "that you downloaded here and one from EAP-IG, then look at where they differ.",
+    "Do two methods, tasks or tools find the same edges? Choose two of the study's reports and "
+    "circuits, or a file such as one from EAP-IG, then look at where they differ.",
 ):
     sources = {}
     for side, column in zip(("first", "second"), st.columns(2), strict=True):
@@ -20,7 +20,7 @@ with frame.page(
             sources[side] = compared_graphs.pick_source(side)
     first, second = (compared_graphs.side_of(side, source) for side, source in sources.items())
     if first is None or second is None:
-        st.info("Choose both graphs. Every graph and circuit here has a Download JSON button.")
+        st.info("Choose both graphs. The reports and circuits that you make are offered here.")
         jobs.halt()
 
     with st.container(horizontal=True, vertical_alignment="bottom", gap="large"):
@@ -30,6 +30,7 @@ with frame.page(
         )
         heads_only = address.switch(st.toggle, "Only edges between heads", "heads_only")
     names = first.name, second.name
+    display.name_results("", {"subject": f"{first.name[:18]} and {second.name[:18]}"})
     result = compare_graphs(first.graph, second.graph, heads_only=heads_only, names=names)
     for note in result.notes:
         st.warning(sentence(note))
@@ -51,6 +52,7 @@ with frame.page(
     display.show_table(table, "comparison")
     options = {"heads_only": heads_only or None, "names": names}
     display.show_code(
+        "# Download any of the study's own graphs as JSON, under the name that is given here.",
         "both = " + display.call("compare_graphs", first.code, second.code, **options),
         "print(both)",
         table="both.frame()",

@@ -7,7 +7,7 @@ import streamlit as st
 
 from circuits.ablation.removal import prompt_texts
 from circuits.charts.discovery import curve_chart
-from circuits.dashboard import address, display, experiments, frame
+from circuits.dashboard import address, display, experiments, frame, study_panel
 from circuits.dashboard import discovery as parts
 from circuits.dashboard.models import require_model
 from circuits.dashboard.task_choice import require_task, show_task, show_task_check, task_source
@@ -42,7 +42,7 @@ with frame.page(
             "ablation": experiment.ablation,
         }
         options |= {"positions": True} if by_position else {}
-        parts.pick_earlier_search()
+        study_panel.pick_item("Circuits found before", "circuit")
     search, found = parts.require_search(experiment, options)
 
     st.subheader("How much each size explains", anchor=False)

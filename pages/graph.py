@@ -11,9 +11,8 @@ from circuits.dashboard import (
     pickers,
     saved_graphs,
 )
-from circuits.dashboard.edge_selection import Selected, pick_selection
+from circuits.dashboard.edge_selection import TABLE, Selected, annotation_code, pick_selection
 from circuits.dashboard.evidence import offer_verification, pick_evidence
-from circuits.dashboard.graph_code import TABLE, annotation_code
 from circuits.dashboard.models import require_weights
 from circuits.graph.build import EdgeValues
 from circuits.models.model import Weights
@@ -48,7 +47,8 @@ def show_selection() -> None:
     check = graph_view.in_model(weights.arch)
     pins = graph_view.pins(check)
     selected = Selected.of(values, selection).with_pinned(pins)
-    selected = selected.with_confirmed(evidence.confirmed(), address.get("missed") != "False")
+    add_missed = address.get("missed") != "False"
+    selected = selected.with_confirmed(evidence.confirmed(), add_missed)
     node = graph_view.focus(check)
     part = selected if node is None else selected.around(node)
     plain = part.graph()
@@ -58,11 +58,12 @@ def show_selection() -> None:
         graph_view.offer_search(graph, check, [str(head) for head in weights.arch.heads])
     advice = "No edge is selected. Lower the threshold, or allow more kinds and layers."
     whole = lambda: selected.graph(most=None)  # noqa: E731
-    view = graph_view.GraphView("graph", graph, len(part), whole, selected.record, advice)
+    saved = lambda: selected.with_confirmed(evidence.ever_confirmed(), add_missed).graph(None)  # noqa: E731
+    view = graph_view.GraphView("graph", graph, len(part), whole, selected.record, advice, saved)
     graph_view.show_graph(view, evidence)
     added = len(selected) - selected.passing
     more = f", and {added:,} more are added because they are confirmed or pinned" * bool(added)
-    st.caption(f"{selected.passing:,} edges are selected{more}. The downloads hold them all.")
+    st.caption(f"{selected.passing:,} edges are selected{more}. The JSON holds them all.")
 
     lines += selected.code(name)
     if node is not None:

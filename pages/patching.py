@@ -121,7 +121,7 @@ with frame.page(
             "writer is the same in both runs. Try another edge."
         )
     else:
-        on_pick = pickers.open_head if "head" in table else None
+        on_pick = pickers.open_head_on_task if "head" in table else None
         display.show_chart(result.chart(), "patching", table, on_pick)
     with st.expander("The numbers, largest first"):
         show_means(table.sort_values("effect", key=abs, ascending=False), "patching", table)
@@ -129,5 +129,6 @@ with frame.page(
         experiment.task_code(),
         "patched = " + display.call("patch_activations", "model", "task", **options),
         table="patched.frame()",
+        shown="table.sort_values('effect', key=abs, ascending=False)",
         chart="circuits.chart(patched)",
     )

@@ -49,7 +49,8 @@ def show_roles(model: Model) -> None:
                 st.info("This model has too few words that are spelt in two ways to measure it.")
             else:
                 chart = explain_views.half_width(roles.chart(score), model)
-                display.show_chart(chart, score, table[["head", score]], pickers.open_head)
+                explain = partial(pickers.open_head, text_source="random")
+                display.show_chart(chart, score, table[["head", score]], explain)
 
     st.subheader("Labels", anchor=False)
     st.caption(f"{roles.rule} The graph carries the same labels.")

@@ -22,6 +22,7 @@ with frame.page(
             st.radio, "Show each pair of layers by its", "summary", ["max", "mean"], horizontal=True
         )
     scores, code = get_scores()
+    display.name_results(weights.name, {"measure": scores.measure})
     meaning = ": what unrelated heads score" if scores.baseline else ""
     st.caption(
         f"{MEASURES[scores.measure].sees} White is the baseline, {scores.baseline:.4f}{meaning}. "
@@ -58,5 +59,6 @@ with frame.page(
     st.caption(f"Click a column to sort these. The download holds all {weights.arch.n_edges:,}.")
     table = edge_table(build_graph(scores, edges=display.MAX_ROWS)).drop(columns="strength")
     display.show_table(table, "scores", scores.frame)
-    display.show_code(code, table="scores.frame()", chart="circuits.chart(scores)")
+    shown = "table.sort_values('excess', ascending=False)"
+    display.show_code(code, table="scores.frame()", shown=shown, chart="circuits.chart(scores)")
     frame.link("graph", "Draw the graph")

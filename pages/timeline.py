@@ -46,14 +46,15 @@ with frame.page(
     "heads do, then step through the graph and open any checkpoint.",
 ):
     run, options = timelines.pick_timeline()
-    timeline = timelines.cached_timeline(run, options)
-    if timeline is None:
+    if (built := timelines.cached_timeline(run, options)) is None:
         st.caption("Each result is saved as it comes. A hub model downloads every checkpoint.")
         jobs.halt()
 
+    timeline, code = built
     st.markdown(timeline.summary())
     table = timeline.frame().merge(timeline.edge_frame(), "left", "step")
     record = timeline.points[-1].ablation or {}
+    display.name_results(run, {"measure": timeline.measure})
     display.count_left_out({name: record[name] for name in LEFT_OUT if name in record})
     display.show_chart(timeline.chart(), "timeline", table)
     ablated = f" The edge is ablated on {sentence(describe_experiment(record))}." if record else ""
@@ -66,4 +67,4 @@ with frame.page(
         display.show_table(timeline.head_frame(), "timeline-heads")
 
     st.subheader("One step at a time", anchor=False)
-    one_step(timeline, timelines.timeline_code(run, options, timeline))
+    one_step(timeline, code)

@@ -8,11 +8,11 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, TypeVar
 
 import streamlit as st
-from streamlit.runtime.scriptrunner import get_script_run_ctx
 
-from circuits.study import catalogue
+from circuits.dashboard import tabs
+from circuits.study import catalogue, task_source
 from circuits.study.study import Choices, Study
-from circuits.study.task_source import is_task_choice
+from circuits.study.task_source import is_task_choice, kind_of
 
 T = TypeVar("T")
 N = TypeVar("N", int, float)
@@ -22,11 +22,24 @@ PLACEMENT = ("device", "dtype", "stream", "precision")
 _KEPT_ON_SWITCH = {
     *PLACEMENT,
     *("study", "measure", "ablation", "calibration", "run"),
-    *("text", "text_id", "text_source", "target", "search_steps", "max_prompts"),
+    *(
+        "text",
+        "text_id",
+        "text_source",
+        "text_seed",
+        "text_bos",
+        "target",
+        "search_steps",
+        "max_prompts",
+    ),
     *(f"{side}_{what}" for side in ("first", "second") for what in ("graph", "from")),
 }
 OF_ONE_TEXT = ("query", "key", "predicted", "next_token")
 """Choices of a token, which are forgotten when the text or the task changes."""
+_SETTINGS = (
+    *("ablation", "positions", "unit", "target", "search_steps", "max_prompts"),
+    *("report_target", "report_steps", "pairs", "boxes", "arrows", "stability"),
+)
 _KEPT_PREFIXES = ("min_", "train_", "timeline_")
 
 
@@ -34,7 +47,7 @@ def read_address(page: str) -> None:
     """Called once, at the top of every page. An address stays as it came until a change."""
     state = st.session_state
     moved, state["_page"] = page != state.get("_page"), page
-    if "_choices" not in state or came_back():
+    if "_choices" not in state or tabs.came_back():
         given = {name: value[:_MAX_LENGTH] for name, value in st.query_params.items()}
         if page == "timeline":  # in release 0.1.0 this page had a task of its own
             older = {name: given.pop(f"timeline_{name}", None) for name in ("task", "ablation")}
@@ -46,12 +59,6 @@ def read_address(page: str) -> None:
         open_study(catalogue.latest())
     elif moved or choices() != state.get("_arrived_at"):
         _write_address()
-
-
-def came_back() -> bool:
-    """Whether this run is for the browser's Back or Forward."""
-    context = get_script_run_ctx()
-    return context is not None and context.is_history_navigation
 
 
 def _arrive(given: Choices) -> None:
@@ -103,7 +110,9 @@ def put(**values: object) -> None:
     if any(name in ("ablation", "position") or is_task_choice(name) for name in values):
         stale.append("experiment")
     if any(map(is_task_choice, values)):
-        stale += [*OF_ONE_TEXT, "shown_prompt", "position"]
+        stale += [*OF_ONE_TEXT, "shown_prompt", "position", "report"]
+    if values.get("task", kind := kind_of(choices())) != kind:
+        task_source.put_aside(study(), choices())
     merged = choices() | dict.fromkeys(stale) | values
     st.session_state["_choices"] = {n: str(v) for n, v in merged.items() if v is not None}
     study().remember(choices())
@@ -119,6 +128,8 @@ def drop(name: str) -> None:
 
 def put_input(name: str, data: bytes | None, **others: object) -> None:
     """Makes a text or a file the choice `name`. The study keeps it, and the address its hash."""
+    if name == "task_file":  # before another becomes the latest
+        task_source.put_aside(study(), choices())
     if data is None:
         with study().editing() as index:
             index["latest"].pop(name, None)
@@ -132,8 +143,25 @@ def get_input(name: str) -> bytes | None:
 def put_task(task: Mapping[str, str], **others: object) -> None:
     """Replaces the task, with all of its options, by the one that these choices stand for."""
     options = (name for name in choices() if is_task_choice(name))
-    kept = ("task_typed", "task_table", "task_file")
+    kept = ("task_typed", "task_table", "task_template", "task_file")
     put(**{name: None for name in options if name not in kept} | dict(task) | others)
+
+
+def switch_task(kind: str) -> None:
+    """The user's own task comes back as it was left, with its options."""
+    if left := task_source.as_left(study(), choices(), kind):
+        put_task(left)
+    else:
+        put(task=kind, task_options=None)
+
+
+def reopen(origin: Mapping[str, str], **others: object) -> None:
+    """Goes back to the model, task and settings that something came from, and to no others."""
+    task_source.put_aside(study(), choices())
+    given = {name: value for name, value in origin.items() if name != "model"}
+    if origin.get("model"):
+        switch_model(origin["model"])
+    put_task(given, **{name: None for name in _SETTINGS if name not in given} | others)
 
 
 def switch_model(name: str, **others: object) -> None:
@@ -171,7 +199,7 @@ def bind(name: str, value: object, write: Callable[[Any], object] = lambda x: x)
 
 def show_value(key: str, value: object, changed: Callable[[Any], object]) -> dict[str, Any]:
     """Arguments for a widget that holds no state of its own: it always shows `value`."""
-    st.session_state[key] = value
+    tabs.set_widget(key, value)
     return {"key": key, "on_change": lambda: changed(st.session_state[key])}
 
 
@@ -223,6 +251,8 @@ def choose_number(
     **settings: Any,
 ) -> N:
     """Draws `st.slider` or `st.number_input` for a choice."""
+    if widget == st.slider:
+        tabs.forget_widget(f"choice_{name}")
     return widget(label, least, most, **bind(name, number(name, default, least, most)), **settings)
 
 

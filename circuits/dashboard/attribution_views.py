@@ -1,5 +1,7 @@
 """The views of what each part writes straight to the logits."""
 
+from typing import Any
+
 import streamlit as st
 
 import circuits
@@ -7,12 +9,13 @@ from circuits.charts.heatmaps import matrix_heatmap
 from circuits.charts.parts import ranked_bars
 from circuits.charts.style import token_label
 from circuits.core.parts import is_head
-from circuits.dashboard import address, display, explain_views, pickers, text_choice
+from circuits.dashboard import address, display, explain_views, frame, pickers, text_choice
 from circuits.dashboard.score_views import largest_rows
 from circuits.dashboard.task_views import INTERVALS, show_means
 from circuits.dashboard.text import literal, sentence
 from circuits.dashboard.text_choice import Prompt
 from circuits.models.model import Model
+from circuits.tasks.task import tokens_of
 
 _TARGETS = {
     "metric": "The task's metric",
@@ -54,14 +57,7 @@ def _show_shares(model: Model, prompt: Prompt, target: str, heads_only: bool) ->
     if single and target == "prediction":
         top = result.predictions().set_index("id")
         labels = top["token"].map(token_label) + top["probability"].map("  {:.1%}".format)
-        token = address.choose(
-            st.selectbox,
-            "The token to explain",
-            "next_token",
-            top.index.tolist(),
-            format_func=labels.get,
-            width=260,
-        )
+        token = _pick_token(model, prompt, labels.to_dict())
         if token != top.index[0]:
             result, code = prompt.run(circuits.attribute_logits, model, token=token)
         st.markdown("It predicts " + ", ".join(map(literal, labels)) + ".")
@@ -103,9 +99,29 @@ def _show_shares(model: Model, prompt: Prompt, target: str, heads_only: bool) ->
     )
 
 
+def _pick_token(model: Model, prompt: Prompt, likeliest: dict[int, str]) -> int:
+    """One of the likeliest, the prompt's own answer, or the first token of any text."""
+    task, words = prompt.task, model.vocabulary
+    chosen = address.number("next_token", next(iter(likeliest)), 0, words.size - 1)
+    answers = [tokens_of(each)[0] for each in task.answers[0]] if task and task.answers else []
+    others = {token: token_label(words.piece(token)) for token in (*answers, chosen)}
+    labels = likeliest | {token: text for token, text in others.items() if token not in likeliest}
+
+    def typed(text: str) -> None:
+        if text and words.tokenizer is not None:
+            address.put(next_token=next(iter(words.encode(text, bos=False)), None))
+
+    with st.container(horizontal=True):
+        look: dict[str, Any] = {"format_func": labels.get, "width": 260}
+        address.choose(st.selectbox, "The token to explain", "next_token", [*labels], **look)
+        hint = "Its first token is taken. Most words begin with a space."
+        bound = address.show_value("typed_token", "", frame.reporting(typed))
+        st.text_input("Or type any other", help=hint, width=220, **bound)
+    return chosen
+
+
 def _open_writes(head: str) -> None:
-    address.put(head_view="What it writes", query=None, from_position=None)
-    pickers.open_head(head)
+    pickers.open_head(head, head_view="What it writes", query=None, from_position=None)
 
 
 def _show_by_token(model: Model, prompt: Prompt, heads_only: bool) -> None:

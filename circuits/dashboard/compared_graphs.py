@@ -10,10 +10,11 @@ from circuits.dashboard import address, display
 from circuits.dashboard.models import require_weights
 from circuits.dashboard.pickers import cached_scores
 from circuits.dashboard.saved_graphs import opened_graph
-from circuits.dashboard.uploads import offer_upload
+from circuits.dashboard.transfers import offer_upload, slug
 from circuits.graph.build import Graph
 from circuits.scores.measures import DEFAULT_MEASURE, MEASURES
-from circuits.study import graph_files
+from circuits.study import contents, graph_files, searches
+from circuits.study.study import Study
 
 _FILE, _OPENED = "file", "opened"
 _LABELS = {_FILE: "A graph file", _OPENED: "The graph opened on the Graph page"}
@@ -27,16 +28,23 @@ class Side(NamedTuple):
 
 def pick_source(side: str) -> str:
     """Draws the widgets for the `first` or `second` graph. Nothing here halts the page."""
-    sources = [_FILE, *([_OPENED] if opened_graph() is not None else [])]
+    items = _own(address.study())
+    labels = _LABELS | {key: f"{item.kind.title()}: {item.name}" for key, item in items.items()}
+    sources = [_FILE, *([_OPENED] if opened_graph() is not None else []), *items]
     sources += list(MEASURES) if address.get("model") else []
     at_hand = [source for source in (_OPENED, DEFAULT_MEASURE) if source in sources]
+    newest = [key for key, item in reversed(items.items()) if item.kind != "graph"]
+    if side == "second":
+        at_hand = [key for key in newest if key != address.get("first_from", newest[0])]
+    else:
+        at_hand = [*at_hand[: _OPENED in at_hand], *newest, *at_hand]
     source = address.choose(
         st.selectbox,
         f"{side.title()} graph",
         f"{side}_from",
         sources,
-        at_hand[0] if at_hand and side == "first" and not _file(side) else _FILE,
-        format_func=lambda name: _LABELS.get(name, f"This model's {name} scores"),
+        at_hand[0] if at_hand and not _file(side) else _FILE,
+        format_func=lambda name: labels.get(name, f"This model's {name} scores"),
     )
     if source == _FILE:
         _offer_upload(side)
@@ -49,6 +57,10 @@ def side_of(side: str, source: str) -> Side | None:
         graph = circuits.build_graph(cached_scores(require_weights(), source))
         code = display.call("build_graph", display.call("score", "model", repr(source)))
         return Side(graph, f"{source} scores", code)
+    if item := _own(address.study()).get(source):
+        graph = searches.graph_of(address.study(), item)
+        file = item.name if item.name.endswith(".json") else f"{slug(item.name)}.json"
+        return None if graph is None else Side(graph, item.name, repr(file))
     choice = address.get("graph") if source == _OPENED else _file(side)
     if not choice or (graph := graph_files.read(address.study(), choice)) is None:
         return None
@@ -56,6 +68,11 @@ def side_of(side: str, source: str) -> Side | None:
     if choice == address.get(side):
         name = address.get(f"{side}_name") or name
     return Side(graph, name, repr(name))
+
+
+def _own(study: Study) -> dict[str, contents.Item]:
+    items = contents.listed(study, "report", "circuit", "graph")
+    return {f"{item.kind}:{item.key}": item for item in items}
 
 
 def _file(side: str) -> str | None:

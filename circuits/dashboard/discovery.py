@@ -10,7 +10,7 @@ import streamlit as st
 
 import circuits
 from circuits.core.parts import Edge
-from circuits.dashboard import address, display, graph_view, jobs
+from circuits.dashboard import address, display, frame, graph_view, jobs, tabs
 from circuits.dashboard.evidence import offer_verification, pick_evidence
 from circuits.dashboard.experiments import Experiment
 from circuits.dashboard.task_choice import text_options
@@ -18,13 +18,14 @@ from circuits.dashboard.text import sentence
 from circuits.discovery.metrics import figure_table
 from circuits.graph import queries
 from circuits.graph.build import Graph, Key, add_edges
-from circuits.graph.circuit_graphs import circuit_parts
+from circuits.graph.circuit_graphs import circuit_parts, describe_size, parse_edges
 from circuits.graph.drawing import MAX_DRAWN
+from circuits.models.presets import short_name
 from circuits.study import findings, searches
 from circuits.study.searches import Edits, Search
 
 DRAWN = 40
-_OFFERED = 300
+_OFFERED, _ROUNDING = 300, 1e-5
 _FIGURES = {
     "kl_recovered": "KL recovered",
     "faithfulness": "Faithfulness",
@@ -32,21 +33,11 @@ _FIGURES = {
     "agreement": "Agreement",
     "accuracy": "Accuracy",
 }
+_OF_THE_SEARCH = (  # an edited circuit is judged on the same part of the same task
+    *("task", "task_digest", "task_seed", "seed", "n_prompts", "n_search", "n_held_out"),
+    *("reference", "reference_digest"),
+)
 _FOLDINGS = {"none": "Each head", "role": "Heads by role", "layer": "Heads by layer"}
-
-
-def pick_earlier_search() -> None:
-    found = address.study().index["circuits"]
-
-    def reopen(search: str) -> None:
-        choices = dict(found[search]["choices"])
-        address.switch_model(choices.pop("model", ""))
-        address.put_task(choices)
-
-    if found:
-        labels = {search: f"{n}. {found[search]['name']}" for n, search in enumerate(found, 1)}
-        bound = address.show_value("earlier_search", None, reopen)
-        st.selectbox("Circuits found before", list(labels), format_func=labels.__getitem__, **bound)
 
 
 def require_search(experiment: Experiment, options: dict[str, Any]) -> tuple[str, Search]:
@@ -64,7 +55,13 @@ def require_search(experiment: Experiment, options: dict[str, Any]) -> tuple[str
     def run(job: jobs.Job) -> None:
         show = partial(setattr, job, "preview")
         result = circuits.discover(model, task, on_shortlist=show, **options)
-        about = model.name, experiment.task_name(), experiment.ablation, f"{options['steps']} steps"
+        about = (
+            short_name(model.name),
+            experiment.task_name(),
+            experiment.ablation,
+            f"{options['steps']} steps",
+        )
+        about += ("by position",) * options.get("positions", False)
         found = Search.of(result, task, job.preview)
         searches.keep(study, search, found, ", ".join(about), choices(study) | settings)
 
@@ -101,32 +98,33 @@ def pick_size(search: str, found: Search) -> int:
 
 
 def pick_edits(search: str, found: Search, size: int) -> Edits:
-    """Each size has its own edits. The address holds them, so Back undoes one."""
+    """The study holds each size's edits. The address holds them too, so that Back undoes one."""
     study, graph = address.study(), found.graphs[size]
-    edits = searches.edits(study, search, size)
-    shown, here = (
-        st.session_state.setdefault("_edits_shown", {}),
-        str(sorted(address.choices().items())),
-    )
-    if address.get("edited") == str(size) and _is_addressed(search):
-        edits = {name: (address.get(name) or "").split() for name in ("remove", "add")}
-    elif address.came_back():  # to before the first edit, when the address held none
-        edits = shown.get(here, edits)
-    shown[here] = edits
-    searches.keep_edits(study, search, size, edits)
-    present = _names(queries.edge_table(graph))
-    edits = {
-        "remove": [n for n in edits.get("remove", []) if n in present],
-        "add": edits.get("add", []),
-    }
+    shown, here = st.session_state.setdefault("_edits", {}), str(sorted(address.choices().items()))
+    if tabs.came_back() and here in shown:
+        searches.change_edits(study, search, size, lambda _: shown[here])
+    present, stored = _names(queries.edge_table(graph)), searches.edits(study, search, size)
+    added, removed = stored.get("add", []), [n for n in stored.get("remove", []) if n in present]
+    edits = shown[here] = {"remove": _less(removed, added), "add": added}
 
     def bound(name: str) -> dict[str, Any]:
-        def changed(edges: list[str]) -> None:
-            new = edits | {name: [edge.replace(" ", "") for edge in edges]}
-            lists = {which: " ".join(names) or None for which, names in new.items()}
-            address.put(search=search, size=size, edited=size, **lists)
+        def changed(typed: list[str]) -> None:
+            names = [str(part) for part in parse_edges(typed)]
+            new, gone = [n for n in names if n not in edits[name]], set(edits[name]) - set(names)
 
-        return address.show_value(f"choice_{name}", edits[name], changed)
+            def change(now: Edits) -> Edits:
+                """Adding an edge undoes its removal, and removing one undoes its addition."""
+                other = "add" if name == "remove" else "remove"
+                own = [n for n in now.get(name, []) if n not in gone and n not in new]
+                own += [n for n in new if name == "remove" or n not in present]
+                return {name: own, other: _less(now.get(other, []), new)}
+
+            searches.change_edits(study, search, size, change)
+            lists = searches.edits(study, search, size)
+            written = {which: " ".join(lists.get(which, [])) or None for which in edits}
+            address.put(search=search, size=size, edited=size, **written)
+
+        return address.show_value(f"choice_{name}", edits[name], frame.reporting(changed))
 
     st.multiselect("Remove edges", present, placeholder="Strongest first", **bound("remove"))
     kept = {*present, *edits["add"]} - set(edits["remove"])
@@ -144,6 +142,12 @@ def pick_edits(search: str, found: Search, size: int) -> Edits:
     return {name: edges for name, edges in edits.items() if edges}
 
 
+def _less(names: list[str], others: list[str]) -> list[str]:
+    """An edge with no position stands for all of its positions."""
+    covered = {name.lower() for name in others}
+    return [name for name in names if not covered & {name.lower(), name.lower().partition("@")[0]}]
+
+
 def _connected(keys: Iterable[tuple[str, ...]]) -> tuple[set[str], set[str]]:
     """The nodes that the embedding reaches along these edges, and those that reach the logits."""
     flow = nx.DiGraph([key[:2] for key in keys])
@@ -152,23 +156,27 @@ def _connected(keys: Iterable[tuple[str, ...]]) -> tuple[set[str], set[str]]:
 
 
 def edited(experiment: Experiment, search: str, found: Search, size: int, edits: Edits) -> Graph:
-    """The circuit with the edits made and its figures measured again."""
-    if not edits:
-        return found.graphs[size]
+    """The circuit with the edits made. Its edges and its figures come from one run."""
+    study, graph = experiment.setup.study, found.graphs[size]
 
     def run(_: jobs.Job) -> Graph:
         task = experiment.task.take(found.judged_rows)
-        options = {"ablation": experiment.ablation, **edits}
-        graph = circuits.evaluate_circuit(
-            experiment.model, found.graphs[size], task, **options
-        ).graph
+        options: dict[str, Any] = {"ablation": experiment.ablation, **edits}
+        options |= {"reference": experiment.task} if experiment.ablation == "mean" else {}
+        new = circuits.evaluate_circuit(experiment.model, graph, task, **options).graph
         summed = found.shortlist.groupby(["writer", "reader", "kind"]).sum(numeric_only=True)
         ranked = summed.to_dict("index")
-        add_edges(graph, [(key, ranked[key]) for key in _added(edits) if key in ranked])
-        return graph
+        unscored = (key for key in _added(edits) if new.has_edge(*key) and key in ranked)
+        add_edges(new, [(key, ranked[key]) for key in unscored if not graph.has_edge(*key)])
+        for name in _OF_THE_SEARCH:
+            new.graph.pop(name, None)
+        new.graph |= {name: graph.graph[name] for name in _OF_THE_SEARCH if name in graph.graph}
+        return new
 
-    key = "edited", experiment.setup.study.id, search, size, repr(edits)
-    return jobs.compute(key, run, title="Running the edited circuit")
+    key = "edited", study.id, search, size, repr(edits)
+    shown = jobs.compute(key, run, title="Running the edited circuit") if edits else graph
+    searches.keep_shown(study, search, shown)
+    return shown
 
 
 def _added(edits: Edits) -> list[Key]:
@@ -192,9 +200,8 @@ def show_figures(now: Graph, before: Graph, edits: Edits, prompts: list[str]) ->
             form = labels[label] if abs(new - old) >= 5e-4 or new == old else ".1e"
             moved = f"{new - old:+{form}}" if edits else None
             st.metric(label, f"{new:{labels[label]}}", moved, delta_color="off", width=140)
-    with st.expander(
-        f"Intervals, and the {len(now.graph.get('failing', ()))} prompts where it fails"
-    ):
+    count = len(now.graph.get("failing", ()))
+    with st.expander(f"Intervals, and where it fails: on {count} of {len(prompts)}"):
         display.show_table(figure_table(now.graph), "figures")
         failing = [prompts[row] for row in now.graph.get("failing", ())]
         display.show_table(
@@ -202,13 +209,21 @@ def show_figures(now: Graph, before: Graph, edits: Edits, prompts: list[str]) ->
         )
     for note in now.graph.get("notes", ()):
         st.warning(sentence(note))
-    fed, heard = _connected(now.edges(keys=True))
+    fed, heard, explained = *_connected(now.edges(keys=True)), False
     for writer, reader, kind in filter(lambda key: now.has_edge(*key), _added(edits)):
         needs = [f"a path into {writer} from embed"] * (writer not in fed)
         needs += [f"a path from {reader} to logits"] * (reader not in heard)
         if needs:
             name = sentence(f"{writer}:{reader}:{kind}")
             st.info(f"{name} carries nothing of the prompt yet. It needs {' and '.join(needs)}.")
+            explained = True
+    change = abs(now.graph["kl_recovered"] - before.graph["kl_recovered"])
+    if edits and not explained and change < _ROUNDING:
+        st.info(
+            "These edits move no figure beyond rounding. An edge counts only where the ablation "
+            "changes what it carries, and where the circuit passes that on to a scored token. A "
+            "query for a token that both prompts share, for one, is the same with it and without."
+        )
 
 
 def show_circuit(experiment: Experiment, graph: Graph, edits: Edits) -> None:
@@ -246,7 +261,8 @@ def show_circuit(experiment: Experiment, graph: Graph, edits: Edits) -> None:
         lambda: graph,
         lambda edge: graph.get_edge_data(*edge.key, default={}),
         "This circuit has no edges. Choose a larger size, or add edges, above.",
-        [queries.edge_name(key) for key in always],
+        always=[queries.edge_name(key) for key in always],
+        subject=describe_size(graph).replace("(edge, position) ", "") + " edited" * bool(edits),
     )
     graph_view.show_graph(view, evidence)
 

@@ -1,5 +1,6 @@
 """Charts and tables with their downloads, and the Python that reproduces them."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -12,12 +13,13 @@ from altair.utils import schemapi
 from circuits.charts import style
 from circuits.charts.export import MIME_TYPES, chart_bytes, chart_spec
 from circuits.charts.tables import csv_bytes
-from circuits.dashboard import address, downloads
+from circuits.dashboard import address, transfers
 from circuits.graph.experiments import describe_experiment
 from circuits.tasks.registry import LEFT_OUT
 
 MAX_ROWS = 2000
-_RECORDED = ("model", "task", "ablation", "position", *LEFT_OUT)  # as a CSV file's last columns
+_WIDE = 'pandas.set_option("display.max_columns", None, "display.width", 200)'
+_RECORDED = ("model", "measure", "task", "ablation", "position", *LEFT_OUT)  # a CSV's last columns
 
 Table: TypeAlias = pd.DataFrame | Callable[[], pd.DataFrame]
 OnPick = Callable[[str], None]
@@ -104,9 +106,8 @@ def _listening(key: str, picked: OnPick) -> dict[str, Any]:
 
 def offer_figure(chart: style.Chart, name: str, data: Table) -> None:
     about = st.session_state.get("_results_of")
-    caption = (
-        f"{about['model']}: {describe_experiment(about)}" if about and "task" in about else None
-    )
+    named = about and "task" in about and "model" in about and not about.get("titled")
+    caption = f"{about['model']}: {describe_experiment(about)}" if about and named else None
     with st.popover("Save figure", icon=":material/download:", type="tertiary"):
         width = st.number_input(
             "Width in pixels", 100, 4000, None, 50, placeholder="as drawn", key=f"width_{name}"
@@ -114,7 +115,7 @@ def offer_figure(chart: style.Chart, name: str, data: Table) -> None:
         with st.container(horizontal=True):
             for form in ("svg", "png", "pdf"):
                 content = partial(chart_bytes, chart, form, width, caption)
-                downloads.offer(form.upper(), content, f"{name}.{form}", MIME_TYPES[form])
+                transfers.offer_download(form.upper(), content, f"{name}.{form}", MIME_TYPES[form])
             offer_csv("CSV", data, f"{name}.csv")
 
 
@@ -132,22 +133,26 @@ def offer_csv(label: str, data: Table, filename: str) -> None:
     def content() -> bytes:
         table = data() if callable(data) else data
         missing = (name for name in _RECORDED if name not in table)
-        return csv_bytes(table.assign(**{name: about[name] for name in missing if name in about}))
+        return csv_bytes(table.assign(**{name: about[name] for name in missing if about.get(name)}))
 
-    downloads.offer(label, content, filename, "text/csv")
+    transfers.offer_download(label, content, filename, "text/csv")
 
 
-def show_code(*lines: str, table: str, chart: str | None = None, model: bool = True) -> None:
+def show_code(
+    *lines: str, table: str, shown: str = "table", chart: str | None = None, model: bool = True
+) -> None:
     """The program behind a page: it loads `model`, runs `lines`, and prints the page's numbers.
 
     `table` is an expression for one of the page's CSV downloads, and `chart` for one of its
-    charts. Quote values with `!r`.
+    charts. `shown` is the table as the page shows it, if that differs. Quote values with `!r`.
     """
     loading = [f"model = {call('load', repr(address.get('model')), **address.placement())}"] * model
-    showing = [f"table = {table}", "print(table)"]
+    showing = [f"table = {table}", f"print({shown}.head({MAX_ROWS}).to_string(index=False))"]
     showing += [f"chart = {chart}", 'chart.save("figure.svg")'] if chart else []
     with st.expander("Reproduce in Python"):
-        imports = ["import circuits", *["import pandas"] * table.startswith("pandas.")]
+        imports = ["import circuits", *["import pandas"] * ("pandas." in "".join([*lines, table]))]
+        if re.search(r"print\(\w+\.\w+\(", "".join(lines)):  # other tables, with all their columns
+            imports = ["import circuits", "import pandas", "", _WIDE]
         program = "\n".join([*imports, "", *loading, *lines, *showing])
         st.code(program, "python", wrap_lines=True)
 

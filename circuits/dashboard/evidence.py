@@ -1,7 +1,7 @@
 """The findings that a drawing shows: one experiment's verdicts, and the user's names and notes."""
 
 import hashlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import streamlit as st
 
@@ -17,7 +17,6 @@ from circuits.graph.build import Graph, Key, Record
 from circuits.graph.drawing import MAX_DRAWN, tested_edges
 from circuits.graph.experiments import (
     ExperimentKey,
-    add_verification,
     describe_experiment,
     experiments_in,
 )
@@ -66,13 +65,21 @@ class Evidence:
             return {"task": known["name"]} if known else {}
 
         graph.graph.update(named(graph.graph))
-        for key, record in tested_edges(graph, self.shown).items():
-            add_verification(graph.edges[key], self._judged(record) | named(record))
+        for *_, data in graph.edges(data=True):
+            if records := data.get("verifications"):
+                ordered = sorted(records, key=lambda record: ExperimentKey.of(record) == self.shown)
+                data["verifications"] = [self._judged(record) | named(record) for record in ordered]
         return graph
 
     def confirmed(self) -> list[Key]:
         records = tested_edges(self.found[0], self.shown).items()
         return [key for key, record in records if self._judged(record)["verdict"] == "confirmed"]
+
+    def ever_confirmed(self) -> list[Key]:
+        """In any experiment."""
+        edges = self.found[0].edges(keys=True, data="verifications", default=())
+        verdicts = {(u, v, k): [self._judged(r)["verdict"] for r in rs] for u, v, k, rs in edges}
+        return [key for key in verdicts if "confirmed" in verdicts[key]]
 
     def _judged(self, record: Record) -> Record:
         return record if self.cutoffs is None else findings.judge(record, self.cutoffs)[0]
@@ -106,6 +113,8 @@ def _pick_experiment(weights: Weights | None, graph: Graph | None) -> Evidence:
             if request_model().is_loaded:
                 experiment = experiments.at_chosen_position(experiments.require_experiment())
             setup = experiment.setup if experiment else experiments.chosen_setup()
+    if setup is not None and graph is not None and (own := experiments_in(graph)):
+        setup = replace(setup, cutoffs=findings.cutoffs_of(next(iter(own.values()))))  # the file's
     current = experiment.identity() if experiment else None
     default = current if graph is None or current in held or not held else next(iter(held))
     offered = [*held, *([current] if current else [])]
@@ -116,7 +125,8 @@ def _pick_experiment(weights: Weights | None, graph: Graph | None) -> Evidence:
 
 
 def _id(key: ExperimentKey) -> str:
-    return hashlib.sha256(repr(tuple(key)).encode()).hexdigest()[:8]
+    fields = key[:5] if key.precision == "float32" else tuple(key)  # as released links name it
+    return hashlib.sha256(repr(fields).encode()).hexdigest()[:8]
 
 
 def show_experiment(study: Study, record: Record, with_task: bool = True) -> None:
@@ -125,7 +135,8 @@ def show_experiment(study: Study, record: Record, with_task: bool = True) -> Non
     if task is None or not with_task:
         address.put(experiment=chosen)
     else:
-        how = {name: record.get(name) for name in ("ablation", "position")}
+        how = {name: record.get(name) for name in ("ablation", "position", "precision")}
+        task_source.put_aside(study, address.choices())
         address.put_task(task, **how, experiment=chosen)
 
 

@@ -10,28 +10,22 @@ import streamlit as st
 
 from circuits.core.errors import InputError
 from circuits.core.verdicts import ABLATIONS
-from circuits.dashboard import address, jobs
+from circuits.dashboard import address, jobs, tabs
 from circuits.dashboard.job_queue import JOBS
 from circuits.dashboard.text import sentence
 from circuits.models.presets import short_name
 from circuits.study.task_source import OWN_KINDS, TaskSource, kind_of
 from circuits.tasks.registry import TASKS
 
-PAGES = {
-    "": {"app.py": "Model and study"},
-    "From the weights": {
-        "scores": "Scores",
+PLACES = {
+    "Model and study": {"app.py": "Model and study"},
+    "Task": {"task": "Task"},
+    "Mechanism": {"report": "Report", "discover": "Discover a circuit"},
+    "Head graph": {
         "graph": "Graph",
+        "scores": "Scores",
         "verify": "Verify an edge",
         "trust": "Trust in the scores",
-    },
-    "From a behaviour": {
-        "task": "Task",
-        "report": "Report",
-        "discover": "Discover a circuit",
-        "ablate": "Ablate",
-        "patching": "Patching",
-        "compare": "Compare",
     },
     "Explain": {
         "roles": "Head roles",
@@ -39,17 +33,34 @@ PAGES = {
         "edge": "This edge",
         "output": "Effect on the output",
     },
+    "Intervene": {"ablate": "Ablate and steer", "patching": "Patching"},
+    "Compare": {"compare": "Compare"},
     "Training": {"train": "Train a toy", "timeline": "Timeline"},
 }
+"""The sidebar, in the order of the work. A place's pages are a row of links above each of them."""
 
 _AUTOMATIC = "automatic"
+_OPTIONS = {
+    "bos": "no start token",
+    "chat": "as a chat",
+    "system": "with a system prompt",
+    "reply": "with the reply begun",
+    "verbatim": "spaces as typed",
+    "columns": "chosen columns",
+    "templates": "in templates",
+    "answer": "first token of each answer",
+    "skip_bad_rows": "bad rows skipped",
+    "only_correct": "only those it gets right",
+}
 _STYLE = """<style>
 .stMainBlockContainer {padding: 2rem 1.5rem; max-width: 1800px}
 .stMainBlockContainer h1 {font-size: 2rem; padding: 0.5rem 0 0}
 [data-testid=stHeader] {background: none}
+[data-testid=stFileUploaderDropzoneInstructions] {display: none}
 [data-testid=stHeader], [data-testid=stToolbar] {pointer-events: none}
 [data-testid=stHeader] button {pointer-events: auto}
 [class*=st-key-inspector] [kind=tertiary], .st-key-job_list [kind=tertiary] {min-height: 1.6rem}
+.st-key-value_columns textarea {white-space: pre}
 [data-testid=stSidebarHeader] {height: 2rem; margin: 0}
 .stVegaLiteChart {display: block; max-width: 100%; overflow-x: auto}
 @media (max-width: 1180px) {  /* no room beside the drawing: the inspector becomes a sheet below */
@@ -85,23 +96,25 @@ def script(name: str) -> str:
 def page(name: str, title: str, purpose: str) -> Iterator[None]:
     """The whole body of a page goes inside. `purpose` says what it answers and what to do next.
 
-    `name` is its entry in `PAGES`. To end the page early, call `jobs.halt`, not `st.stop`.
+    `name` is its entry in `PLACES`. To end the page early, call `jobs.halt`, not `st.stop`.
     """
     st.set_page_config(
         page_title=f"{title} · Head Circuits", layout="wide", initial_sidebar_state=240
     )
     drawing = st.session_state.setdefault("_drawing", threading.Lock())
     st.session_state.pop("_results_of", None)
-    address.read_address(name)
-    if (destination := st.session_state.pop("_go_to", name)) != name:
-        st.switch_page(script(destination), query_params=address.choices())
-    job_list, earlier = _sidebar(), JOBS.active()
-    st.title(title, anchor=False)
-    st.markdown(purpose)
-    notices = st.empty()
-    with _held(drawing), section():
-        yield
-    _show_notices(notices)
+    with tabs.drawing(name):
+        address.read_address(name)
+        if (destination := st.session_state.pop("_go_to", name)) != name:
+            st.switch_page(script(destination), query_params=address.choices())
+        job_list, earlier = _sidebar(name), JOBS.active()
+        _show_siblings(name)
+        st.title(title, anchor=False)
+        st.markdown(purpose)
+        notices = st.empty()
+        with _held(drawing), section():
+            yield
+        _show_notices(notices)
     with job_list.container():
         jobs.show_list(earlier, _link_to_job)
 
@@ -146,7 +159,7 @@ def show_device(description: str) -> None:
 
 def pick_task_kind(where: str) -> None:
     def chosen(kind: str) -> None:
-        address.put(task=kind, task_options=None)
+        address.switch_task(kind)
         if kind in OWN_KINDS:
             go_to("task")
 
@@ -166,18 +179,23 @@ def _held(lock: Any) -> Iterator[None]:
             lock.release()
 
 
-def _sidebar() -> Any:
+def _show_siblings(name: str) -> None:
+    pages = next(pages for pages in PLACES.values() if name in pages)
+    with st.container(horizontal=True, key="siblings"):
+        for each, label in pages.items() if len(pages) > 1 else ():
+            st.page_link(script(each), label=label, query_params=address.choices())
+
+
+def _sidebar(name: str) -> Any:
     """Returns the place for the list of jobs, which is known only at the end of the page."""
     with st.sidebar:
         with st.container(border=True, gap="xsmall", key="study_box"):
             _show_study()
         job_list = st.empty()
-        for heading, pages in PAGES.items():
-            with st.container(gap=None):
-                if heading:
-                    st.caption(heading)
-                for name, label in pages.items():
-                    st.page_link(script(name), label=label, query_params=address.choices())
+        with st.container(gap=None, key="places"):
+            for place, pages in PLACES.items():
+                opens = name if name in pages else next(iter(pages))  # so that it is lit
+                st.page_link(script(opens), label=place, query_params=address.choices())
         st.html(_STYLE)
         st.html(_ONE_STEP_A_CLICK, unsafe_allow_javascript=True)
     return job_list
@@ -192,11 +210,11 @@ def _show_study() -> None:
     try:
         source = TaskSource.of(address.study(), address.choices())
         words = [source.describe()] if source.kind in OWN_KINDS else []
-        words += [f"{name} {value}"[:40] for name, value in source.options.items()]
+        words += [_option_in_words(*option) for option in source.options.items()]
     except InputError:
         words = ["not in this study"]
     if words:
-        st.text(", ".join(words).replace("n_prompts", "prompts"))
+        st.text(", ".join(words))
     hint = (
         "What an ablated output becomes: zero, its mean, or its value on the corrupt prompt. "
         "Automatic is resample where the task has corrupt prompts, and else mean."
@@ -208,6 +226,11 @@ def _show_study() -> None:
         f"{name} {address.get(name)}" for name in ("edge", "head") if address.get(name)
     ]:
         st.text("\n".join(line[:40] for line in selected))
+
+
+def _option_in_words(name: str, value: object) -> str:
+    plain = {"n_prompts": f"{value} prompt{'s' * (value != 1)}", "encoding": f"read as {value}"}
+    return (_OPTIONS | plain).get(name, f"{name} {value}".replace("_", " "))[:40]
 
 
 def _show_notices(slot: Any) -> None:

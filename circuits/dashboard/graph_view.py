@@ -4,13 +4,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-import pandas as pd
 import streamlit as st
 
+from circuits.charts.export import chart_bytes
 from circuits.charts.network import Drawing, network_chart
 from circuits.core.errors import InputError
 from circuits.core.parts import Edge, Node, Part, node_order
-from circuits.dashboard import address, display, downloads, frame, inspector, pickers
+from circuits.dashboard import address, display, frame, inspector, pickers, transfers
 from circuits.dashboard.evidence import Evidence
 from circuits.graph import queries
 from circuits.graph.build import Graph, Record
@@ -19,7 +19,7 @@ from circuits.graph.files import graph_bytes
 from circuits.models.architecture import Architecture
 from circuits.reporting.exchange import export_bytes, export_caveats
 from circuits.study import graph_files
-from circuits.tasks.registry import LEFT_OUT
+from circuits.study.study import Study
 
 _OFFERED_EDGES = 200
 _EXPORTS = {
@@ -40,7 +40,9 @@ class GraphView:
     whole: Callable[[], Graph]  # for the downloads, without the evidence
     attributes: Callable[[Edge], Record]  # of any edge, drawn or not
     if_empty: str  # what to do about a graph with no edges
+    saved: Callable[[], Graph] | None = None  # for the JSON, if that holds more than `whole`
     always: Sequence[str] = ()  # edges that are never folded away, beside the pinned
+    subject: str = ""  # more words for its files' names
 
 
 def pins(check: Callable[[Node | Edge], object]) -> list[Node | Edge]:
@@ -121,11 +123,12 @@ def _draw(view: GraphView, evidence: Evidence) -> None:
         with st.container(horizontal=True, vertical_alignment="center"):
             st.markdown(f"What feeds **{focused}**, and what it feeds.", width="content")
             st.button("Show the whole graph", on_click=partial(address.put, focus=None))
+    folds = folds_weak()
     tables = Drawing(
         **drawing(
             graph,
             experiment=evidence.shown,
-            fold_weak=folds_weak(),
+            fold_weak=folds,
             pinned=pinned,
             total=view.total,
         )
@@ -143,32 +146,60 @@ def _draw(view: GraphView, evidence: Evidence) -> None:
         if weak := len(weak_edges(graph, tested_edges(graph, evidence.shown), pinned)):
             address.switch(st.toggle, f"Show {weak:,} weak edge{'s' * (weak > 1)}", "weak")
 
-        def whole() -> Graph:
-            return evidence.annotate(view.whole())
+        def listed() -> Graph:
+            return (
+                graph
+                if focused and "kl_recovered" not in graph.graph
+                else evidence.annotate(view.whole())
+            )
 
-        def table() -> pd.DataFrame:
-            return queries.edge_table(graph if focused else whole(), evidence.shown)
-
-        record = next(iter(tested_edges(graph, evidence.shown).values()), {})
-        scope = {name: record[name] for name in ("position", *LEFT_OUT) if name in record}
-        with display.results_of(str(graph.graph.get("model") or ""), scope):  # its title says more
+        about = graph.graph | next(iter(tested_edges(graph, evidence.shown).values()), {})
+        about |= {"subject": view.subject, "titled": True}
+        with display.results_of(str(graph.graph.get("model") or ""), about):
+            table = lambda: queries.edge_table(listed(), evidence.shown)  # noqa: E731
             display.offer_figure(chart, view.name, table)
-        _offer_downloads(whole, view, evidence)
+            _offer_json(view, evidence)
+            _offer_exports(view, tables, lambda: _as_drawn(listed(), evidence, pinned, folds))
 
 
-def _offer_downloads(whole: Callable[[], Graph], view: GraphView, evidence: Evidence) -> None:
+def _as_drawn(graph: Graph, evidence: Evidence, pinned: set[str], folds: bool) -> Graph:
+    """With one experiment's verdicts. A circuit keeps its weak edges: its figures are with them."""
+    graph, records = graph.copy(), tested_edges(graph, evidence.shown)
+    for *key, data in graph.edges(keys=True, data=True):
+        if data.pop("verifications", None) and tuple(key) in records:
+            data["verifications"] = [records[tuple(key)]]
+    if folds and "kl_recovered" not in graph.graph:
+        weak = weak_edges(graph, records, pinned)
+        return queries.subgraph(graph, [key for key in graph.edges(keys=True) if key not in weak])
+    return graph
+
+
+def _offer_json(view: GraphView, evidence: Evidence) -> None:
     study, carry = evidence.study, False
 
     def content() -> bytes:
-        return graph_bytes(graph_files.with_prompts(study, whole()) if carry else whole())
+        graph = evidence.annotate((view.saved or view.whole)())
+        return graph_bytes(graph_files.with_prompts(study, graph) if carry else graph)
 
-    downloads.offer("Download JSON", content, f"{view.name}.json", "application/json")
-    if graph_files.own_tasks(study, view.drawn):
-        hint = "Whoever opens the file can then read your prompts, and run its verdicts again."
-        carry = address.switch(st.checkbox, "With my prompts", "with_prompts", help=hint)
+    transfers.offer_download("Download JSON", content, f"{view.name}.json", "application/json")
+    carry = offer_prompts(study, view.drawn)
+
+
+def offer_prompts(study: Study, graph: Graph) -> bool:
+    """Whether a download should carry the user's own tasks that the graph was tested on."""
+    hint = "Whoever opens the file can then read your prompts, and run its tests again."
+    own = graph_files.own_tasks(study, graph)
+    return bool(own) and address.switch(st.checkbox, "With my prompts", "with_prompts", help=hint)
+
+
+def _offer_exports(view: GraphView, tables: Drawing, drawn: Callable[[], Graph]) -> None:
+    def export(form: str) -> bytes:
+        if form == "html":
+            return chart_bytes(network_chart(tables, zoom=True), form)
+        return export_bytes(drawn(), form)
+
     with st.popover("Other formats"):
         for form, (label, suffix, mime) in _EXPORTS.items():
-            export = partial(lambda form: export_bytes(whole(), form), form)
-            downloads.offer(label, export, f"{view.name}.{suffix}", mime)
+            transfers.offer_download(label, partial(export, form), f"{view.name}.{suffix}", mime)
             for caveat in export_caveats(view.drawn, form):
                 st.caption(caveat)

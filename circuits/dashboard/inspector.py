@@ -127,7 +127,7 @@ def _show_node(node: Node, graph: Graph, evidence: Evidence) -> None:
     if name in graph and address.get("focus") != name:
         st.button("Show only its edges", on_click=partial(address.put, focus=name))
     if node.is_head and evidence.weights is not None:
-        frame.link("head", f"Why {name} attends there")
+        st.button(f"Why {name} attends there", on_click=pickers.open_head_on_task, args=(name,))
 
 
 def _show_attention(head: Node, evidence: Evidence) -> None:

@@ -7,11 +7,9 @@ from collections.abc import Callable, Hashable
 from typing import Any, NoReturn, TypeVar, overload
 
 import streamlit as st
-from streamlit import runtime
-from streamlit.runtime.scriptrunner import get_script_run_ctx
 
 from circuits.core.errors import InputError
-from circuits.dashboard import address
+from circuits.dashboard import address, tabs
 from circuits.dashboard.job_queue import JOBS, Job
 from circuits.dashboard.text import sentence
 from circuits.models.presets import short_name
@@ -79,7 +77,7 @@ def compute(
         if job is not None and job.error is not None and not _is_lasting(job):
             _raise(key, job.error)
         with slot.container():
-            pressed = _offer(key, job, button or "Start again", preview)
+            pressed = _offer(job, button or "Start again", preview)
         job = begin() if pressed else None
     if job is not None and not follow(job, slot, preview):
         if job.error is None and not job.asked:
@@ -124,8 +122,8 @@ def is_active(key: Hashable) -> bool:
 
 def follow(job: Job, slot: Any, preview: Callable[[Any], None] | None = None) -> bool:
     """Waits a moment, then draws the job's progress. Returns whether it is still under way."""
-    first_look = _tab() not in job.tabs
-    job.tabs.add(_tab())
+    first_look = tabs.this_tab() not in job.tabs
+    job.tabs.add(tabs.this_tab())
     if job.finished.wait(_PATIENCE[job.asked] * first_look):
         slot.empty()
         return False
@@ -147,9 +145,9 @@ def follow(job: Job, slot: Any, preview: Callable[[Any], None] | None = None) ->
 
 def stop(job: Job) -> None:
     """A job that another open tab also waits for goes on for that tab."""
-    others = (tab for tab in job.tabs - {_tab()} if runtime.get_instance().is_active_session(tab))
-    if _tab() in job.tabs and any(others):
-        job.tabs.discard(_tab())
+    others = (tab for tab in job.tabs - {tabs.this_tab()} if tabs.is_open(tab))
+    if tabs.this_tab() in job.tabs and any(others):
+        job.tabs.discard(tabs.this_tab())
         st.session_state.setdefault("_left_jobs", set()).add(job)
     else:
         JOBS.stop(job)
@@ -201,11 +199,11 @@ def _show_progress(job: Job, title: str | None = None) -> None:
     st.progress(job.done, "Stopping…" if job.cancelled.is_set() else sentence(words))
 
 
-def _offer(key: Hashable, job: Job | None, label: str, preview: Any) -> bool:
+def _offer(job: Job | None, label: str, preview: Any) -> bool:
     """The button, under what became of the last try."""
     if job is not None and isinstance(job.error, InputError):
         st.error(sentence(job.error))
-    pressed = st.button(label, type="primary", key=f"start_{hash(key)}")
+    pressed = st.button(label, type="primary", key=tabs.button_key(label))
     if job is not None and job.stopped:
         st.caption("Stopped.")
         if preview is not None and job.preview is not None and not pressed:
@@ -228,8 +226,3 @@ def _raise(key: Hashable, error: BaseException) -> NoReturn:
 
 def _has_left(job: Job) -> bool:
     return job in st.session_state.get("_left_jobs", ())
-
-
-def _tab() -> str:
-    context = get_script_run_ctx()
-    return context.session_id if context else ""

@@ -168,6 +168,12 @@ def open_edge(name: str) -> None:
     frame.go_to("verify")
 
 
-def open_head(name: str) -> None:
+def open_head(name: str, **how: object) -> None:
+    """From a callback: explains a head afresh, on the text at hand unless `how` says otherwise."""
     select(name)
+    address.put(**{"head_view": None} | how)
     frame.go_to("head")
+
+
+def open_head_on_task(name: str, **how: object) -> None:
+    open_head(name, **{"text_source": "task", "lift_from": None, "lift_to": None} | how)

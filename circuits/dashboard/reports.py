@@ -7,12 +7,12 @@ import streamlit as st
 
 import circuits
 from circuits.charts.export import chart_spec
-from circuits.dashboard import address, display, downloads, jobs
+from circuits.dashboard import address, display, jobs, transfers
 from circuits.dashboard.experiments import Experiment
 from circuits.graph.files import graph_bytes
 from circuits.reporting.reports import Report
 from circuits.reporting.sentences import estimate
-from circuits.study import graph_files, searches
+from circuits.study import graph_files, reports, searches
 from circuits.study.study import graph_id
 
 
@@ -22,6 +22,7 @@ def require_report(
     """The study's report with these settings, and its id. Halts the page until there is one."""
     model, task, study = experiment.model, experiment.task, experiment.setup.study
     file_id = graph_id(f"report {searches.search_id(model.fingerprint, task, options)}")
+    file_id = address.get("report") or file_id
     if file_id in study.index["graphs"] and (graph := graph_files.read(study, file_id)):
         return file_id, Report(graph)
 
@@ -30,7 +31,7 @@ def require_report(
         found = circuits.report(model, task, on_draft=show, **options)
         name = experiment.task_name()
         found.graph.graph.update(task=name, repeat=code)
-        graph_files.put(study, file_id, f"Report of {model.name} on {name}", found.graph)
+        reports.keep(study, file_id, found, f"Report of {model.name} on {name}", {})
 
     title = f"Reporting on {experiment.setup.source.describe()}"
     jobs.action(("report", study.id, file_id), run, "Make the report", title, _show_draft)
@@ -45,9 +46,9 @@ def _show_draft(chart: Any) -> None:
 def offer_files(report: Report) -> None:
     with st.container(horizontal=True):
         page = "Download the report", lambda: report.html().encode(), "report.html", "text/html"
-        downloads.offer(*page, primary=True)
+        transfers.offer_download(*page, type="primary")
         content = partial(graph_bytes, report.graph)
-        downloads.offer("Download its graph", content, "report.json", "application/json")
+        transfers.offer_download("Download its graph", content, "report.json", "application/json")
 
 
 def show_figure(report: Report) -> tuple[list[str], bool]:
@@ -75,8 +76,8 @@ def show_group(file_id: str, report: Report) -> None:
 
     def rename(field: str, text: str) -> None:
         given = text.strip() or group.get(f"measured_{field}", group[field])
-        renamed = report.rename(**{f"{field}s": {group["id"]: given}})
-        graph_files.put(study, file_id, graph_files.name_of(study, file_id), renamed.graph)
+        words = {f"{field}s": {group["id"]: given}}
+        reports.change(study, file_id, "rename", lambda stored: stored.rename(**words))
 
     with st.container(horizontal=True, vertical_alignment="bottom"):
         chosen = address.choose(

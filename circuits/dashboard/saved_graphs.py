@@ -5,11 +5,11 @@ from functools import partial
 import streamlit as st
 
 from circuits.core.errors import InputError
-from circuits.dashboard import address, frame, graph_view
+from circuits.dashboard import address, frame, graph_view, study_panel
 from circuits.dashboard.evidence import offer_verification, pick_evidence
 from circuits.dashboard.models import require_weights
 from circuits.dashboard.text import literal, sentence
-from circuits.dashboard.uploads import offer_upload
+from circuits.dashboard.transfers import offer_upload
 from circuits.graph import queries
 from circuits.graph.build import Graph, check_same_model
 from circuits.models.model import Weights
@@ -27,14 +27,7 @@ def offer_opening() -> None:
     with st.expander("Open a saved graph", expanded=not address.get("model")):
         in_use = graph_files.name_of(study, chosen) if chosen and opened_graph() else None
         offer_upload("Graph JSON, ours or EAP-IG's", "graph", take, in_use, partial(_open, None))
-        if kept := study.index["graphs"]:
-            labels = {
-                file: f"{number}. {kept[file]['name']}" for number, file in enumerate(kept, 1)
-            }
-            bound = address.show_value("graphs_opened", None, _open)
-            st.selectbox(
-                "Opened before", list(labels), format_func=labels.__getitem__, width=400, **bound
-            )
+        study_panel.pick_item("Opened before", "graph", width=400)
 
 
 def _open(choice: str | None) -> None:

@@ -1,41 +1,103 @@
 """The first page's list of studies: naming, downloading, opening and deleting one."""
 
-import re
+from functools import partial
+from typing import Any
 
 import streamlit as st
 
-from circuits.dashboard import address, downloads, frame
-from circuits.dashboard.text import literal
-from circuits.dashboard.uploads import offer_upload
-from circuits.study import catalogue
+from circuits.dashboard import address, frame, transfers
+from circuits.dashboard.text import literal, sentence
+from circuits.dashboard.transfers import offer_upload
+from circuits.study import catalogue, contents, task_source
 from circuits.study.study import Study
 
+_PAGES = {
+    "task": "task",
+    "report": "report",
+    "circuit": "discover",
+    "graph": "graph",
+    "vector": "ablate",
+}
 _PENDING = "_study_file"  # an opened file that waits for the user's answer
 
 
 def show_studies() -> None:
     study, others = address.study(), catalogue.studies()
     st.caption(
-        "The study holds your task, texts, verdicts, notes and circuits, on every model. It is "
-        "saved as it changes."
+        "The study holds your tasks, reports, circuits, vectors, verdicts and notes, on every "
+        "model. It is saved as it changes."
     )
     with st.container(horizontal=True, vertical_alignment="bottom"):
         named = address.show_value("study_name", study.name, lambda name: _rename(study, name))
         st.text_input("Its name", max_chars=80, width=240, **named)
         if len(others) > 1:
             _pick_study(study, others)
-        stem = re.sub(r"[^\w-]+", "-", study.name).strip("-") or "study"
-        downloads.offer(
-            "Download the study", lambda: _study_bytes(study), f"{stem}.study", "application/zip"
+        name = f"{transfers.slug(study.name) or 'study'}.study"
+        transfers.offer_download(
+            "Download the study",
+            lambda: _study_bytes(study),
+            "study",
+            "application/zip",
+            file_name=name,
         )
         st.button("New study", on_click=_start_new)
         with st.popover("Delete it", key=f"delete_{study.id}"):
             st.markdown(f"Delete {literal(study.name)}, with all its prompts, verdicts and notes?")
             st.button("Delete for good", on_click=frame.reporting(_delete), args=(study,))
+    for refusal in catalogue.refusals():
+        st.warning(f"A study is left as it is, and not listed. {sentence(refusal)}")
+    _show_contents(study)
     with st.expander("Open a study from a file"):
         offer_upload("A file from Download the study", "study", _open)
     if _PENDING in st.session_state:
         _ask_which()
+
+
+def _show_contents(study: Study) -> None:
+    for item in contents.listed(study):
+        key = f"{item.kind}_{item.key}"
+        with st.container(horizontal=True, vertical_alignment="center", key=f"item_{key}"):
+            st.markdown(item.kind.title(), width=60)
+            rename = frame.reporting(partial(contents.rename, study, item))
+            named = address.show_value(f"name_{key}", item.name, rename)
+            st.text_input(f"Name of the {item.kind}", label_visibility="collapsed", **named)
+            st.button("Open", f"open_{key}", on_click=open_item, args=(item,))
+            if item.kind not in ("task", "vector"):
+                st.button("Compare", f"compare_{key}", on_click=_compare, args=(item,))
+
+
+def pick_item(label: str, kind: str, current: str | None = None, **look: Any) -> None:
+    """A box that opens one of the study's things of this kind, if it has any."""
+    items = {item.key: item for item in contents.listed(address.study(), kind)}
+    names = contents.labels(list(items.values()))
+    if items:
+        shown = current if current in items else None
+        bound = address.show_value(f"earlier_{kind}", shown, lambda key: open_item(items[key]))
+        st.selectbox(label, items, format_func=names.__getitem__, **look, **bound)
+
+
+def open_item(item: contents.Item) -> None:
+    """From a callback: goes to its page, with the model, task and settings that it came from."""
+    if item.kind == "task":
+        task_source.put_aside(address.study(), address.choices())
+        address.put_task(item.choices)
+    elif item.kind == "circuit":
+        address.reopen(item.choices, search=item.key)
+    elif item.kind == "report":
+        from circuits.study import reports  # it imports torch
+
+        origin = reports.origin(address.study(), item.key)
+        address.reopen(origin or {}, report=item.key, opened=None, group=None)
+    elif item.kind == "graph":
+        address.put(graph=item.key, focus=None, pins=None, experiment=None, node=None)
+    else:
+        address.put(change="add", vector=item.key)
+    frame.go_to(_PAGES[item.kind])
+
+
+def _compare(item: contents.Item) -> None:
+    address.put(first_from=f"{item.kind}:{item.key}")
+    frame.go_to("compare")
 
 
 def _pick_study(study: Study, studies: list[Study]) -> None:

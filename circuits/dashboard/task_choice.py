@@ -37,8 +37,9 @@ def task_source(n_prompts: int | None = None) -> TaskSource:
 
 
 def text_options() -> dict[str, Any]:
-    """The study's seed and start token, where they are not the defaults, for a verb on a text."""
-    seed, bos = address.number("task_seed", 0, 0, MAX_SEED), address.get("bos") != "False"
+    """The seed and start token for a verb on a text: the task's, until others are chosen."""
+    seed = address.number("text_seed", address.number("task_seed", 0, 0, MAX_SEED), 0, MAX_SEED)
+    bos = address.get("text_bos", address.get("bos")) != "False"
     return ({"seed": seed} if seed else {}) | ({} if bos else {"bos": False})
 
 

@@ -10,11 +10,14 @@ import pandas as pd
 import streamlit as st
 
 from circuits.core.errors import InputError
-from circuits.dashboard import address, downloads, jobs
+from circuits.dashboard import address, jobs, transfers
+from circuits.dashboard.study_panel import open_item
 from circuits.dashboard.task_choice import set_option
 from circuits.dashboard.task_options import AUTOMATIC, bind_option
-from circuits.dashboard.uploads import offer_upload
+from circuits.dashboard.text import literal
+from circuits.dashboard.transfers import offer_upload
 from circuits.models.model import Model
+from circuits.study import contents
 from circuits.study.task_source import UNUSED, TaskSource, value_columns
 from circuits.tasks.readers.files import BINARY_SUFFIXES, parse_table
 from circuits.tasks.readers.records import MAX_BYTES
@@ -34,16 +37,15 @@ Rows = list[dict[str, str]]
 
 
 def pick_earlier_task() -> None:
-    """The user's own tasks that have verdicts or circuits in this study."""
-    study, labels = address.study(), {}
-    for task in study.index["tasks"].values():
+    """The user's own tasks that have results in this study, or were put aside for another."""
+    study, items = address.study(), {}
+    for item in contents.listed(study, "task"):
         with suppress(InputError):
-            about = TaskSource.of(study, task["choices"]).describe()
-            label = task["name"] if about == task["name"] else f"{task['name']}: {about}"
-            labels[label] = task["choices"]
-    if labels:
-        bound = address.show_value("earlier_task", None, lambda new: address.put_task(labels[new]))
-        st.selectbox("Prompts used before", list(labels), placeholder="Choose", width=300, **bound)
+            about = TaskSource.of(study, item.choices).describe()
+            items[item.name if about == item.name else f"{item.name}: {about}"] = item
+    if items:
+        bound = address.show_value("earlier_task", None, lambda new: open_item(items[new]))
+        st.selectbox("Prompts used before", list(items), placeholder="Choose", width=300, **bound)
 
 
 def edit_prompts(model: Model, source: TaskSource) -> None:
@@ -109,9 +111,9 @@ def _edit_templates(source: TaskSource) -> None:
         st.caption("Sentences, with slots in braces. Each slot names a position.")
         _type_templates("own", document["templates"], partial(keep, "templates"))
     with right:
-        st.caption("Values. Each row is paired with another for its corrupt prompt.")
+        st.caption("Values, one a line. Each row is paired with another for its corrupt prompt.")
         columns = {name: hints.get(name, "") for name in value_columns(document["templates"])}
-        _edit_rows(document["values"], columns, partial(keep, "values"))
+        _type_values(document["values"], columns, partial(keep, "values"))
 
 
 def _type_templates(name: str, templates: list[str], keep: Callable[[list[str]], object]) -> None:
@@ -137,6 +139,30 @@ def _type_templates(name: str, templates: list[str], keep: Callable[[list[str]],
                 placeholder="Add one, such as: The capital of {country} is",
                 label_visibility="collapsed",
             )
+
+
+def _type_values(rows: Rows, hints: Mapping[str, str], keep: Callable[[Rows], object]) -> None:
+    """A box for each column. A grid opens an editor for each cell, and drops the keys meanwhile."""
+    names = list(hints)
+
+    def typed() -> None:
+        found: Rows = [{name: row[name] for name in row if name not in hints} for row in rows]
+        for column in reversed(range(len(names))):
+            lines = st.session_state.get(f"values_{names[column]}", "").rstrip("\n").split("\n")
+            found += [{} for _ in lines[len(found) :]]
+            for row, line in zip(found, lines, strict=False):  # a spreadsheet pastes with tabs
+                cells = zip(names[column:], line.replace("↵", "\n").split("\t"), strict=False)
+                row |= {name: cell for name, cell in cells if cell}
+        while found and not found[-1]:
+            found.pop()
+        keep(found)
+
+    with st.container(horizontal=True, key="value_columns"):
+        for name, hint in hints.items():
+            cells = (str(row.get(name) or "").replace("\n", "↵") for row in rows)
+            bound = address.show_value(f"values_{name}", "\n".join(cells), lambda _: typed())
+            height = 60 + 22 * min(max(len(rows) + 1, 6), 20)
+            st.text_area(literal(name), help=hint or None, height=height, width=120, **bound)
 
 
 def _edit_rows(rows: Rows, hints: Mapping[str, str], keep: Callable[[Rows], Rows]) -> None:
@@ -222,7 +248,9 @@ def _pick_columns(source: TaskSource) -> None:
             reads = address.get("column_positions") is None
             bound = address.bind("column_positions", reads, lambda on: None if on else UNUSED)
             st.checkbox("Read positions", **bound)
-        downloads.offer("Download the file", lambda: data, name, "application/octet-stream")
+        transfers.offer_download(
+            "Download the file", lambda: data, "task", "application/octet-stream", file_name=name
+        )
 
 
 def _columns(source: TaskSource) -> tuple[str, ...]:

@@ -1,6 +1,7 @@
 """Views of heads over the study's task: where they attend and why, and what they write."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -68,7 +69,8 @@ def show_attention(model: Model) -> None:
             head = address.choose(
                 st.selectbox, "Head", "head", list(means.index), leader, width=140
             )
-            st.button("Explain this head", on_click=pickers.open_head, args=(head,))
+            explain = partial(pickers.open_head_on_task, head, lift_from=query)
+            st.button("Explain this head", on_click=explain)
         choose = _chooser(result.keys, lambda run: {"pair": run})
         display.show_chart(result.chart(head), "head-attention", result.frame(head), choose)
 

@@ -57,10 +57,11 @@ class Prompt(NamedTuple):
 
 
 def pick_settings() -> dict[str, Any]:
-    """The seed and the start token, as options, where they are not the defaults."""
+    """The seed and the start token, as options. They are a text's, and leave the task alone."""
     with st.popover("Settings"):
-        address.choose_number(st.number_input, "Seed", "task_seed", 0, 0, MAX_SEED)
-        address.switch(st.checkbox, "Add the start token", "bos", True)
+        now = text_options()
+        st.number_input("Seed", 0, MAX_SEED, **address.bind("text_seed", now.get("seed", 0)))
+        st.checkbox("Add the start token", **address.bind("text_bos", now.get("bos", True)))
     return text_options()
 
 
@@ -157,4 +158,9 @@ def _typed_text(model: Model) -> str:
         elif text is None:
             text = task_texts(model)[0] if model.own_text else _EXAMPLE
     st.text_area("Your text", height=80, **address.show_value("own_text", text or "", keep))
+    if text is not None and text.endswith(" "):
+        st.warning(
+            "The text ends in a space. Most words begin with their own, so the model now expects "
+            "something that is not a word. Remove it to see the next word."
+        )
     return jobs.halt() if text is None else text

@@ -5,6 +5,7 @@ from typing import Any
 import streamlit as st
 
 import circuits
+from circuits.core.errors import InputError
 from circuits.core.verdicts import ABLATIONS
 from circuits.dashboard import address, frame, jobs
 from circuits.dashboard.display import call
@@ -15,7 +16,7 @@ from circuits.models.hub import is_folder
 from circuits.models.presets import TOY
 from circuits.scores.measures import MEASURES
 from circuits.study.task_source import TaskSource
-from circuits.tasks.registry import TASKS
+from circuits.tasks.registry import DEFAULT_TASK
 from circuits.training.series import MAX_CHECKPOINTS, find_series
 from circuits.training.timeline import Timeline
 from circuits.training.verbs import timeline
@@ -48,44 +49,52 @@ def pick_timeline() -> tuple[str, dict[str, Any]]:
     } | address.placement()
 
 
-def cached_timeline(run: str, options: dict[str, Any]) -> Timeline | None:
-    """None until it is asked for. Shows its warnings."""
-
+def cached_timeline(run: str, options: dict[str, Any]) -> tuple[Timeline, list[str]] | None:
+    """The timeline and the lines that build it. None until it is asked for."""
     source = task_source()
-
-    def work(_: jobs.Job) -> Timeline:
-        if _is_plain(source):
-            return timeline(run, task=source.kind, **source.options, **options)
-        last = find_series(run).sources[-1].name
-        task = source.make(circuits.load(last, device="cpu"))
-        return timeline(run, task=task, **options)
-
     files = find_series(run).sources if run != TOY and is_folder(run) else None
     key = "timeline", run, files, source.key, repr(options)
     asked, title = address.was_asked_for("timeline"), f"Building the timeline of {run}"
-    result = jobs.compute(key, work, "Build the timeline", asked=asked, title=title)
-    if result is not None and result.warnings:
+    found = jobs.compute(
+        key, lambda _: _build(run, source, options), "Build the timeline", asked=asked, title=title
+    )
+    if found is None:
+        return None
+    result, code, remark = found
+    if remark:
+        st.info(sentence(remark))
+    if result.warnings:
         st.warning("\n\n".join(map(sentence, result.warnings[:20])))
         st.button("Look again", on_click=_look_again, args=(key,))
-    return result
+    return result, code
 
 
-def _is_plain(source: TaskSource) -> bool:
-    """Whether `timeline` can make the task itself, from its name."""
-    return source.kind in TASKS and source.options.keys() <= {"seed", "bos"}
-
-
-def timeline_code(run: str, options: dict[str, Any], result: Timeline) -> list[str]:
-    source = task_source()
-    if _is_plain(source):
-        options = {"task": source.kind, **source.options, **options}
-        return [f"timeline = {call('timeline', repr(run), **options)}"]
-    last = result.points[-1].name
-    task = jobs.compute(
-        ("code", last, source.key), lambda _: source.code(circuits.load(last, device="cpu"))
+def _build(
+    run: str, source: TaskSource, options: dict[str, Any]
+) -> tuple[Timeline, list[str], str]:
+    """A toy cannot read the prompts that were written for another model, and then gets its own."""
+    remark = ""
+    if source.kind != DEFAULT_TASK or source.options.keys() - {"seed", "bos"}:
+        last = find_series(run).sources[-1].name
+        model = circuits.load(last, device="cpu")
+        try:
+            task = source.make(model)
+        except InputError:
+            remark = (
+                f"This run cannot read the study's task, {source.describe()}, so its edge is "
+                f"ablated on {DEFAULT_TASK}. The study's task is unchanged."
+            )
+            source = TaskSource()
+        else:
+            line = "timeline = " + call("timeline", repr(run), "task=task", **options)
+            code = [f"model = circuits.load({last!r})", source.code(model), line]
+            return timeline(run, task=task, **options), code, remark
+    options = {"task": source.kind, **source.options, **options}
+    return (
+        timeline(run, **options),
+        ["timeline = " + call("timeline", repr(run), **options)],
+        remark,
     )
-    line = call("timeline", repr(run), "task=task", **options)
-    return [f"model = circuits.load({last!r})", task, f"timeline = {line}"]
 
 
 def _look_again(key: tuple[object, ...]) -> None:

@@ -7,7 +7,6 @@ from circuits.ablation.verification import Verification
 from circuits.charts import style
 from circuits.charts.ablation import controls_chart
 from circuits.charts.heatmaps import MAX_TOKENS_DRAWN, head_heatmap
-from circuits.core.errors import InputError
 from circuits.core.parts import Edge
 from circuits.core.verdicts import Cutoffs
 from circuits.dashboard import display, pickers
@@ -21,7 +20,7 @@ from circuits.study import findings
 
 def show_verdict(record: Record, cutoffs: Cutoffs | None) -> None:
     """The verdict, its reason and its experiment. Without `cutoffs`, the record's own are used."""
-    judged, reason = findings.judge(record, cutoffs or _own_cutoffs(record))
+    judged, reason = findings.judge(record, cutoffs or findings.cutoffs_of(record))
     if cutoffs is None and judged["verdict"] != record["verdict"]:
         judged, reason = record, "So its file says, though its figures do not bear that out."
     if record.get("scope") == "head":
@@ -31,13 +30,6 @@ def show_verdict(record: Record, cutoffs: Cutoffs | None) -> None:
         f"**{judged['verdict'].title()}.** {sentence(reason)} This holds for these prompts only: "
         f"{sentence(describe_experiment(record))}."
     )
-
-
-def _own_cutoffs(record: Record) -> Cutoffs:
-    try:
-        return Cutoffs(**record.get("cutoffs", {}))
-    except (TypeError, InputError):
-        return Cutoffs()
 
 
 def show_figures(result: Verification, edge: Edge, share: Share | None) -> None:

@@ -58,14 +58,19 @@ def describe_experiment(record: Mapping[str, Any]) -> str:
 
 
 def experiments_in(graph: nx.MultiDiGraph) -> dict[ExperimentKey, Record]:
-    """A record of each experiment on single edges. The first is the newest on most edges."""
+    """A record of each experiment on single edges. The first is the newest on most edges.
+
+    Edges that were selected count before those that are there only because they are confirmed.
+    """
     found: dict[ExperimentKey, Record] = {}
-    newest: Counter[ExperimentKey] = Counter()
-    for *_, records in graph.edges(data="verifications", default=()):
+    newest: Counter[tuple[ExperimentKey, bool]] = Counter()
+    for *_, data in graph.edges(data=True):
+        records = data.get("verifications", ())
         alone = {ExperimentKey.of(r): r for r in records if r.get("scope", "edge") == "edge"}
         found |= alone
-        newest.update(list(alone)[-1:])
-    return {key: found[key] for key in sorted(found, key=lambda key: -newest[key])}
+        newest.update((key, bool(data.get("missed"))) for key in list(alone)[-1:])
+    order = sorted(found, key=lambda key: (-newest[key, False], -newest[key, True]))
+    return {key: found[key] for key in order}
 
 
 def choose_experiment(

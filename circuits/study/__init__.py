@@ -1,4 +1,5 @@
-"""The study: what the user is working on, and all that they have found and written.
+"""The study: what a user is working on, and all that they have found and written.
 
-Nothing here draws, so background jobs use it too. `Study` and `catalogue` do not import torch.
+Every change is applied to the stored study, under a lock that holds between threads and processes.
+Nothing here draws, and `study`, `catalogue` and `contents` do not import torch.
 """

@@ -1,5 +1,6 @@
 """A study as one file: a ZIP of its folder, which opens on another machine."""
 
+import hashlib
 import io
 import re
 import zipfile
@@ -10,7 +11,7 @@ from typing import Any
 from circuits.core.errors import InputError, first_line
 from circuits.graph.build import Graph
 from circuits.graph.verbs import graph_from_bytes
-from circuits.study import catalogue, findings, searches
+from circuits.study import catalogue, contents, findings, searches
 from circuits.study.findings import Disagreement
 from circuits.study.study import INDEX, Study, graph_id, index_bytes, parse_index
 
@@ -32,7 +33,7 @@ class StudyFile:
 def study_bytes(study: Study) -> bytes:
     """Drafts that nothing refers to any more are left out."""
     packed = io.BytesIO()
-    with study.folder.lock, zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
+    with study.folder.locked(), zipfile.ZipFile(packed, "w", zipfile.ZIP_DEFLATED) as archive:
         archive.writestr(INDEX, index := index_bytes(study.index))
         used = [name for name in study.folder.names("inputs") if name[7:].encode() in index]
         for name in [*used, *study.folder.names("graphs"), *study.folder.names("circuits")]:
@@ -84,11 +85,21 @@ def install(opened: StudyFile, take_theirs: bool = True, as_copy: bool = False) 
     for name, data in opened.files.items():
         if not study.folder.has(name):
             study.folder.write(name, data)
+    reports = {item.key for item in contents.listed(study, "report")} & theirs["graphs"].keys()
     for owner, graph in opened.findings.items():
         findings.merge(study, owner, graph, take_theirs)
     with study.editing() as index:
-        for field in ("latest", "tasks", "graphs"):
-            index[field] = _joined(index[field], theirs[field], take_theirs)
+        mine = {key: index["graphs"][key] for key in reports}
+        for field in ("latest", "tasks", "graphs", "vectors"):
+            index[field] = _joined(index.get(field, {}), theirs.get(field, {}), take_theirs)
+        index["graphs"] |= mine
+        for key in reports:  # one that was edited on either side is kept both ways
+            data = opened.files.get(f"graphs/{key}.json")
+            if data and data != study.folder.read(f"graphs/{key}.json"):
+                entry, other = dict(theirs["graphs"][key]), hashlib.sha256(data).hexdigest()[:32]
+                study.folder.write(f"graphs/{other}.json", data)
+                name = f"{entry.pop('name')} (from {opened.name})"
+                contents.add(index, "report", other, name, **entry | {"report": True})
         for search, entry in theirs["circuits"].items():
             edits = index["circuits"].get(search, {}).get("edits", {})
             index["circuits"][search] = entry | {
@@ -96,7 +107,7 @@ def install(opened: StudyFile, take_theirs: bool = True, as_copy: bool = False) 
             }
         if take_theirs:
             index["choices"] = dict(theirs["choices"])
-    study.folder.write(INDEX, index_bytes(study.index))  # an empty study is saved too
+        study.folder.write(INDEX, index_bytes(index))  # an empty study is saved too
     return study
 
 

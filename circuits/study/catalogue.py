@@ -6,8 +6,9 @@ import uuid
 from contextlib import suppress
 from pathlib import Path
 
+from circuits.core.errors import InputError
 from circuits.core.files import cache_folder
-from circuits.study.study import ID, INDEX, INPUT, Study, graph_id, index_bytes
+from circuits.study.study import ID, INDEX, INPUT, Study, graph_id, index_bytes, parse_index
 
 _IMPORTED = ".imported"  # present once the earlier work has been copied into a study
 _OPEN: dict[Path, Study] = {}
@@ -25,13 +26,20 @@ def studies() -> list[Study]:
         for path in root.glob(f"*/{INDEX}"):
             if ID.fullmatch(path.parent.name) and path.parent not in _OPEN:
                 _OPEN[path.parent] = Study(path.parent)
-        here = [study for path, study in _OPEN.items() if path.parent == root]
+        here = [study for study in _here() if _refusal(study) is None]
         return sorted(here, key=_last_changed, reverse=True)
+
+
+def refusals() -> list[str]:
+    """Why `studies` left some out: a newer release wrote them, and they wait for it."""
+    return [refusal for study in _here() if (refusal := _refusal(study))]
 
 
 def find(study_id: str | None) -> Study | None:
     known = _OPEN.get(_root() / study_id) if study_id and ID.fullmatch(study_id) else None
-    return known or next((study for study in studies() if study.id == study_id), None)
+    if known is not None and _refusal(known) is None:
+        return known
+    return next((study for study in studies() if study.id == study_id), None)
 
 
 def latest() -> Study:
@@ -42,6 +50,8 @@ def latest() -> Study:
 def create(name: str, study_id: str | None = None) -> Study:
     """It reaches the disk with its first change."""
     path = _root() / (study_id or uuid.uuid4().hex[:8])
+    if refusal := _refusal(Study(path)):
+        raise InputError(refusal)
     with _LOCK:
         _OPEN[path] = Study(path, name)
         return _OPEN[path]
@@ -55,6 +65,19 @@ def delete(study: Study) -> None:
 
 def _root() -> Path:
     return cache_folder() / "studies"
+
+
+def _here() -> list[Study]:
+    with _LOCK:
+        return [study for path, study in _OPEN.items() if path.parent == _root()]
+
+
+def _refusal(study: Study) -> str | None:
+    try:
+        study.folder.load(INDEX, parse_index)
+    except InputError as error:
+        return str(error)
+    return None
 
 
 def _last_changed(study: Study) -> int:

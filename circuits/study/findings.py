@@ -45,7 +45,7 @@ def read(study: Study, owner: str) -> Graph:
 @contextmanager
 def editing(study: Study, owner: str) -> Iterator[Graph]:
     """A change that cannot be written raises, and leaves the findings as they were."""
-    with study.folder.lock:
+    with study.folder.locked():
         graph = read(study, owner).copy()
         yield graph
         study.folder.write(f"graphs/{graph_id(owner)}.json", graph_bytes(graph, check=False), graph)
@@ -119,6 +119,14 @@ def judge(record: Record, cutoffs: Cutoffs) -> tuple[Record, str]:
     figures = record["effect"], record.get("stderr"), record["output_change"]
     verdict, reason = cutoffs.judge(*figures, record.get("exact", True))
     return record | {"verdict": verdict, "cutoffs": asdict(cutoffs)}, reason
+
+
+def cutoffs_of(record: Record) -> Cutoffs:
+    """Those that gave its verdict."""
+    try:
+        return Cutoffs(**record.get("cutoffs", {}))
+    except (TypeError, InputError):
+        return Cutoffs()
 
 
 def same_result(one: Record, other: Record) -> bool:

@@ -6,24 +6,23 @@ import re
 from circuits.graph.build import Graph
 from circuits.graph.files import graph_bytes
 from circuits.graph.verbs import graph_from_bytes
-from circuits.study import findings, task_source
+from circuits.study import contents, findings, task_source
 from circuits.study.study import Study, graph_id
 from circuits.study.task_source import TaskSource
 
 
 def keep(study: Study, name: str, data: bytes) -> str:
     """Returns the choice that stands for the file. One that cannot be read changes nothing."""
-    graph = graph_from_bytes(name, data)
-    file_id = _file_id(hashlib.sha256(data).hexdigest()[:16])
-    put(study, file_id, name, graph, merged=False)
-    return file_id
-
-
-def put(study: Study, file_id: str, name: str, graph: Graph, merged: bool = True) -> None:
-    """Also for a graph that was made here, which has nothing to merge."""
-    study.folder.write(f"graphs/{file_id}.json", graph_bytes(graph, check=False), graph)
+    graph, key = graph_from_bytes(name, data), _file_id(hashlib.sha256(data).hexdigest()[:16])
     with study.editing() as index:
-        index["graphs"][file_id] = {"name": name, "merged": merged}
+        write(study, key, graph)
+        contents.add(index, "graph", key, name, merged=False, report=False)
+    return key
+
+
+def write(study: Study, key: str, graph: Graph) -> None:
+    """Nobody may change the graph afterwards."""
+    study.folder.write(f"graphs/{key}.json", graph_bytes(graph, check=False), graph)
 
 
 def read(study: Study, choice: str | None) -> Graph | None:
@@ -43,12 +42,17 @@ def is_merged(study: Study, choice: str) -> bool:
 
 def merge(study: Study, choice: str, graph: Graph, take_theirs: bool) -> None:
     findings.merge(study, findings.owner_of(graph), graph, take_theirs)
+    register_prompts(study, graph)
+    with study.editing() as index:
+        contents.add(index, "graph", _file_id(choice), "graph.json", merged=True)
+
+
+def register_prompts(study: Study, graph: Graph) -> None:
+    """Any tasks that the file carries join the study's."""
     carried = graph.graph.get("prompts")
     for digest, record in carried.items() if isinstance(carried, dict) else ():
         if source := TaskSource.from_record(record):
             task_source.register(study, source, digest, str(record.get("task") or ""))
-    with study.editing() as index:
-        index["graphs"][_file_id(choice)] = {"name": name_of(study, choice), "merged": True}
 
 
 def own_tasks(study: Study, graph: Graph) -> list[str]:

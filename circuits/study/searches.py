@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
@@ -12,7 +12,8 @@ from circuits.charts.style import records
 from circuits.core.errors import InputError, first_line
 from circuits.graph.build import Graph
 from circuits.graph.files import graph_bytes, parse_json, read_graph
-from circuits.study.study import Study
+from circuits.study import contents, graph_files
+from circuits.study.study import Study, graph_id
 from circuits.tasks.task import Task
 
 if TYPE_CHECKING:
@@ -62,18 +63,36 @@ def keep(study: Study, search: str, found: Search, name: str, choices: Mapping[s
     content = vars(found) | tables | {"graphs": graphs}
     study.folder.write(f"circuits/{search}.json", json.dumps(content).encode(), found)
     with study.editing() as index:
-        index["circuits"][search] = {"name": name, "choices": dict(choices), "edits": {}}
+        edits = index["circuits"].get(search, {}).get("edits", {})
+        contents.add(index, "circuit", search, name, choices=dict(choices), edits=edits)
 
 
 def edits(study: Study, search: str, size: int) -> Edits:
     return study.index["circuits"][search]["edits"].get(str(size), {})
 
 
-def keep_edits(study: Study, search: str, size: int, changed: Edits) -> None:
+def change_edits(study: Study, search: str, size: int, change: Callable[[Edits], Edits]) -> None:
     with study.editing() as index:
-        by_size, made = index["circuits"][search]["edits"], {n: x for n, x in changed.items() if x}
+        by_size = index["circuits"][search]["edits"]
+        made = {name: parts for name, parts in change(by_size.get(str(size), {})).items() if parts}
         if made or str(size) in by_size:
             by_size[str(size)] = made
+
+
+def keep_shown(study: Study, search: str, graph: Graph) -> None:
+    """The circuit as it was last shown, with its edits and their figures, for other pages."""
+    if graph_files.read(study, key := graph_id(f"shown {search}")) is not graph:
+        graph_files.write(study, key, graph)
+
+
+def graph_of(study: Study, item: contents.Item) -> Graph | None:
+    """Of a report, an opened graph or a circuit."""
+    if item.kind != "circuit":
+        return graph_files.read(study, item.key)
+    if (shown := graph_files.read(study, graph_id(f"shown {item.key}"))) is not None:
+        return shown
+    found = read(study, item.key)
+    return found and found.graphs[found.size]
 
 
 def parse_search(name: str, data: bytes) -> Search:

@@ -1,8 +1,8 @@
 """One study, as a folder.
 
-    study.json   its name, the last choices, and a list of its tasks, graphs and circuits
-    inputs/      the user's texts and files, each named by a hash of its content
-    graphs/      graph JSON: the findings on each model, and the files that were opened
+    study.json   its name, the last choices, and the lists of what it holds by name
+    inputs/      texts, files, vectors and reports' earlier states, each named by its hash
+    graphs/      graph JSON: the findings on each model, reports, and the files that were opened
     circuits/    the result of each search
 
 A *choice* is a parameter of the page's address, such as `model`, `task` or `edge`. A choice that
@@ -21,7 +21,7 @@ from typing import Any
 from jsonschema import Draft202012Validator
 
 from circuits.core.errors import InputError, first_line
-from circuits.study.folder import Folder
+from circuits.study.folder import UPGRADE, Folder
 
 FORMAT, VERSION = "head-circuits-study", 1
 INDEX = "study.json"
@@ -31,8 +31,9 @@ INPUT = re.compile("[0-9a-f]{24}")
 Choices = dict[str, str]
 
 
-def _fields(**properties: Any) -> dict[str, Any]:
-    return {"type": "object", "required": list(properties), "properties": properties}
+def _fields(optional: Mapping[str, Any] | None = None, **required: Any) -> dict[str, Any]:
+    properties = {**required, **(optional or {})}
+    return {"type": "object", "required": list(required), "properties": properties}
 
 
 def _each(value: Any, name: str = ".*") -> dict[str, Any]:
@@ -42,13 +43,16 @@ def _each(value: Any, name: str = ".*") -> dict[str, Any]:
 _TEXT = {"type": "string"}
 _CHOICES = _each(_TEXT)
 _EDITS = _each(_each({"type": "array", "items": _TEXT}, "^(add|remove)$"))
+_CHANGES = {"type": "array", "items": _fields(what=_TEXT, before=_TEXT)}
+_GRAPH = _fields({"choices": _CHOICES, "changes": _CHANGES}, name=_TEXT, merged={"type": "boolean"})
 _SCHEMA = _fields(
+    {"vectors": _each(_fields(name=_TEXT), f"^{INPUT.pattern}$")},
     id={"type": "string", "pattern": f"^{ID.pattern}$", "maxLength": 8},
     name=_TEXT,
     choices=_CHOICES,  # where the study was left
     latest=_CHOICES,  # the input last given for each choice that stands for one
-    tasks=_each(_fields(name=_TEXT, choices=_CHOICES)),  # the user's own, by the task's digest
-    graphs=_each(_fields(name=_TEXT, merged={"type": "boolean"}), "^[0-9a-f]{32}$"),
+    tasks=_each(_fields(name=_TEXT, choices=_CHOICES)),  # the user's own, by digest once they ran
+    graphs=_each(_GRAPH, "^[0-9a-f]{32}$"),
     circuits=_each(_fields(name=_TEXT, choices=_CHOICES, edits=_EDITS), "^[0-9a-f]{8}$"),
 )
 
@@ -72,11 +76,12 @@ class Study:
 
     @contextmanager
     def editing(self) -> Iterator[dict[str, Any]]:
-        with self.folder.lock:
+        """The stored index, to change in place. Do not nest it."""
+        with self.folder.locked():
             index = copy.deepcopy(dict(self.index))
             yield index
-            if index != self.index:
-                self.folder.write(INDEX, index_bytes(index), index)
+            if (data := index_bytes(index)) != index_bytes(self.index):  # the order counts too
+                self.folder.write(INDEX, data, index)
 
     def remember(self, choices: Mapping[str, str]) -> None:
         """An address that names no model carries on from these."""
@@ -122,7 +127,7 @@ def parse_index(name: str, data: bytes) -> dict[str, Any]:
     if index.get("version") != VERSION:
         raise InputError(
             f"{name} has format version {index.get('version')!r}, and this release reads version "
-            f"{VERSION}. Upgrade Head Circuits."
+            f"{VERSION}. {UPGRADE}"
         )
     if fault := next(Draft202012Validator(_SCHEMA).iter_errors(index), None):
         raise InputError(f"{name} is damaged: at {fault.json_path[:80]}, {fault.message[:200]}.")

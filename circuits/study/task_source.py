@@ -8,6 +8,7 @@ import hashlib
 import json
 import re
 from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
@@ -222,8 +223,10 @@ def kind_of(choices: Mapping[str, str]) -> str:
     return choices["task"] if choices.get("task") in (*TASKS, *OWN_KINDS) else DEFAULT_TASK
 
 
-def register(study: Study, source: TaskSource, digest: str, name: str | None = None) -> str:
-    """Keeps the prompts behind a task's digest. Returns the name for its verdicts.
+def register(
+    study: Study, source: TaskSource, digest: str | None = None, name: str | None = None
+) -> str:
+    """Lists the task, under its digest once it has been tokenised. Returns its name.
 
     Typed prompts get a number, so that a file shared without them gives away none of their words.
     So does a built-in task that was narrowed, since its record alone could not make it again.
@@ -233,11 +236,30 @@ def register(study: Study, source: TaskSource, digest: str, name: str | None = N
     choices = source.choices(study)
     with study.editing() as index:
         known = index["tasks"]
-        if digest not in known:
+        key = digest or hashlib.sha256(repr(source.key).encode()).hexdigest()[:24]
+        if key not in known:
             same = (task["name"] for task in known.values() if task["choices"] == choices)
             name = next(same, None) or _unused_name(source, name, known)
-            known[digest] = {"name": name, "choices": choices}
-        return known[digest]["name"]
+            known[key] = {"name": name, "choices": choices}
+        elif digest is None:
+            known[key] = known.pop(key)  # the one last put aside comes last
+        return known[key]["name"]
+
+
+def put_aside(study: Study, choices: Mapping[str, str]) -> None:
+    """Lists the task that a tab is leaving, if the user gave any of it."""
+    with suppress(InputError):  # a link to prompts that the study never had
+        source = TaskSource.of(study, choices)
+        if source.content is not None or source.kind in TASKS:
+            register(study, source)
+
+
+def as_left(study: Study, choices: Mapping[str, str], kind: str) -> Choices | None:
+    """The tab's own task of this kind, with the options that it had when it was put aside."""
+    name = f"task_{kind}"
+    content = choices.get(name, study.index["latest"].get(name))
+    tasks = (task["choices"] for task in reversed(study.index["tasks"].values()))
+    return next((dict(task) for task in tasks if content and task.get(name) == content), None)
 
 
 def choices_behind(study: Study, record: Mapping[str, Any]) -> Choices | None:

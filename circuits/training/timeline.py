@@ -150,7 +150,8 @@ class Timeline(Result):
         above = [pair for pair in zip(keys, records, strict=True) if pair[1]["score"] > chance]
         graph = new_graph(scores.record(), above)
         for name in self._outline:
-            best, role = point.behaviour[:, *parse_head(name)].max(0)
+            head = parse_head(name)
+            best, role = point.behaviour[:, head.layer, head.index].max(0)
             label = (
                 {"label": INDUCTION_CIRCUIT[role].replace("_", "-")} if best >= ROLE_CUTOFF else {}
             )

@@ -3,8 +3,7 @@
 import pytest
 
 import circuits
-from circuits.dashboard.frame import PAGES
-from tests.support.dashboard import ROOT, Tab, serve
+from tests.support.dashboard import PAGES, ROOT, Tab, serve
 
 pytestmark = pytest.mark.browser
 
@@ -120,8 +119,7 @@ def test_a_study_outlives_a_restart_and_comes_back_from_its_file(browser, tab, m
 
 
 def test_every_page_opens_from_the_sidebar_in_a_narrow_dark_window(new_tab, model):
-    pages = {name: label for part in PAGES.values() for name, label in part.items()}
-    del pages["app.py"]
+    pages = {name: label for name, label in PAGES.items() if name != "app.py"}
     assert sorted(pages) == sorted(path.stem for path in (ROOT / "pages").glob("*.py"))
     tab = new_tab(theme="dark", width=1024).open(model=model)
     for name, label in pages.items():

@@ -5,14 +5,14 @@ typed in loses the cursor, and an open menu closes.
 """
 
 import shutil
+from types import SimpleNamespace
 
 import pytest
+from streamlit import runtime
 from streamlit.testing.v1.element_tree import Block
 
-from circuits.dashboard import frame, jobs
-from tests.support.dashboard import Page
-
-NAMES = [name for pages in frame.PAGES.values() for name in pages]
+from circuits.dashboard import jobs, tabs
+from tests.support.dashboard import PAGES, Page
 
 
 def places(block, path=()):
@@ -22,7 +22,7 @@ def places(block, path=()):
             yield from places(child, (*path, index))
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.mark.parametrize("name", PAGES)
 def test_no_container_moves_once_results_are_remembered(name, small_folder, tmp_path, monkeypatch):
     monkeypatch.setitem(jobs._PATIENCE, False, 120)  # so the first run sees its jobs end
     model = shutil.copytree(small_folder("gpt2"), tmp_path / "never loaded")
@@ -31,3 +31,12 @@ def test_no_container_moves_once_results_are_remembered(name, small_folder, tmp_
     first = list(places(page.app.main))
 
     assert first and list(places(page.run().app.main)) == first
+
+
+def test_streamlit_has_the_private_names_that_tabs_use_and_a_page_opens_without_them(monkeypatch):
+    context = runtime.scriptrunner.ScriptRunContext
+    assert {"is_history_navigation", "session_id"} <= {*dir(context), *context.__annotations__}
+    assert runtime.Runtime.is_active_session and runtime.scriptrunner.get_script_run_ctx
+
+    monkeypatch.setattr(tabs, "runtime", SimpleNamespace(scriptrunner=None, exists=lambda: False))
+    assert Page("task").app.title[0].value == "Task" and not tabs.is_open("another")

@@ -1,15 +1,19 @@
 """What the pages say and draw, run without a browser."""
 
 import json
+from dataclasses import replace
+from functools import partial
 
+import networkx as nx
 import pytest
 from streamlit.dataframe_util import convert_arrow_bytes_to_pandas_df
 
 import circuits
 from circuits.graph import drawing
 from circuits.graph.files import graph_bytes
-from circuits.study import findings, graph_files
-from tests.support.dashboard import Page
+from circuits.graph.verbs import graph_from_bytes
+from circuits.study import contents, findings, graph_files, searches
+from tests.support.dashboard import ROOT, Page
 
 EDGE = "L0H1:L2H3:V"
 
@@ -131,23 +135,92 @@ def test_the_roles_page_labels_the_graph_with_its_own_seed(toy):
     assert findings.read(page.study, toy.fingerprint).graph["roles"] == {"seed": 3}
 
 
-def test_an_added_edge_moves_the_figures_or_says_what_it_needs_and_is_drawn(model):
-    page = Page("discover", model=model, prompts_induction=4, search_steps=0, drawn=5)
-    page.press("Find the circuit").set("choice_size", 10)
-    offered = page.app.multiselect("choice_add").options
-    outcomes = set()
-    for name in [*offered[:4], offered[-1]]:
-        page.set("choice_add", [name])
-        moved, needs = float(page.app.metric[1].delta) != 0, "It needs a path" in page.said("info")
-        assert (moved or needs) and name in network(page)[1].index
-        assert network(page)[1]["strength"][name] > 0 or name == offered[-1]
-        outcomes.add((moved, needs))
-    assert (True, False) in outcomes
+def downloads(page):
+    """By the name under which each is offered: a function that gives its bytes."""
+    return page.app.session_state["_downloads"]
 
-    everything = page.app.multiselect("choice_remove").options
-    assert "Choose a larger size" in page.set("choice_add", []).set(
-        "choice_remove", everything
-    ).said("info")
+
+def test_an_edited_circuit_is_drawn_and_saved_with_its_own_figures_and_says_why_they_stay(
+    model, small
+):
+    page = Page("discover", model=model, prompts_induction=4, search_steps=0)
+    search = contents.listed(page.press("Find the circuit").study, "circuit")[-1].key
+    found, task = searches.read(page.study, search), circuits.make_task(model, n_prompts=4)
+    given = ["embed:L0H2:K", "embed:L0H2:V", "L0H2:logits:in"]  # not what near-ties would choose
+    judge = partial(circuits.evaluate_circuit, model, task=task.take(found.judged_rows))
+    graph = judge(given).graph
+    graph.graph.update(size=3, task_digest=task.digest)
+    searches.keep(page.study, search, replace(found, graphs={3: graph}, size=3), "", {})
+
+    def check(edges, said=""):
+        saved = json.loads(downloads(page)["circuit.json"]())
+        assert {"{source}:{target}:{key}".format(**edge) for edge in saved["edges"]} == {*edges}
+        assert set(network(page)[1].index) == {*edges}
+        recovered = judge(edges).kl_recovered
+        assert saved["graph"]["kl_recovered"] == pytest.approx(recovered, abs=1e-5)
+        assert float(page.app.metric[1].value) == pytest.approx(recovered, abs=1e-3)
+        assert saved["graph"]["task_digest"] == task.digest
+        assert said in page.said("info") and bool(said) == bool(page.said("info"))
+
+    for name, said in {
+        "embed:L0H2:Q": "move no figure",
+        "embed:L1H1:V": "It needs a path from L1H1",
+        "L0H2:MLP2:in": "It needs a path from MLP2",
+    }.items():
+        page.run().set("choice_add", [name])
+        check([*given, name], said)
+    page.set("choice_add", []).set("choice_remove", [given[1]])
+    check(given[::2])
+    page.set("choice_add", ["embed:l0h2:v"])
+    check(given)
+    assert "Choose a larger size" in page.set("choice_remove", given).said("info")
+
+
+def test_downloads_hold_what_is_on_screen_and_the_json_every_confirmed_edge(model):
+    choices = {"model": model, "edges": 3, "min_effect": 0.002, "min_stderrs": 0}
+    page = Page("graph", **choices, ablation="zero").press("Verify 3")
+    zero = network(page)[1].query("verdict.str.startswith('confirmed')").index
+    page.set("choice_ablation", "resample").press("Verify")
+    title, drawn, _ = network(page)
+    assert set(zero) - set(drawn.index)
+
+    saved = graph_from_bytes("saved", data := downloads(page)["graph.json"]())
+    assert {*zero, *drawn.index} <= {":".join(key) for key in saved.edges(keys=True)}
+    marked = nx.parse_graphml(downloads(page)["graph.graphml"]().decode(), force_multigraph=True)
+    assert {":".join(key) for key in marked.edges(keys=True)} == set(drawn.index)
+    assert "zero ablation" not in (html := downloads(page)["graph.html"]().decode())
+    assert title["subtitle"][0] in html
+
+    opened = {"graph": graph_files.keep(page.study, "g.json", data), "study": page.study.id}
+    alone = network(page := Page("graph", **opened))[1]["verdict"]
+    assert network(page.press("Use its model"))[1]["verdict"].equals(alone)
+    again = graph_from_bytes("again", downloads(page)["graph.json"]())
+    records = [r for *_, rs in again.edges(data="verifications", default=()) for r in rs]
+    assert {record["cutoffs"]["effect"] for record in records} == {0.002}
+
+
+def test_an_edge_verified_in_fast_precision_is_shown_there_and_only_there(model):
+    page = Page("verify", model=model, edge=EDGE, precision="fast").press("Verify")
+    assert "fast precision" in page.said("success", "warning", "info")
+    assert Page("verify", model=model, edge=EDGE, study=page.study.id).buttons() == ["Verify"]
+
+
+def test_explaining_a_head_stays_on_the_task_and_a_texts_settings_leave_the_task_alone(model):
+    old = {"text_source": "typed", "text": "an old text ", "head_view": "Norms"}
+    page = Page("roles", model=model, **old).set("choice_text_bos", False)
+    assert "bos" not in page.study.index["choices"] and "no start token" in page.said("caption")
+
+    page.set("choice_roles_view", "Attention on the task").press("Explain this head")
+    assert [box.value for box in page.app.main.radio[:2]] == ["Why it attends", "task"]
+
+    page = Page("output", model=model, **old).set("typed_token", "~")
+    assert "ends in a space" in page.said("warning") and "logit of ` ~ `" in page.said("caption")
+
+
+def test_a_toys_timeline_opens_whatever_the_task():
+    run = ROOT / "tests/fixtures/run-v1"
+    page = Page("timeline", run=run, task="capitals").press("Build the timeline")
+    assert page.said("error") == "" and "ablated on induction" in page.said("info")
 
 
 def test_a_view_with_nothing_to_show_gives_the_reason(small_folder):

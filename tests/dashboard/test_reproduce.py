@@ -7,8 +7,7 @@ import pytest
 
 from circuits.charts.export import chart_spec
 from circuits.dashboard import display
-from circuits.dashboard.frame import PAGES
-from tests.support.dashboard import ROOT, Page
+from tests.support.dashboard import PAGES, ROOT, Page
 
 EDGE = "L0H1:L2H3:K"
 RUN = ROOT / "tests/fixtures/run-v1"
@@ -118,7 +117,8 @@ def test_the_program_gives_the_pages_table_and_chart(
     names = {}
     exec(page.app.code[-1].value, names)
 
-    assert len(names["table"]) and str(names["table"]) in capsys.readouterr().out
+    printed = capsys.readouterr().out
+    assert len(names["table"]) and all(str(column) in printed for column in names["table"])
     assert any(same(names["table"], data() if callable(data) else data) for data in tables)
     if "chart" in names:
         assert Path("figure.svg").read_text().count("<path") > 2
@@ -131,6 +131,4 @@ def test_the_program_gives_the_pages_table_and_chart(
 
 
 def test_every_page_has_a_case():
-    assert {case[0] for case in CASES} == {name for part in PAGES.values() for name in part} - {
-        "app.py"
-    }
+    assert {case[0] for case in CASES} == PAGES.keys() - {"app.py"}

@@ -4,6 +4,8 @@ import io
 import json
 import math
 import shutil
+import subprocess
+import sys
 import zipfile
 
 import pytest
@@ -11,7 +13,7 @@ import pytest
 import circuits
 from circuits.graph.build import new_graph
 from circuits.graph.files import graph_bytes
-from circuits.study import archive, catalogue, findings, graph_files, task_source
+from circuits.study import archive, catalogue, contents, findings, graph_files, reports, task_source
 from circuits.study.study import Study
 from circuits.study.task_source import TaskSource
 from tests.support.dashboard import ROOT, Page
@@ -268,3 +270,121 @@ def test_work_saved_by_the_first_release_opens_whole(machine):
     catalogue.delete(study)
     catalogue._LOOKED_IN.clear()
     assert catalogue.studies() == [] and len(list((cache / "work").iterdir())) == 3
+
+
+WRITER = """
+import sys
+from pathlib import Path
+from circuits.study.study import Study
+
+study = Study(Path(sys.argv[1]))
+for number in range(40):
+    study.keep_input(b"text", f"{sys.argv[2]} {number}")
+"""
+
+
+def test_two_processes_and_two_copies_lose_none_of_each_others_changes():
+    study = filled_study()
+    command = [sys.executable, "-c", WRITER, str(study.folder.path)]
+    writers = [subprocess.Popen([*command, name], cwd=ROOT) for name in "ab"]
+    copies = [study, restarted(study)]
+    for number in range(20):
+        findings.record_text(copies[number % 2], "weights", f"L1H{number}", "note", "x")
+        copies[number % 2].keep_input(b"text", f"here {number}")
+
+    assert [writer.wait() for writer in writers] == [0, 0]
+    assert len(study.index["latest"]) == 100
+    assert sum(bool(x) for _, x in findings.read(study, "weights").nodes(data="note")) == 20
+
+
+@pytest.mark.parametrize("member", ["study.json", "graphs/*"])
+def test_what_a_newer_release_wrote_is_left_alone_and_opens_after_an_upgrade(member):
+    study = filled_study()
+    (path,) = study.folder.path.glob(member)
+    path.write_bytes(
+        newer := (ours := path.read_bytes()).replace(b'"version": 1', b'"version": 99')
+    )
+
+    with pytest.raises(circuits.InputError, match="Upgrade"):
+        study.remember({})
+        findings.record_text(study, "weights", "L0H0", "name", "x")
+    told = "Upgrade" in Page("app.py").said("warning")
+
+    assert path.read_bytes() == newer and told == (member == "study.json")
+    path.write_bytes(ours)
+    assert name_in(catalogue.find(study.id)) == "first"
+
+
+def with_report():
+    study = catalogue.create("Mine")
+    data = (ROOT / "tests/fixtures/release-08b3010/report.json").read_bytes()
+    return study, reports.keep_file(study, "report.json", data)
+
+
+def rename(study, key, **names):
+    reports.change(study, key, "rename", lambda report: report.rename(names))
+
+
+def names_in(study, key):
+    return list(reports.read(study, key).frame()["name"][:2])
+
+
+def test_a_change_to_a_report_keeps_one_that_came_meanwhile_and_each_is_undone():
+    study, key = with_report()
+    first, seen = names_in(study, key), []
+
+    def slow(report):
+        seen.append(report)
+        if len(seen) == 1:
+            rename(restarted(study), key, G2="theirs")
+        return report.rename({"G1": "mine"})
+
+    reports.change(study, key, "rename", slow)
+    assert names_in(restarted(study), key) == ["mine", "theirs"]
+
+    reports.undo(study, key, step := reports.last_change(study, key))
+    with pytest.raises(circuits.InputError, match="another tab"):
+        reports.undo(study, key, step)
+    assert names_in(study, key) == [first[0], "theirs"]
+    reports.undo(study, key, reports.last_change(study, key))
+    assert names_in(study, key) == first and reports.last_change(study, key) is None
+
+
+def test_a_study_file_brings_its_vectors_and_a_report_that_differs_is_kept_both_ways(machine):
+    study, key = with_report()
+    vector = contents.keep_vector(study, "up.npy", b"numbers")
+    rename(study, key, G1="in the file")
+    opened = archive.read_study("mine.study", archive.study_bytes(study))
+    rename(study, key, G1="here")
+
+    archive.install(opened)
+    assert [names_in(study, item.key)[0] for item in contents.listed(study, "report")] == [
+        *("here", "in the file")
+    ]
+    machine("b")
+    assert contents.vector_file(archive.install(opened), vector) == ("up.npy", b"numbers")
+
+
+def test_everything_is_listed_renamed_and_opened_again(machine, monkeypatch):
+    monkeypatch.chdir(released := ROOT / "tests/fixtures/release-08b3010")
+    shutil.copytree(released / "cache", machine("released"))
+    (study,) = catalogue.studies()
+    items = contents.listed(study)
+    assert [item.kind for item in items] == ["task", "task", "report", "circuit"]
+
+    def first_page():
+        return Page("app.py", study=study.id, positions=True, search_steps=7)
+
+    for number, item in enumerate(items):
+        page = first_page().set(f"name_{item.kind}_{item.key}", f"No. {number}")
+        page.app.button(f"open_{item.kind}_{item.key}").click()
+        assert page.run().app.title[0].value.lower().endswith(item.kind)
+        assert not {"Find the circuit", "Make the report"} & set(page.buttons())
+        assert page.said("error") == ""
+    assert [item.name for item in contents.listed(study)] == [f"No. {n}" for n in range(4)]
+    assert "already has" in first_page().set(f"name_task_{items[0].key}", "No. 1").said("error")
+    compared = Page("compare", study=study.id)
+    assert [box.value.partition(":")[0] for box in compared.app.main.selectbox] == [
+        *("circuit", "report")
+    ]
+    assert compared.app.metric[0].label == "Edges in both"

@@ -112,3 +112,23 @@ def test_a_template_stays_in_view_while_its_file_is_read_again(small_folder, mon
 
     assert waiting and "So {city}" in typed
     assert "2 prompts" in page.run().said("caption")
+
+
+def test_a_task_that_is_put_aside_comes_back_whole_and_is_listed(small_folder):
+    options = {"templates": ["{ort} in"], "encoding": "cp1252", "columns": {"answer": "land"}}
+    source = TaskSource("file", "a.csv\0Ort,Land\nKöln,D\nOslo,N".encode("cp1252"), options)
+    page = opened(small_folder("gpt2"), source)
+    before = prompts(page)
+
+    page.set("task_in_page", "template").set("values_answer", "")
+    page.set("values_city", "Bern\tC\nRiga\tL")
+    assert set(prompts(page)["answer"]) == {"C", "L"}
+    page.set("task_in_page", "induction").set("task_in_sidebar", "file")
+
+    assert prompts(page).equals(before) and "read as cp1252" in page.app.sidebar.text[1].value
+    assert (
+        "Bern"
+        in prompts(page.set("earlier_task", page.app.selectbox("earlier_task").options[1]))[
+            "clean"
+        ][0]
+    )

@@ -14,11 +14,12 @@ from urllib.parse import parse_qsl, urlencode, urlparse
 from streamlit.components.v2 import manifest_scanner
 from streamlit.testing.v1 import AppTest
 
-from circuits.dashboard.frame import script
+from circuits.dashboard.frame import PLACES, script
 from circuits.dashboard.job_queue import JOBS
 from circuits.graph.verbs import graph_from_bytes
 from circuits.study import catalogue
 
+PAGES = {name: label for pages in PLACES.values() for name, label in pages.items()}
 ROOT = Path(__file__).parents[2]
 PATIENCE_MS = 60_000
 CHROMIUM_FLAGS = [
@@ -190,7 +191,11 @@ class Tab:
         return self.page.get_by_test_id("stSidebar").inner_text()
 
     def follow(self, label):
-        self.page.get_by_role("link", name=re.compile(f"(^| ){label}$")).first.click()
+        """A link on this page; or else a page of another place, by way of the sidebar."""
+        link = self.page.get_by_role("link", name=re.compile(f"(^| ){label}$"))
+        if not link.count():
+            self.follow(next(place for place, pages in PLACES.items() if label in pages.values()))
+        link.first.click()
         return self.settle()
 
     def fill(self, label, text):
