@@ -28,6 +28,8 @@ _HOMES = {
     "ablation.graphs": ["verify_graph"],
     "ablation.trust": ["trust", "Trust"],
     "explain.capturing": ["activations", "Activations"],
+    "explain.interchange": ["interchange", "Interchange"],
+    "explain.steering": ["Steering"],
     "explain.patching": ["patch_activations", "Patching"],
     "explain.roles": ["head_roles", "Roles"],
     "explain.viewer": ["attention", "Patterns"],

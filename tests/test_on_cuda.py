@@ -22,6 +22,7 @@ VERBS = {
     "sweep": lambda model: circuits.sweep(model, ablation="zero", exact=200, cache=False),
     "estimates": lambda model: circuits.sweep(model, "text", exact=0, cache=False),
     "edits": lambda model: circuits.intervene(model, EDITS),
+    "interchange": lambda model: circuits.interchange(model, [EDGE, "L1N3@END"]),
     "roles": circuits.head_roles,
     "decompose": lambda model: circuits.decompose(model, "L2H2", TEXT),
     "logits": lambda model: circuits.attribute_logits(model, TEXT),

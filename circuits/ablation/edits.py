@@ -199,14 +199,18 @@ def read_vectors(name: PathLike, data: bytes | None = None) -> Tensor:
 
 def write_vectors(path: PathLike, vectors: Tensor) -> None:
     """As `read_vectors` reads them."""
-    suffix, buffer = Path(path).suffix.lower(), io.BytesIO()
-    if suffix not in VECTOR_SUFFIXES:
+    buffer = io.BytesIO()
+    if check_vector_file(path) == ".npy":
+        np.save(buffer, vectors.numpy())
+    write_file(path, buffer.getvalue() or safetensors.torch.save({"vectors": vectors.contiguous()}))
+
+
+def check_vector_file(path: PathLike) -> str:
+    if (suffix := Path(path).suffix.lower()) not in VECTOR_SUFFIXES:
         raise InputError(
             f"{path} does not say how to save vectors. End it in .safetensors or .npy."
         )
-    if suffix == ".npy":
-        np.save(buffer, vectors.numpy())
-    write_file(path, buffer.getvalue() or safetensors.torch.save({"vectors": vectors.contiguous()}))
+    return suffix
 
 
 def _one_tensor(path: Path, tensors: dict[str, Tensor], key: str | None) -> Tensor:

@@ -15,6 +15,7 @@ from circuits.cli import (
     evaluation,
     exchange,
     explain,
+    interchange,
     reports,
     scores,
     tasks,
@@ -40,7 +41,7 @@ def build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--version", action="version", version=__version__)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     analyses = scores, ablation, explain, weight_commands, tasks, discovery, evaluation, reports
-    for group in (*analyses, exchange, training, tools):
+    for group in (*analyses, interchange, exchange, training, tools):
         for each in vars(group).values():
             if isinstance(each, Command):
                 each.add_to(commands)

@@ -21,7 +21,7 @@ from circuits.core import files
 from circuits.core.errors import InputError
 from circuits.tasks.registry import built_in_name
 
-OUTPUTS = ("output", "figure")
+OUTPUTS = ("output", "figure", "vectors")
 """The arguments that name a file to write."""
 
 _INPUTS = ("FILE", "GRAPH", "T", "TASK", "FIRST", "SECOND")

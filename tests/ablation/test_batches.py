@@ -34,6 +34,7 @@ VERBS = {
     "generate": lambda m, t: sorted(
         ord(text[:1] or " ") for text in circuits.generate(m, t, edits=EDITS, tokens=2)
     ),
+    "interchange": lambda m, t: circuits.interchange(m, "L0H1@X1", t).frame()[["kl", "effect"]],
     "evaluate": lambda m, t: circuits.evaluate_circuit(m, CIRCUIT, t).summary()["value"],
     "patch": lambda m, t: circuits.patch_activations(m, t, by="head").frame()["effect"],
 }
