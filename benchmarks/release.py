@@ -20,7 +20,7 @@ import numpy as np
 
 import circuits
 
-RELEASE = "bdd7dd3"
+RELEASE = "08b3010"
 
 
 def jobs(folder: str) -> dict[str, tuple[Callable[[], object], int]]:
@@ -39,6 +39,7 @@ def jobs(folder: str) -> dict[str, tuple[Callable[[], object], int]]:
         "heads": (partial(circuits.ablate_heads, model), 1),
         "patching": (partial(circuits.patch_activations, model, "ioi"), 2),
         "discover": (partial(circuits.discover, model, "ioi"), 1),
+        "ablate": (partial(circuits.ablate, model, ["L9H9@END", "L8H6:L10H0:Q"], "ioi-abc"), 2),
         "train": (lambda: circuits.train(tempfile.mkdtemp(dir=folder), steps=300), 5),
     }
 

@@ -89,7 +89,7 @@ class Edit:
         vector = self.to if self.add is None else self.add
         if isinstance(vector, Tensor):
             size = f"{float(vector.norm(dim=-1).mean()):.3g}"
-            plural = f"{len(vector):,} vectors of mean norm"
+            plural = "each prompt's vector, of mean norm"
             vector = f"{'a vector of norm' if vector.ndim == 1 else plural} {size}"
         words = [f"{self.part} {'to' if self.add is None else 'plus'} {vector}"]
         if self.basis is not None:

@@ -33,7 +33,7 @@ from circuits.tasks.make_task import TaskLike, make_task
 from circuits.tasks.metrics import summarise
 
 LEAST_KL = 0.005  # nats, at the low end of the interval: less hardly moves a prediction
-LEAST_SHARE = 0.1  # of the KL of the variable that the parts carry most
+LEAST_SHARE = 0.05  # of the KL of the variable that the parts carry most
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -48,10 +48,10 @@ def check(model, hf, task, pairs, rows):
     logits = circuits.activations(model, task, "logits", edits=edits)["logits"]
     table = circuits.intervene(model, edits, task).frame()
     for row in rows:
-        expected = edited_logits(hf, task, row, pairs)
+        expected = edited_logits(hf, task, row, pairs).double()
         tolerance = 1e-4 * float(expected.abs().max())
         found = logits[row, : len(expected)].double()
-        torch.testing.assert_close(found, expected, atol=tolerance, rtol=0, msg=str(edits))
+        torch.testing.assert_close(found, expected, atol=tolerance, rtol=0)
         difference = expected[-1, task.answers[row][0]] - expected[-1, task.wrong[row][0]]
         assert table["metric_ablated"][row] == pytest.approx(float(difference), abs=tolerance)
     assert table["kl"].max() > 1e-6
