@@ -18,8 +18,7 @@ import circuits
 from benchmarks.measuring import extra_memory, seconds
 from circuits.engine.folding import fold
 from circuits.engine.weights import soft_cap
-from circuits.explain.token_ranks import own_ranks
-from circuits.explain.tokens import Tables
+from circuits.explain.tokens import Tables, own_ranks
 from circuits.models.model import Model
 from circuits.tasks.builtin.prose import TASK
 from tests.support.observed import observe

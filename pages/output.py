@@ -37,7 +37,7 @@ def ablate(model: Model, heads: list[str] | None) -> tuple[Any, str]:
 
 def show_each(model: Model) -> None:
     result, code = ablate(model, None)
-    table, on_task = result.frame(), isinstance(result, circuits.TaskDamage)
+    table, on_task = result.frame(), not result.on_text
     if on_task:
         st.caption(f"Blue heads help: without them the metric falls. Click one. {INTERVALS}")
         charts, worst = {"effects": result.chart(), "heads": result.head_chart()}, table["head"][0]
@@ -68,7 +68,7 @@ def show_set(model: Model) -> None:
         st.info("Choose one or more heads. Those that cover for each other only matter together.")
         return
     result, code = ablate(model, heads)
-    on_task = isinstance(result, circuits.TaskDamage)
+    on_task = not result.on_text
     (show_prompts if on_task else show_tokens)(result, result.runs[0])
     table = "result.by_prompt()" if on_task else "result.by_token()"
     display.show_code(code, "print(result.frame())", table=table, chart="result.chart()")

@@ -18,8 +18,8 @@ from circuits.dashboard import (
     text_choice,
 )
 from circuits.dashboard.models import require_model
+from circuits.explain.attention import Patterns, attention
 from circuits.explain.roles import RESPELLED, head_roles
-from circuits.explain.viewer import Patterns, attention
 from circuits.models.model import Model
 from circuits.study import findings
 

@@ -5,7 +5,7 @@ import streamlit as st
 from circuits.core.parts import Part
 from circuits.dashboard import address, display, experiments, frame, jobs, pickers, verdict_view
 from circuits.dashboard.task_choice import show_task
-from circuits.explain.share import edge_share
+from circuits.explain.edge_share import edge_share
 
 SCOPES = {"edge": "Only this edge", "head": "The whole writer"}
 

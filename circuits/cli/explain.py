@@ -57,16 +57,12 @@ def attention(args: argparse.Namespace) -> None:
     """Measure attention from one position to each other, on clean and corrupt prompts."""
     head = None if args.head is None else parse_head(args.head)
     result = _explain(args, circuits.attention, query=args.query)
-    if isinstance(result, circuits.Patterns):
-        table = result.frame()
+    shown = table = result.frame(head)
+    if head is None and result.on_text:
         shown = table[table["key"] > 0].nlargest(20, "attention")
-        if head is not None:
-            shown = table = table[table["head"] == str(result.arch.head(head))]
-    else:
-        shown = table = result.frame(head)
-        if head is None:
-            named = table.query("run == 'clean' and key not in ['first token', 'other']")
-            shown = named.sort_values("attention", ascending=False).groupby("key").head(3)
+    elif head is None:
+        named = table.query("run == 'clean' and key not in ['first token', 'other']")
+        shown = named.sort_values("attention", ascending=False).groupby("key").head(3)
     _write(args, result, table, common.preview(_quoted(shown), 40))
 
 
@@ -87,7 +83,7 @@ def decompose(args: argparse.Namespace) -> None:
     options = {"query": args.query, "key": args.key, "first_token": args.first_token}
     result = _explain(args, circuits.decompose, parse_head(args.head), **options)
     lifts, lines = result.part_lifts(), []
-    if isinstance(result, circuits.Decomposition):
+    if result.on_text:
         table = result.frame()[["query_part", "key_part", "std", "lift"]]
         if result.first_token:
             lines.append("Position 0 counts, and can swamp the lifts: try --no-first-token.")
@@ -154,7 +150,7 @@ def ablate_heads(args: argparse.Namespace) -> None:
     table = result.frame()
     largest = table.sort_values("effect" if "effect" in table else "loss_change", key=abs)[::-1]
     lines = [common.preview(largest, 16)]
-    if isinstance(result, circuits.Damage) and len(result.runs) == 1:
+    if result.on_text and len(result.runs) == 1:
         lines += ["\nThe tokens hurt most:", common.preview(_quoted(result.most_hurt()))]
     _write(args, result, table, *lines)
 

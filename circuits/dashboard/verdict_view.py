@@ -12,7 +12,7 @@ from circuits.core.verdicts import Cutoffs
 from circuits.dashboard import display, pickers
 from circuits.dashboard.text import sentence
 from circuits.engine.patterns import BEHAVIOURS
-from circuits.explain.share import Share
+from circuits.explain.edge_share import Share
 from circuits.graph.build import Record
 from circuits.graph.experiments import describe_experiment
 from circuits.study import findings

@@ -8,53 +8,153 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Bool, Float
+from jaxtyping import Float
 from torch import Tensor
 
 from circuits.core.devices import verb
-from circuits.core.errors import InputError, check_choice
+from circuits.core.errors import InputError, check_choice, check_count
 from circuits.core.parts import Node, parse_head
-from circuits.core.progress import Progress, portion, report_progress, silent
-from circuits.core.results import Chart, Result
-from circuits.engine.attention import softmax, visible
-from circuits.explain.spread import Pairs, Split, counted_cells, lifts, spreads
-from circuits.explain.stream import part_index, split_scores
-from circuits.explain.task_decomposition import TaskDecomposition, pool_lifts, strongest_parts
-from circuits.explain.text import Text, TextLike, read_text_or_task
+from circuits.core.progress import Progress, silent
+from circuits.core.results import Chart
+from circuits.explain import pooling
+from circuits.explain.lifts import Lifting, Pairs, Seen, Split
+from circuits.explain.pooling import Position, TaskResult
+from circuits.explain.stream import part_index
+from circuits.explain.text import TextLike, read_text_or_task
 from circuits.models.loading import ModelLike, load
-from circuits.models.memory import check_memory
-from circuits.models.model import Model
 from circuits.tasks.make_task import TaskLike
 
-STATISTICS = ("std", "lift", "centred_std")
-MAX_NUMBERS = 160_000_000  # parts × tokens × d_head
-_BYTES_A_NUMBER, _BYTES_A_CELL = 40, 52  # at the peak: for each of those, and each (query, key)
+SIDES = ("query", "key")
 
 
-@dataclass(frozen=True, repr=False)
-class Decomposition(Result):
-    """The term of parts `a` and `b` is `scale * q[a] @ k[b].T`. Soft caps apply after the sum."""
+@dataclass(frozen=True, eq=False, repr=False)
+class TaskDecomposition(TaskResult):
+    """A pair's lift is its term at the key, less the term's mean over the keys in sight.
 
-    model: str
+    Where a key has several tokens, they are weighted as the head attends to them. A prompt's lifts
+    are NaN if it lacks either position, or if its query cannot see its key.
+    """
+
     head: Node
-    text: Text
+    query: Position | None
+    key: Position | None
+    first_token: bool  # whether position 0 counts in the statistics and in each row's mean
     parts: tuple[str, ...]
+    values: Float[Tensor, "query_part key_part prompt"]
+
+    def __repr__(self) -> str:
+        return f"<Decomposition of {self._caption()}>"
+
+    def frame(self, top: int | None = None) -> pd.DataFrame:
+        """Each pair's mean `lift` over `n` prompts with its interval, greatest first.
+
+        `top` keeps only so many pairs, those whose lifts are largest in size.
+        """
+        table = self._by_pair({"lift": self.values.nanmean(-1)}, top).drop(columns="lift")
+        values = self.values.flatten(0, 1)[table.index.tolist()]
+        means = pooling.means(values, "lift", pair=table.index).set_index("pair")
+        return pooling.ranked(table.join(means), "lift")
+
+    def side(self, side: str, heads_only: bool = False) -> pd.DataFrame:
+        """By part, greatest first: the lift of all terms with it in the `query` or the `key`."""
+        table = pooling.means(self._sums(side), "lift", part=self.parts)
+        return pooling.only_heads(pooling.ranked(table, "lift"), heads_only)
+
+    def part_lifts(self) -> pd.DataFrame:
+        """Both sides by part, with each one's interval and the count."""
+        query, key = (self.side(side).set_index("part").loc[list(self.parts)] for side in SIDES)
+        columns = ["lift", "low", "high"]
+        sides = query[columns].add_prefix("query_"), key[columns].add_prefix("key_")
+        return pd.concat([*sides, key["n"]], axis=1)
+
+    def total(self) -> pd.DataFrame:
+        """The lift of the whole score, which the pairs' add up to."""
+        return pooling.means(self.values.sum((0, 1)), "lift", head=[str(self.head)])
+
+    def matrix(self, top: int | None = None) -> pd.DataFrame:
+        """Mean lifts, query parts down and key parts across; with `top`, the strongest parts'."""
+        return self._strongest(self.values.nanmean(-1), top)
+
+    def by_prompt(self, side: str, part: str) -> pd.DataFrame:
+        """The prompts behind one part's mean, greatest lift first."""
+        values = self._sums(side)[part_index(self.parts, part)]
+        return pooling.ranked(self._by_prompt(lift=values.numpy()).dropna(), "lift")
+
+    def chart(self, side: str | None = None, heads_only: bool = False) -> Chart:
+        """The strongest pairs, or the strongest parts of the `query` or of the `key`."""
+        from circuits.charts.heatmaps import mean_heatmap
+        from circuits.charts.intervals import mean_bars
+
+        if side is not None:
+            caption = f"Parts of the {side} of {self._caption()}"
+            return mean_bars(self.side(side, heads_only), "part", "lift", caption, 10)
+        shown = self.matrix(top=20)
+        rows, columns = ([self.parts.index(name) for name in axis] for axis in shown.axes)
+        values = self.values[rows][:, columns]
+        table = pooling.means(values, "lift", query_part=shown.index, key_part=shown.columns)
+        return mean_heatmap(table, "query_part", "key_part", "lift", self._caption(), signed=True)
+
+    def _shown(self) -> pd.DataFrame:
+        return self.frame(20)
+
+    def _sums(self, side: str) -> Float[Tensor, "part prompt"]:
+        check_choice("side", side, SIDES)
+        return self.values.sum(1 - SIDES.index(side))
+
+    def _by_pair(self, columns: dict[str, Pairs], top: int | None = None) -> pd.DataFrame:
+        pairs = pd.MultiIndex.from_product([self.parts] * 2, names=["query_part", "key_part"])
+        flat = {name: values.flatten().numpy() for name, values in columns.items()}
+        table = pd.DataFrame(flat, pairs).reset_index()
+        if top is not None:
+            check_count("top", top)
+        return table if top is None else table.loc[table["lift"].abs().nlargest(top).index]
+
+    def _strongest(self, values: Pairs, top: int | None) -> pd.DataFrame:
+        """The rows and the columns that hold the largest values, in their own order."""
+        table = pd.DataFrame(values.numpy(), self.parts, self.parts)
+        if top is not None:
+            check_count("top", top)
+            sizes = (values.abs().amax(axis).numpy() for axis in (1, 0))
+            rows, columns = (np.sort(np.argsort(-each)[:top]) for each in sizes)
+            table = table.iloc[rows, columns]
+        return table.rename_axis(index="query_part", columns="key_part")
+
+    def _caption(self) -> str:
+        query = "every token" if self.query is None else pooling.describe(self.query)
+        key = "where it attends" if self.key is None else pooling.describe(self.key)
+        sink = "" if self.first_token else ", without the first token"
+        return f"{self.head} from {query} to {key}{sink}, on {self.source}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Decomposition(TaskDecomposition):
+    """The same result on a text, whose terms are also kept for every pair of tokens.
+
+    The term of parts `a` and `b` is `scale * q[a] @ k[b].T`. Soft caps apply after the sum.
+    """
+
     q: Split
     k: Split
     scale: float
     cap: float | None
     scores: Float[Tensor, "query key"]  # from the head's whole q and k, unmasked
     pattern: Float[Tensor, "query key"]
-    visible: Bool[Tensor, "query key"]
+    visible: Seen
     statistics: dict[str, Pairs]
-    first_token: bool  # whether position 0 counts in the statistics and in each row's mean
 
     def __repr__(self) -> str:
         size = f"{len(self.parts)} parts on {len(self.text)} tokens"
         size += "" if self.first_token else ", the first left out"
         return f"<Decomposition of {self.head}: {size}, remainder {self.remainder:.1e}>"
 
-    def total(self) -> Float[Tensor, "query key"]:
+    def frame(self, top: int | None = None) -> pd.DataFrame:
+        """Each pair's `std`, `lift` and `centred_std`, greatest lift first."""
+        return pooling.ranked(self._by_pair(self.statistics, top), "lift")
+
+    def part_lifts(self) -> pd.DataFrame:
+        return super().part_lifts()[["query_lift", "key_lift"]]
+
+    def total(self) -> Float[Tensor, "query key"]:  # type: ignore[override]
         """The sum of all terms."""
         return self.scale * self.q.sum(0) @ self.k.sum(0).T
 
@@ -66,21 +166,9 @@ class Decomposition(Result):
         )
         return float(missed / largest if largest else missed)
 
-    def frame(self) -> pd.DataFrame:
-        """Every pair's `std`, `lift` and `centred_std`, greatest lift first."""
-        return self._by_pair(self.statistics).sort_values(
-            "lift", ascending=False, kind="stable", ignore_index=True
-        )
-
-    def part_lifts(self) -> pd.DataFrame:
-        """By part: the lift of all terms with it on the query side, and on the key side."""
-        lift = self.statistics["lift"].numpy()
-        columns = {"query_lift": lift.sum(1), "key_lift": lift.sum(0)}
-        return pd.DataFrame(columns, pd.Index(self.parts, name="part"))
-
     def norms(self, side: str) -> pd.DataFrame:
         """Parts down, positions across: each part's norm in the `query` or the `key`."""
-        check_choice("side", side, ("query", "key"))
+        check_choice("side", side, SIDES)
         norms = (self.q if side == "query" else self.k).norm(dim=-1).numpy()
         return pd.DataFrame(norms, self.parts).rename_axis(index="part", columns="position")
 
@@ -107,27 +195,18 @@ class Decomposition(Result):
         counted = self.visible[query].clone()
         counted[0] &= self.first_token or query == 0
         usual = self.k[:, counted].mean(1, dtype=torch.float64)
-        table = self._by_pair({"score": q @ k.T, "lead": q @ (k - usual).T})
-        return table.sort_values("lead", ascending=False, kind="stable", ignore_index=True)
+        return pooling.ranked(self._by_pair({"score": q @ k.T, "lead": q @ (k - usual).T}), "lead")
 
-    def matrix(self, statistic: str = "lift", top: int | None = None) -> pd.DataFrame:
+    def matrix(self, statistic: str = "lift", top: int | None = None) -> pd.DataFrame:  # type: ignore[override]
         """Query parts down, key parts across; with `top`, each side's strongest parts only."""
-        check_choice("statistic", statistic, STATISTICS)
-        values = self.statistics[statistic].numpy()
-        whole = pd.DataFrame(values, self.parts, self.parts)
-        whole = whole.rename_axis(index="query_part", columns="key_part")
-        return strongest_parts(whole, top)
+        check_choice("statistic", statistic, self.statistics)
+        return self._strongest(self.statistics[statistic], top)
 
-    def chart(self, statistic: str = "lift", top: int | None = 30) -> Chart:
+    def chart(self, statistic: str = "lift", top: int | None = 30) -> Chart:  # type: ignore[override]
         from circuits.charts.heatmaps import matrix_heatmap
 
         title = statistic.replace("_", " ")
         return matrix_heatmap(self.matrix(statistic, top), title, signed=statistic == "lift")
-
-    def _by_pair(self, columns: dict[str, Pairs]) -> pd.DataFrame:
-        pairs = pd.MultiIndex.from_product([self.parts] * 2, names=["query_part", "key_part"])
-        flat = {name: values.flatten().numpy() for name, values in columns.items()}
-        return pd.DataFrame(flat, pairs).reset_index()
 
 
 @verb
@@ -143,11 +222,11 @@ def decompose(
     seed: int = 0,
     bos: bool = True,
     progress: Progress = silent,
-) -> Decomposition | TaskDecomposition:
+) -> TaskDecomposition:
     """Splits a head's attention scores into one term for each (query part, key part) pair.
 
-    On a text the terms are kept for every pair of tokens. On a task their lifts are averaged over
-    the prompts, between two named positions.
+    Their lifts are averaged over the prompts, between two named positions. On a text the terms are
+    also kept for every pair of tokens.
 
     Args:
         model: A loaded model, or anything that `load` takes.
@@ -167,53 +246,16 @@ def decompose(
     head = parse_head(head)
     model = load(model)
     head = model.arch.head(head)
-    made = read_text_or_task(model, text, task, seed, bos, pooled=(query, key) != (None, None))
-    if isinstance(made, Text):
-        return _decompose_text(model, head, made, first_token in (None, True))
-    _check_size(model, head, max(map(len, made.clean)))
-    return pool_lifts(model, head, made, query, key, bool(first_token))
-
-
-def _decompose_text(model: Model, head: Node, text: Text, first_token: bool) -> Decomposition:
-    _check_size(model, head, len(text))
-    attention, length = model.attention(head.layer), len(text)
-    with portion(0, 0.6):
-        split = split_scores(model.network, text.tensor(model.device), head)
-    q, k, scores = split.q[:, 0], split.k[:, 0], split.scores[0]
-    seen = visible(attention, length, q.device)
-    counted = counted_cells(attention, length, first_token, q.device)
-    report_progress("Measuring every pair of parts", 0.6)
-    kept = slice(0 if first_token else 1, None)
-    std, centred_std = (
-        attention.scale * x for x in spreads(q[:, kept], k[:, kept], seen[kept, kept])
-    )
-    lift = lifts(attention, q[:, 1:], k, scores[1:], counted[1:])
-    report_progress("Measuring every pair of parts", 1.0)
-    return Decomposition(
-        model=model.name,
-        head=head,
-        text=text,
-        parts=split.parts,
-        q=q.cpu(),
-        k=k.cpu(),
-        scale=attention.scale,
-        cap=attention.cap,
-        scores=scores.cpu(),
-        pattern=softmax(attention, scores.clone(), seen).cpu(),
-        visible=seen.cpu(),
-        statistics={"std": std.cpu(), "lift": lift.cpu(), "centred_std": centred_std.cpu()},
-        first_token=first_token,
-    )
-
-
-def _check_size(model: Model, head: Node, length: int) -> None:
-    n_parts = 3 + head.layer * (model.arch.n_heads + 1)
-    most = MAX_NUMBERS // (n_parts * model.arch.d_head)
-    if length > most:
+    made, on_text = read_text_or_task(model, text, task, seed, bos, (query, key) != (None, None))
+    query, key = (None if at is None else pooling.check_position(made, at) for at in (query, key))
+    counts = on_text if first_token is None else bool(first_token)
+    parts, values, terms = Lifting(model, head, query, key, counts).measure(made, on_text)
+    if values[0, 0].isnan().all():
+        ends = [pooling.describe("any token" if at is None else at) for at in (query, key)]
+        sink = "" if counts else ", and position 0 only counts with first_token=True"
         raise InputError(
-            f"{head} reads about {n_parts:,} parts, which can be kept for at most {most:,} "
-            f"tokens, and the text has {length:,}. Shorten it."
+            f"In no prompt can {head} attend from {ends[0]} to {ends[1]}. A key must not come "
+            f"after its query{sink}. Choose other positions."
         )
-    needed = _BYTES_A_NUMBER * n_parts * model.arch.d_head * length + _BYTES_A_CELL * length**2
-    what = f"Decomposing the scores of {head} on {length:,} tokens"
-    check_memory(needed, model.device, what, "Use a shorter text.")
+    fields = *pooling.origin(model, made, on_text), head, query, key, counts, parts, values
+    return Decomposition(*fields, **terms) if on_text else TaskDecomposition(*fields)

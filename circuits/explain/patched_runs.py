@@ -1,6 +1,7 @@
 """Many runs of a task, each with a few sites replaced at one position."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 
 import torch
 from jaxtyping import Float
@@ -15,12 +16,15 @@ from circuits.engine.layouts import Window
 from circuits.engine.plan import Plan
 from circuits.explain.pooling import Position
 from circuits.tasks.batching import Batch, Columns, by_prompt, map_batches
-from circuits.tasks.readout import Readout
+from circuits.tasks.readout import Final, Readout
 
 Groups = Sequence[Sequence[Site]]
 """What is replaced together, for each run."""
 Positions = Sequence[Position | None]
 """None stands for all positions at once."""
+
+Measure = Callable[[Readout, Final], Tensor]
+"""What is read of each run. It keeps the runs' axes in front, and puts the prompts' last."""
 
 _FEW_GROUPS = 4  # with more, a window for each named position repays its two forward passes
 
@@ -32,6 +36,7 @@ def patch_sites(
     positions: Positions,
     direction: str,
     ends: bool = False,
+    measure: Measure = Readout.metric,
 ) -> Columns:
     """For the prompts in `rows`, in that order: the `effects` by group and position, and the metric
     at the `start`. With `ends`, also the metric of the clean and of the wholly ablated run.
@@ -54,8 +59,8 @@ def patch_sites(
         patched, effects = batch.swap() if direction == "restore" else batch, []
         for run, masks in _runs(experiment, plan, patched, nodes, spans):
             readout = readout or run.readout
-            columns["start"] = readout.metric(run.readout.clean)
-            effects.append(_metrics(run, readout, groups, masks) - columns["start"])
+            columns["start"] = start = measure(readout, run.readout.clean)
+            effects.append(_effects(run, partial(measure, readout), start, groups, masks))
         return columns | {"effects": torch.cat(effects, 1)}
 
     found = by_prompt(map_batches(model, task, patch, rows=rows))
@@ -79,16 +84,21 @@ def _runs(
         yield experiment.prepare(plan, batch, writers, window), masks
 
 
-def _metrics(
-    run: BatchRun, readout: Readout, groups: Groups, masks: list[Tensor]
-) -> Float[Tensor, "group position prompt"]:
-    """It is the unpatched metric where nothing can differ, and NaN without the position."""
+def _effects(
+    run: BatchRun,
+    measure: Callable[[Final], Tensor],
+    start: Float[Tensor, "*value prompt"],
+    groups: Groups,
+    masks: list[Tensor],
+) -> Float[Tensor, "group position *value prompt"]:
+    """It is 0 where nothing can differ, and NaN without the position."""
     inside = [run.layout.select(mask) & run.where for mask in masks]
     live = [index for index, mask in enumerate(inside) if mask.any()]
-    metrics = readout.metric(run.readout.clean).repeat(len(groups), len(masks), 1)
+    effects = start.new_zeros(len(groups), len(masks), *start.shape)
     if live:
         runs = [dict.fromkeys(group, inside[index]) for group in groups for index in live]
-        found = run.ablate_each(runs, lambda final: readout.metric(run.read(final)))
-        metrics[:, live] = found.unflatten(0, (-1, len(live)))
-    lacking = torch.stack([~mask[: len(run.batch)].any(1) for mask in masks])
-    return metrics.masked_fill(lacking, torch.nan)
+        found = run.ablate_each(runs, lambda final: measure(run.read(final)))
+        effects[:, live] = found.unflatten(0, (-1, len(live))) - start
+    for index, mask in enumerate(masks):
+        effects[:, index].masked_fill_(~mask[: len(run.batch)].any(1), torch.nan)
+    return effects

@@ -2,18 +2,22 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from numbers import Integral
 
 import numpy as np
 import pandas as pd
 import torch
-from jaxtyping import Int
+from jaxtyping import Float, Int
 from numpy.typing import ArrayLike
 from torch import Tensor
 
-from circuits.core.errors import check_count
+from circuits.core.errors import InputError, check_count
+from circuits.core.parts import is_head
 from circuits.core.results import Result
+from circuits.explain.text import Text
 from circuits.models.memory import check_memory
+from circuits.models.model import Model
 from circuits.models.vocabulary import Vocabulary
 from circuits.tasks.batching import Batch
 from circuits.tasks.metrics import summarise
@@ -27,13 +31,31 @@ FIRST_TOKEN = "first token"
 _ROWS, _NUMBERS = 4096, 2**24  # the most that are bootstrapped at once
 
 
+class NotATextError(InputError, AttributeError):
+    """A task's result was asked for what only a text's has."""
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class TaskResult(Result):
-    """A result that keeps a value for each of a task's prompts."""
+    """A result that keeps a value for each of a task's prompts.
+
+    A text is a task of one prompt. Its result is `on_text`, and keeps values for each token too.
+    """
 
     model: str
     task: Task
     vocabulary: Vocabulary
+    on_text: bool
+
+    @cached_property
+    def text(self) -> Text:
+        if not self.on_text:
+            raise NotATextError(
+                f"Only a text is kept token by token, and this is a result on {self.source}. Give "
+                "one of its prompts as the text."
+            )
+        (ids,) = self.task.clean
+        return Text(ids, tuple(self.vocabulary.pieces(list(ids))), self.task.start_token)
 
     @property
     def source(self) -> str:
@@ -41,12 +63,21 @@ class TaskResult(Result):
         count = len(self.task)
         return f"{self.task.name}, {count:,} prompt{'s' * (count > 1)}"
 
+    def _each_prompt(self, columns: Float[Tensor, "... column"]) -> Float[Tensor, "... prompt"]:
+        """A text's columns are its tokens, and their mean stands for the prompt."""
+        return columns.mean(-1, keepdim=True) if self.on_text else columns
+
     def _by_prompt(self, corrupt: bool = False, **columns: ArrayLike) -> pd.DataFrame:
         """A row for each prompt. `row` is its index in the task."""
         prompts = self.task.corrupt if corrupt and self.task.corrupt else self.task.clean
         start = tuple(self.vocabulary.start(self.task.start_token))
         texts = [self.vocabulary.decode(list(ids[ids[:1] == start :])) for ids in prompts]
         return pd.DataFrame({"row": range(len(prompts)), "prompt": texts} | columns)
+
+
+def origin(model: Model, task: Task, on_text: bool = False) -> tuple[str, Task, Vocabulary, bool]:
+    """The fields that every `TaskResult` begins with."""
+    return model.name, task, model.vocabulary, on_text
 
 
 def without_answers(task: Task) -> Task:
@@ -109,3 +140,7 @@ def means(values: Tensor, name: str, **axes: Sequence) -> pd.DataFrame:
 
 def ranked(table: pd.DataFrame, column: str, ascending: bool = False) -> pd.DataFrame:
     return table.sort_values(column, ascending=ascending, kind="stable", ignore_index=True)
+
+
+def only_heads(table: pd.DataFrame, wanted: bool = True) -> pd.DataFrame:
+    return table[table["part"].map(is_head)].reset_index(drop=True) if wanted else table

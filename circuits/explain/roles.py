@@ -1,12 +1,14 @@
-"""`head_roles`: what each head does on random tokens given twice, after Olsson et al. (2022)."""
+"""`head_roles`, and the other measures of Olsson et al. (2022): token losses, in-context score."""
 
 import random
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import pandas as pd
 import torch
-from jaxtyping import Float
+import torch.nn.functional as F
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuits.core.devices import verb
@@ -15,9 +17,12 @@ from circuits.core.parts import Node
 from circuits.core.progress import Progress, portion, silent
 from circuits.core.results import Chart, Result
 from circuits.engine.patterns import watch_heads
-from circuits.explain.losses import token_losses
+from circuits.engine.plan import Plan
+from circuits.engine.weights import Unembedding
 from circuits.models.loading import ModelLike, load
+from circuits.models.model import Model
 from circuits.models.vocabulary import Vocabulary
+from circuits.tasks.batching import Batch, Columns, by_prompt, map_batches
 from circuits.tasks.builtin.induction import induction
 from circuits.tasks.task import Task
 
@@ -34,6 +39,8 @@ RULE = (
     f"current-token scores, if that is at least {ROLE_CUTOFF}. Failing that it is first-token, "
     f"if that score is at least {FIRST_TOKEN_CUTOFF}."
 )
+_LOGIT_ROWS = 128  # positions unembedded at once
+_EARLY, _LATE = 50, 500
 
 
 @dataclass(frozen=True, repr=False)
@@ -94,21 +101,33 @@ def head_roles(
     """
     model = load(model)
     task = induction(model, seed, bos)
-    period = task.period or 0
-    model.certify_length(task.longest)
-    tokens = torch.tensor(task.clean, device=model.device)
     with portion(0, 0.5):
-        found, resid = watch_heads(model.network, tokens, _MEASURED, period)
+        found, losses = measure_behaviour(model, task, _MEASURED, losses=True)
     scores = dict(zip(_MEASURED, found.flatten(1), strict=True))
-    loss = token_losses(model.network.unembedding, resid, tokens).mean(0).cpu()
     scores[RESPELLED] = torch.full_like(scores["induction"], torch.nan)
     if prompts := respelled_prompts(model.vocabulary, task):
-        tokens = torch.tensor(prompts, device=model.device)
+        respelled = Task("respelled", tuple(map(tuple, prompts)), period=task.period)
         with portion(0.5, 1):
-            scores[RESPELLED] = watch_heads(model.network, tokens, ["induction"], period)[
-                0
-            ].flatten()
+            scores[RESPELLED] = measure_behaviour(model, respelled, ["induction"])[0].flatten()
+    loss, period = losses.mean(-1), task.period or 0
     return Roles(model.name, tuple(model.arch.heads), scores, loss, period, task.start_token, seed)
+
+
+def measure_behaviour(
+    model: Model, task: Task, names: Sequence[str], losses: bool = False
+) -> tuple[Float[Tensor, "name layer head"], Float[Tensor, "pos-1 prompt"]]:
+    """Every head's mean scores on prompts of one length, and if asked for, each token's loss."""
+
+    def watch(batch: Batch, _: Plan) -> Columns:
+        scores, resid = watch_heads(model.network, batch.tokens, names, task.period or 0)
+        tokens = batch.tokens if losses else batch.tokens[:, :1]
+        return {
+            "scores": scores[..., None].expand(*scores.shape, len(batch)),
+            "losses": token_losses(model.network.unembedding, resid, tokens).T,
+        }
+
+    found = by_prompt(map_batches(model, task, watch))
+    return found["scores"].mean(-1), found["losses"]
 
 
 def respelled_prompts(vocabulary: Vocabulary, like: Task) -> list[list[int]]:
@@ -136,3 +155,26 @@ def _spellings(vocabulary: Vocabulary) -> list[list[int]]:
         if word.isascii() and word.isalpha():
             groups[word.lower()].append(token)
     return [group for group in groups.values() if len(group) > 1]
+
+
+def token_losses(
+    unembedding: Unembedding,
+    resid: Float[Tensor, "batch _pos d_model"],
+    tokens: Int[Tensor, "#batch pos"],
+) -> Float[Tensor, "batch pos-1"]:
+    """The loss on each token after the first, from the last layer's output before it."""
+    targets = tokens[:, 1:].expand(len(resid), -1)
+    losses = resid.new_empty(targets.numel())  # first, or chunks would pin their logits' gaps
+    columns = resid[:, : targets.shape[1]].flatten(0, 1), targets.flatten(), losses
+    for rows, ids, out in zip(*(x.split(_LOGIT_ROWS) for x in columns), strict=True):
+        out.copy_(F.cross_entropy(unembedding(rows), ids, reduction="none"))
+    return losses.view(targets.shape)
+
+
+def in_context_score(losses: Float[Tensor, "*run pos-1"]) -> Float[Tensor, "*run"]:
+    """The loss at token 500 minus that at token 50; in a shorter text, the last tenth's minus
+    the first's. It is negative when context helps."""
+    if losses.shape[-1] >= _LATE:
+        return losses[..., _LATE - 1] - losses[..., _EARLY - 1]
+    tenth = max(1, losses.shape[-1] // 10)
+    return losses[..., -tenth:].mean(-1) - losses[..., :tenth].mean(-1)

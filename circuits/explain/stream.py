@@ -6,6 +6,7 @@ every other bias. With each norm's scale held at its true value, what reads the 
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import torch
@@ -17,12 +18,14 @@ from circuits.core.parts import EMBED, Node
 from circuits.engine.attention import Resid, combine, project, project_all, raw_scores
 from circuits.engine.loop import LayerState, Network, forward
 from circuits.engine.weights import Attention, Norm, widen
+from circuits.explain.direct import direct_effect
 
 POS = "pos"
 BIAS = "bias"
 
 Parts = dict[str, Float[Tensor, "*token width"]]
 Read = Callable[[Float[Tensor, "*token d_model"]], Float[Tensor, "*token width"]]
+Direction = Float[Tensor, "*#token d_model"]
 Tokens = Int[Tensor, "prompt pos"]
 Index = tuple[Tensor, Tensor] | tuple[slice, slice]
 """Some of a batch's tokens, as their prompts and their positions."""
@@ -36,18 +39,18 @@ class LayerOutputs:
 
     layer: int
     heads: Float[Tensor, "*token head d_head"]
-    bias: Float[Tensor, "*token d_model"] | None
-    mlp: Float[Tensor, "*token d_model"] | None
+    others: dict[str, Float[Tensor, "*token d_model"]]
 
     @classmethod
     def of(cls, state: LayerState, at: Index = EVERY_TOKEN) -> "LayerOutputs":
-        attention, heads, bias = state.block.attention, state.heads, None
+        attention, heads, others = state.block.attention, state.heads, {}
         if attention.o.bias is not None:
-            bias = attention.post_norm.amplify(attention.o.bias).expand_as(state.resid)
+            others[BIAS] = attention.post_norm.amplify(attention.o.bias).expand_as(state.resid)[at]
             if attention.post_norm.kind != "none":
-                bias = bias / combine(attention, heads.z)[1][:, 0]  # type: ignore[index]
-        mlp, bias = (None if x is None else x[at] for x in (state.mlp_out, bias))
-        return cls(state.layer, heads.written.transpose(1, 2)[at], bias, mlp)
+                others[BIAS] = others[BIAS] / combine(attention, heads.z)[1][:, 0][at]  # type: ignore[index]
+        if state.mlp_out is not None:
+            others[str(Node.mlp(state.layer))] = state.mlp_out[at]
+        return cls(state.layer, heads.written.transpose(1, 2)[at], others)
 
     def add_to(self, parts: Parts, attention: Attention, read: Read) -> None:
         """Each part is read as it is made, so no part is kept at the stream's full width.
@@ -60,10 +63,20 @@ class LayerOutputs:
         for head, weights in enumerate(by_head):
             torch.matmul(self.heads[..., head, :], weights, out=output)
             parts[str(Node.head(self.layer, head))] = read(output)
-        if self.bias is not None:
-            add_part(parts, BIAS, read(self.bias))
-        if self.mlp is not None:
-            parts[str(Node.mlp(self.layer))] = read(self.mlp)
+        for name, other in self.others.items():
+            add_part(parts, name, read(other))
+
+    def add_effects(self, parts: Parts, attention: Attention, direction: Direction) -> None:
+        """The same where each part is read along one direction, which needs no head's output."""
+        effects = direct_effect(self.heads, attention.output_weights(), direction)
+        for head, effect in enumerate(effects.unbind(-1)):
+            parts[str(Node.head(self.layer, head))] = effect
+        for name, other in self.others.items():
+            add_part(parts, name, along(direction)(other))
+
+
+def along(direction: Direction) -> Read:
+    return partial(torch.linalg.vecdot, direction)
 
 
 def embedding_parts(network: Network, tokens: Tokens, read: Read, at: Index = EVERY_TOKEN) -> Parts:
@@ -89,7 +102,8 @@ def split_stream(
 
 
 def add_part(parts: Parts, name: str, value: Tensor) -> None:
-    parts[name] = parts.get(name, torch.zeros_like(parts[str(EMBED)])) + value
+    before = parts[name] if name in parts else torch.zeros_like(parts[str(EMBED)])
+    parts[name] = before + value
 
 
 def in_order(parts: Parts) -> list[str]:

@@ -1,16 +1,15 @@
-"""What a verb explains: one text, kept token by token, or the prompts of a task."""
+"""What a verb is given: a text or a task, and heads alone or in sets."""
 
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import pandas as pd
-import torch
-from jaxtyping import Int
-from torch import Tensor
 
 from circuits.core.errors import InputError, check_count
+from circuits.core.parts import Node, parse_head
 from circuits.models.model import Model
 from circuits.tasks.builtin.induction import induction
 from circuits.tasks.make_task import TaskLike, make_task
@@ -19,6 +18,7 @@ from circuits.tasks.task import Task
 
 TextLike = str | Sequence[int] | None
 """A string, token ids to use exactly as given, or None for random tokens given twice."""
+Heads = str | Node | Iterable[str | Node]
 
 
 @dataclass(frozen=True)
@@ -29,9 +29,6 @@ class Text:
 
     def __len__(self) -> int:
         return len(self.ids)
-
-    def tensor(self, device: torch.device) -> Int[Tensor, "1 pos"]:
-        return torch.tensor([self.ids], device=device)
 
     def as_task(self) -> Task:
         return Task("the text", (self.ids,), start_token=self.start_token)
@@ -51,8 +48,9 @@ class Text:
 
 def read_text_or_task(
     model: Model, text: TaskLike, task: TaskLike, seed: int, bos: bool, pooled: bool = False
-) -> Text | Task:
-    """Whichever a verb was given. With `pooled`, a text counts as a task of one prompt.
+) -> tuple[Task, bool]:
+    """The task, and whether to show it token by token: a text is a task of one prompt, which is
+    shown so unless it is `pooled`.
 
     A string in place of `text` is always a text, even if a task has that name.
     """
@@ -65,9 +63,8 @@ def read_text_or_task(
     if rows or isinstance(text, Task | os.PathLike | Mapping | pd.DataFrame):
         task = text
     if task is not None:
-        return make_task(model, task, seed=seed, bos=bos)
-    tokens = read_text(model, text, bos, seed)
-    return tokens.as_task() if pooled else tokens
+        return make_task(model, task, seed=seed, bos=bos), False
+    return read_text(model, text, bos, seed).as_task(), not pooled
 
 
 def read_text(model: Model, text: TextLike, bos: bool = True, seed: int = 0) -> Text:
@@ -98,3 +95,29 @@ def _given_ids(model: Model, given: object) -> list[int]:
     for token in ids:
         check_count("A token id", token, 0, model.arch.d_vocab - 1)
     return [int(token) for token in ids]
+
+
+def head_set(model: Model, heads: Any) -> list[Node]:
+    chosen = sorted({model.arch.head(name) for name in (heads if _several(heads) else [heads])})
+    if not chosen:
+        raise InputError("No head was given. Name at least one, as in 'L4H11'.")
+    return chosen
+
+
+def head_sets(model: Model, heads: Any) -> list[list[Node]]:
+    """None stands for each head alone. A set that is given twice counts once."""
+    if heads is None:
+        return [[head] for head in model.arch.heads]
+    listed = list(heads) if _several(heads) else [heads]
+    sets = [head_set(model, each) for each in (listed if any(map(_several, listed)) else [listed])]
+    return list({set_name(each): each for each in sets}.values())
+
+
+def set_name(heads: Any) -> str:
+    """Such as `L5H1+L5H5`, however the heads are listed and spelt."""
+    names = heads.split("+") if isinstance(heads, str) else heads if _several(heads) else [heads]
+    return "+".join(map(str, sorted(set(map(parse_head, names)))))
+
+
+def _several(heads: Any) -> bool:
+    return isinstance(heads, Iterable) and not isinstance(heads, str | Node)

@@ -17,10 +17,9 @@ from circuits.core.parts import Edge, Node
 from circuits.core.progress import Progress, silent, track
 from circuits.core.results import Chart, Result
 from circuits.engine.folding import fold
-from circuits.explain.head_sets import Heads, head_set
 from circuits.explain.positions import PositionCircuit, position_circuit
-from circuits.explain.token_ranks import copying_score, own_ranks
-from circuits.explain.tokens import Table, Tables, find_token
+from circuits.explain.text import Heads, head_set
+from circuits.explain.tokens import Table, Tables, copying_score, find_token, own_ranks
 from circuits.models.loading import ModelLike, load
 from circuits.models.vocabulary import Vocabulary
 from circuits.scores.scoring import check_distance

@@ -4,12 +4,13 @@ from dataclasses import dataclass
 from weakref import WeakKeyDictionary
 
 import torch
-from jaxtyping import Float
+from jaxtyping import Float, Int
 from torch import Tensor
 
 from circuits.core.errors import InputError, check_count
 from circuits.core.progress import track
-from circuits.engine.weights import Linear, widen
+from circuits.engine.products import linear
+from circuits.engine.weights import widen
 from circuits.models.model import Model
 from circuits.models.vocabulary import Vocabulary
 
@@ -17,6 +18,7 @@ Table = Float[Tensor, "vocab rank"]
 Directions = Float[Tensor, "rank d_model"]
 
 _CHUNK = 2048  # tokens widened, or run through the first MLP, at once
+_ROWS, _COLUMNS = 2048, 1024  # of a vocabulary × vocabulary matrix, at once
 _extended: "WeakKeyDictionary[Model, Tensor]" = WeakKeyDictionary()
 
 
@@ -89,14 +91,24 @@ def find_token(vocabulary: Vocabulary, token: str | int) -> int:
     )
 
 
-def token_readers(
-    linear: Linear, targets: Tensor, n_tokens: int
-) -> tuple[Float[Tensor, "pos 2 d_model"], Float[Tensor, "pos 2"]]:
-    """Each target's row of the unembedding and its bias: as they are, and less the mean token's."""
+def copying_score(left: Table, right: Table) -> float:
+    """`Σλ / Σ|λ|`. The product has the non-zero eigenvalues of the small `right.T @ left`."""
+    eigenvalues = torch.linalg.eigvals((right.T @ left).cpu().double())
+    size = eigenvalues.abs().sum()
+    return float(eigenvalues.real.sum() / size) if size else 0.0
 
-    def both(table: Tensor) -> Tensor:
-        own = widen(table[targets])
-        return torch.stack([own, own - table[:n_tokens].mean(0, dtype=own.dtype)], 1)
 
-    bias = linear.weight.new_zeros(len(linear.weight)) if linear.bias is None else linear.bias
-    return both(linear.weight), both(bias)
+def own_ranks(left: Table, right: Table, most: int) -> Int[Tensor, "vocab"]:
+    """How many other entries of each row equal or beat its diagonal one, counted up to `most`."""
+    own = (left * right).sum(-1)
+    rivals = torch.zeros_like(own, dtype=torch.int64)
+    ids = torch.arange(len(own), device=own.device)
+    for first in track(range(0, len(right), _COLUMNS), "Ranking every token"):
+        tile = right[first : first + _COLUMNS]
+        # In most heads nearly every row is beaten often enough in the first tile, and drops out.
+        for rows in ids[rivals < most].split(_ROWS):
+            values = linear(left[rows], tile)
+            inside = (rows >= first) & (rows < first + len(tile))
+            values[inside, rows[inside] - first] = -torch.inf
+            rivals[rows] += values.ge_(own[rows, None]).sum(-1).long()
+    return rivals.clamp(max=most)

@@ -12,17 +12,19 @@ from torch import Tensor
 from circuits.core.devices import verb
 from circuits.core.errors import check_count
 from circuits.core.parts import Node, parse_head
-from circuits.core.progress import Progress, silent, track
+from circuits.core.progress import Progress, silent
 from circuits.core.results import Chart
 from circuits.engine.loop import LayerState, forward
+from circuits.engine.plan import Plan
 from circuits.explain import pooling
+from circuits.explain.attention import attention_from
+from circuits.explain.direct import centred_logit, direct_effect
 from circuits.explain.pooling import Position, TaskResult
-from circuits.explain.task_attention import attention_from
-from circuits.explain.text import Text, TextLike, read_text_or_task
+from circuits.explain.text import TextLike, read_text_or_task
 from circuits.explain.tokens import Table, Tables
 from circuits.models.loading import ModelLike, load
 from circuits.models.model import Model
-from circuits.tasks.batching import Batch, make_batches
+from circuits.tasks.batching import Batch, map_batches
 from circuits.tasks.make_task import TaskLike
 from circuits.tasks.positions import END
 
@@ -139,28 +141,36 @@ def head_writes(
     head = parse_head(head)
     model = load(model)
     head = model.arch.head(head)
-    given = read_text_or_task(model, text, task, seed, bos)
-    made = given.as_task() if isinstance(given, Text) else given
+    made, on_text = read_text_or_task(model, text, task, seed, bos)
     position, keys = pooling.check_position(made, position), pooling.key_names(made)
     outputs, tables = pooling.empty_values(made, model.arch.d_head), []
-    unembedded = Tables(model).logits(model.attention(head.layer).output_weights()[head.index])
-    batches = make_batches(model, pooling.without_answers(made))
-    for batch in track(batches, "Reading the prompts"):
+    rows, norm = (
+        model.attention(head.layer).output_weights()[head.index],
+        model.network.unembedding.norm,
+    )
+
+    def read(batch: Batch, _: Plan) -> tuple[Tensor, pd.DataFrame]:
         queries = batch.at(position)
         output, attention = _read_head(model, head, batch, queries)
-        outputs[:, batch.rows] = output.T.cpu()
+        tokens = centred_logit(model, batch.tokens).direction(norm)
         columns = {
             "id": batch.tokens,
             "key": pooling.key_indices(batch, keys),
             "attention": attention,
-            "logit": torch.einsum("ptd,pd->pt", unembedded[batch.tokens], output),
+            "logit": direct_effect(output[:, None, None], rows[None], tokens)[..., 0],
         }
-        tables.append(_token_table(batch, queries, columns))
+        return output.T.cpu(), _token_table(batch, queries, columns)
+
+    for batch, (output, table) in map_batches(
+        model, pooling.without_answers(made), read, patterns=False
+    ):
+        outputs[:, batch.rows] = output
+        tables.append(table)
     seen = pd.concat(tables).sort_values(["row", "position"], ignore_index=True)
     seen.insert(3, "token", model.vocabulary.pieces(seen["id"].tolist()))
     seen["key"] = np.array(keys, dtype=object)[seen["key"]]
-    named = model.name, made, model.vocabulary, head, position, tuple(keys)
-    return Writes(*named, outputs, unembedded.cpu(), seen)
+    named = *pooling.origin(model, made, on_text), head, position, tuple(keys)
+    return Writes(*named, outputs, Tables(model).logits(rows).cpu(), seen)
 
 
 def _read_head(

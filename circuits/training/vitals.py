@@ -12,7 +12,7 @@ from circuits.core.errors import InputError
 from circuits.engine.folding import Rows, fold
 from circuits.engine.loop import forward
 from circuits.engine.patterns import INDUCTION_CIRCUIT, watch_heads
-from circuits.explain.losses import in_context_score, token_losses
+from circuits.explain.roles import in_context_score, token_losses
 from circuits.models.model import Model
 from circuits.tasks.builtin.induction import induction
 from circuits.tasks.builtin.prose import CALIBRATION, TASK

@@ -6,8 +6,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import circuits
 from circuits.engine.weights import soft_cap
-from circuits.explain import decomposition
-from circuits.explain.share import edge_share
+from circuits.explain import lifts
+from circuits.explain.edge_share import edge_share
 from circuits.tasks.task import Task
 from tests.support.observed import observe, output_projections
 from tests.support.small_models import small_model, small_native
@@ -122,7 +122,7 @@ def test_an_edges_share_is_its_writers_share_of_the_lift(small, family, kind, co
 
     share = edge_share(model, f"L0H3:L2H1:{kind}", task)
 
-    ends = sorted(lifts["L0H3"] / lifts.sum() for lifts in each)
+    ends = sorted(own["L0H3"] / own.sum() for own in each)
     assert share == pytest.approx((sum(each)["L0H3"] / sum(each).sum(), *ends, 2), abs=1e-5)
 
 
@@ -153,7 +153,7 @@ def test_cells_that_the_head_cannot_see_and_unknown_parts_are_refused(small):
 
 
 def test_more_parts_and_tokens_than_fit_are_refused(small, monkeypatch):
-    monkeypatch.setattr(decomposition, "MAX_NUMBERS", 1000)
+    monkeypatch.setattr(lifts, "MAX_NUMBERS", 1000)
     with pytest.raises(circuits.InputError, match="at most 9 tokens"):
         circuits.decompose(small("gpt2"), "L2H0", TEXT)
 
@@ -206,7 +206,7 @@ def test_splitting_the_stream_makes_no_array_of_its_width_for_each_head(source):
         model = circuits.load(
             small_model("gpt2", hidden_size=48, num_attention_heads=n_head), device="cpu"
         )
-        given = [1, 2, 3, 4] if source == "text" else circuits.make_task(model, n_prompts=2)
+        given = [1, 2, 3, 4] if source == "text" else circuits.make_task(model, n_prompts=3)
         with Wide() as wide:
             circuits.attribute_logits(model, **{source: given})
         counts.append(wide.count)

@@ -3,7 +3,7 @@ import pytest
 import torch
 
 import circuits
-from circuits.explain.losses import in_context_score
+from circuits.explain.roles import in_context_score
 from tests.support.observed import observe, output_projections
 from tests.support.small_models import small_model, small_native
 

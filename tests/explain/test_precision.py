@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import circuits
-from circuits.explain.share import edge_share
+from circuits.explain.edge_share import edge_share
 from tests.support.small_models import byte_tokenizer, small_model
 from tests.support.small_tasks import UNEVEN
 

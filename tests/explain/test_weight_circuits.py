@@ -4,7 +4,7 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 import circuits
-from circuits.explain import token_ranks
+from circuits.explain import tokens
 from tests.support.dense_heads import Dense, llama_maps
 from tests.support.observed import observe
 from tests.support.small_models import small_model, small_native
@@ -112,15 +112,15 @@ def test_the_extended_embedding_adds_the_first_mlp_after_layer_0(small):
 
 
 def test_ranks_are_exact_across_tiles_and_ties_are_no_match(monkeypatch):
-    monkeypatch.setattr(token_ranks, "_COLUMNS", 7)
-    monkeypatch.setattr(token_ranks, "_ROWS", 4)
+    monkeypatch.setattr(tokens, "_COLUMNS", 7)
+    monkeypatch.setattr(tokens, "_ROWS", 4)
     left, noise = torch.randn(2, 60, 6, generator=torch.Generator().manual_seed(0))
     dense = left @ (left + noise).T
 
-    ranks = token_ranks.own_ranks(left, left + noise, 5)
+    ranks = tokens.own_ranks(left, left + noise, 5)
 
     assert torch.equal(ranks, (dense > dense.diag()[:, None]).sum(-1).clamp(max=5))
-    assert (token_ranks.own_ranks(0 * left, left, 5) == 5).all()
+    assert (tokens.own_ranks(0 * left, left, 5) == 5).all()
 
 
 class LargestTensor(TorchFunctionMode):

@@ -1,5 +1,6 @@
 """How much of a reader's scores, or of its output, comes in through one edge."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -9,16 +10,16 @@ from torch import Tensor
 
 from circuits.core.devices import analysis_mode
 from circuits.core.parts import Edge, EdgeLike
-from circuits.core.progress import track
 from circuits.core.statistics import resampled_means
 from circuits.engine.attention import combine
 from circuits.engine.loop import layer_state
+from circuits.engine.plan import Plan
+from circuits.explain.lifts import Lifting
 from circuits.explain.pooling import without_answers
 from circuits.explain.stream import split_inputs
-from circuits.explain.task_decomposition import prompt_lifts
 from circuits.models.loading import ModelLike, load
 from circuits.models.model import Model
-from circuits.tasks.batching import Batch, make_batches
+from circuits.tasks.batching import Batch, map_batches
 from circuits.tasks.make_task import TaskLike, make_task
 
 
@@ -46,12 +47,13 @@ def edge_share(model: ModelLike, edge: EdgeLike, task: TaskLike = "induction") -
     edge, task = model.arch.edge(edge), make_task(model, task)
     terms = torch.zeros(2, len(task), dtype=torch.float64)  # the writer's part, and the whole
     if edge.kind == "V":
-        for batch in track(make_batches(model, without_answers(task)), "Reading values"):
-            terms[:, batch.rows] = _output_terms(model, edge, batch).to(terms)
+        work = partial(_output_terms, model, edge)
+        for batch, found in map_batches(model, without_answers(task), work):
+            terms[:, batch.rows] = found.to(terms)
     else:
-        for row, parts, lifts in prompt_lifts(model, edge.reader, task, None, None, False):
+        for batch, (parts, lifts, _) in Lifting(model, edge.reader).map(task):
             own = lifts.select("QK".index(edge.kind), parts.index(str(edge.writer)))
-            terms[:, row] = torch.stack([own.sum(), lifts.sum()]).cpu()
+            terms[:, batch.rows] = torch.stack([own.sum(0), lifts.sum((0, 1))]).cpu()
     low, high = np.quantile(_ratio(*resampled_means(terms.numpy())), [0.025, 0.975]).tolist()
     low, high = (low, high) if len(task) > 1 else (np.nan, np.nan)
     return Share(float(_ratio(*terms.mean(-1).numpy())), low, high, len(task))
@@ -61,7 +63,7 @@ def _ratio(part: np.ndarray, whole: np.ndarray) -> np.ndarray:
     return part / np.where(whole > 0, whole, np.inf)
 
 
-def _output_terms(model: Model, edge: Edge, batch: Batch) -> Float[Tensor, "2 prompt"]:
+def _output_terms(model: Model, edge: Edge, batch: Batch, _: Plan) -> Float[Tensor, "2 prompt"]:
     attention, head = model.attention(edge.reader.layer), edge.reader.index
     (parts,), resid = split_inputs(model.network, batch.tokens, edge.reader, "V")
     state = layer_state(model.network, edge.reader.layer, resid)

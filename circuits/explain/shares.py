@@ -1,0 +1,115 @@
+"""Splits what the logits say among the parts of the final residual stream, a batch at a time."""
+
+from dataclasses import dataclass
+
+import torch
+from jaxtyping import Float
+from torch import Tensor
+
+from circuits.engine.layouts import Cells
+from circuits.engine.loop import LayerState, forward
+from circuits.engine.plan import Plan
+from circuits.explain import pooling, stream
+from circuits.explain.direct import Probe, centred_logit, mean_logit, metric_slope
+from circuits.explain.stream import LayerOutputs, Parts
+from circuits.models.model import Model
+from circuits.tasks.batching import Batch, Columns, by_prompt, map_batches
+from circuits.tasks.task import Task
+
+METRIC, PREDICTION, TOKENS = "metric", "prediction", "tokens"
+TOP_TOKENS = 10
+
+
+@dataclass(frozen=True)
+class Target:
+    """What is split: a task's metric, a logit after each prompt, or those of a text's tokens."""
+
+    model: Model
+    name: str
+    token: int | None = None  # for a prediction, in place of the top token
+
+    def prompts(self, task: Task) -> Task:
+        return pooling.without_answers(task) if self.name == PREDICTION else task
+
+    def cells(self, batch: Batch) -> Cells:
+        """Where it is read."""
+        return batch.cells(batch.last_tokens) if self.name == PREDICTION else batch.read
+
+    def known(self, batch: Batch) -> dict[str, Probe]:
+        """The probes that need no run: a text's own tokens, and what is common to all tokens."""
+        if self.name != TOKENS:
+            return {}
+        own = centred_logit(self.model, batch.tokens[0, 1:])
+        return {"centred": own, "common": mean_logit(self.model)}
+
+    def read(
+        self, batch: Batch, final: Float[Tensor, "sequence pos d_model"]
+    ) -> tuple[dict[str, Probe], Columns]:
+        """The probes whose sum is split, and what the model itself says."""
+        unembedding, size = self.model.network.unembedding, self.model.vocabulary.size
+        probabilities = unembedding(final[batch.cells(batch.last_tokens)]).softmax(-1)[:, :size]
+        top, ids = probabilities.topk(min(TOP_TOKENS, size))
+        tokens = ids[:, 0] if self.token is None else torch.full_like(ids[:, 0], self.token)
+        found = {"top_ids": ids.T, "top_probabilities": top.T, "tokens": tokens}
+        normed = unembedding.norm(final[self.cells(batch)])
+        if self.name == METRIC:
+            metric, slope = metric_slope(unembedding, batch, normed)
+            return {"centred": slope}, found | {"explained": metric}
+        probes = self.known(batch) or {"centred": centred_logit(self.model, tokens)}
+        logits = torch.stack([probe(normed) for probe in probes.values()]).sum(0)
+        return probes, found | {"explained": self.gather(batch, logits)}
+
+    def gather(
+        self, batch: Batch, values: Float[Tensor, "... cell"]
+    ) -> Float[Tensor, "... prompt"]:
+        """Sums over each prompt's cells. A text's are kept apart."""
+        if self.name == TOKENS:
+            return values[..., None]
+        sums = values.new_zeros(*values.shape[:-1], len(batch))
+        return sums.index_add(-1, batch.owners[self.cells(batch)[0]], values)
+
+
+def split_target(target: Target, task: Task) -> tuple[tuple[str, ...], Columns]:
+    """The parts' names; and by prompt, each probe's shares and all that `Target.read` finds."""
+    names: list[str] = []
+
+    def split(batch: Batch, _: Plan) -> Columns:
+        parts, found = _split_batch(target, batch)
+        names[:] = stream.in_order(parts["centred"])
+        for probe, shares in parts.items():
+            found[probe] = target.gather(batch, torch.stack([shares[name] for name in names]))
+        return found
+
+    found = by_prompt(map_batches(target.model, target.prompts(task), split, patterns=False))
+    return tuple(names), found
+
+
+def _split_batch(target: Target, batch: Batch) -> tuple[dict[str, Parts], Columns]:
+    network, cells, known = target.model.network, target.cells(batch), target.known(batch)
+    norm, parts = network.unembedding.norm, dict[str, Parts]()
+
+    def add(outputs: LayerOutputs, probes: dict[str, Probe]) -> None:
+        attention = network.block(outputs.layer).attention
+        for name, probe in probes.items():
+            direction = probe.direction(norm)
+            if name not in parts:
+                read = stream.along(direction)
+                parts[name] = stream.embedding_parts(network, batch.tokens, read, cells)
+            outputs.add_effects(parts[name], attention, direction)
+
+    def capture(state: LayerState) -> LayerOutputs | None:
+        """A layer's outputs are kept only if the probes have to wait for the end of the run."""
+        outputs = LayerOutputs.of(state, cells)
+        add(outputs, known)
+        return None if known else outputs
+
+    done = forward(network, batch.tokens, capture, label="Splitting the stream")
+    probes, found = target.read(batch, done.resid)
+    for outputs in filter(None, done.captured):
+        add(outputs, probes)
+    scale = norm.scale(done.resid[cells])[:, 0]
+    for name, probe in probes.items():
+        parts[name] = {part: effect / scale for part, effect in parts[name].items()}
+        if norm.bias is not None or network.unembedding.linear.bias is not None:
+            stream.add_part(parts[name], stream.BIAS, probe.constant(norm))
+    return parts, found
