@@ -22,7 +22,7 @@ from circuits.core.results import Chart
 from circuits.core.statistics import mean_and_error
 from circuits.core.verdicts import Cutoffs
 from circuits.models.loading import ModelLike, load
-from circuits.scores.origin import FromModel
+from circuits.scores.result import FromModel
 from circuits.scores.scoring import check_has_edges
 from circuits.scores.table import Cell, PerEdge, cell_of, edge_at, edge_frame
 from circuits.tasks.batching import Columns

@@ -15,7 +15,7 @@ from circuits.discovery.metrics import CircuitMetrics
 from circuits.discovery.options import TARGET
 from circuits.discovery.ranking import Ranking
 from circuits.graph.build import Graph, Key, Record, new_graph
-from circuits.scores.origin import FromModel
+from circuits.scores.result import FromModel
 
 # Below any of these, a circuit is said not to do the task.
 LEAST_ACCURACY = 0.75  # of the model's own

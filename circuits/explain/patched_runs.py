@@ -1,6 +1,8 @@
-"""Many runs of a task, each with a few sites replaced at one position."""
+"""Many runs of a task, each with a few sites replaced at one position, and their prompts."""
 
+from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 
 import torch
@@ -9,14 +11,18 @@ from torch import Tensor
 
 from circuits.ablation.circuit import CircuitBatch, check_can_run_circuits
 from circuits.ablation.experiment import BatchRun, Experiment
+from circuits.core.errors import InputError
 from circuits.core.parts import Edge, Node
 from circuits.core.progress import track
 from circuits.engine.edits import Site
 from circuits.engine.layouts import Window
 from circuits.engine.plan import Plan
 from circuits.explain.pooling import Position
+from circuits.explain.sites import HEAD_SITES
 from circuits.tasks.batching import Batch, Columns, by_prompt, map_batches
+from circuits.tasks.positions import find_position, position_names, token_names
 from circuits.tasks.readout import Final, Readout
+from circuits.tasks.task import Task
 
 Groups = Sequence[Sequence[Site]]
 """What is replaced together, for each run."""
@@ -27,6 +33,73 @@ Measure = Callable[[Readout, Final], Tensor]
 """What is read of each run. It keeps the runs' axes in front, and puts the prompts' last."""
 
 _FEW_GROUPS = 4  # with more, a window for each named position repays its two forward passes
+_LEAST_TOKENS = 48  # token by token, at least as many prompts are used as have this many to run
+_LEAST_PROMPTS, _MOST_PROMPTS = 32, 1024  # the least is by named position
+_QUICK_OPERATIONS = 1e11  # a second or two, within which more prompts are used
+
+
+@dataclass(frozen=True)
+class Sample:
+    """Which prompts are patched, for so many groups of sites. It starts with any `prompt`."""
+
+    experiment: Experiment
+    groups: int
+    prompt: int | None
+    most: int | None
+    seed: int
+
+    def choose(
+        self, by: str | Edge, positions: bool | str | Sequence[str] | None
+    ) -> tuple[list[int], Positions]:
+        """The prompts to average, and the positions to patch one at a time."""
+        task, at_once = self.experiment.task, by in HEAD_SITES and not positions
+        if by == "pattern" and positions:
+            raise InputError("A pattern is patched whole. By position, patch Q or K.")
+        rows = range(len(task))
+        windows = self.experiment.window(Batch(task, rows, torch.device("cpu")))[: len(task)]
+        shapes = list(zip(map(len, task.clean), windows.long().argmax(1).tolist(), strict=True))
+        tokens, ragged = windows.sum(1), task.corrupt is not None and len(set(shapes)) > 1
+        if positions or (self.prompt is None and (ragged or task.positions is not None)):
+            return self._by_name(at_once, positions, int(tokens.max()))
+        counts = Counter(shapes)
+        usual = max(sorted(counts), key=counts.__getitem__)
+        shape = usual if self.prompt is None else shapes[self.prompt]
+        alike = [row for row in rows if at_once or shapes[row] == shape]
+        size = max(int(tokens[row]) for row in rows if shapes[row] == shape)
+        drawn = self._draw(alike, max(1, _LEAST_TOKENS // size), size * (1 if at_once else size))
+        return drawn, [None] if at_once else list(range(shape[0]))
+
+    def _by_name(
+        self, at_once: bool, positions: bool | str | Sequence[str] | None, tokens: int
+    ) -> tuple[list[int], Positions]:
+        task = self.experiment.task
+        if at_once:
+            return self._draw(range(len(task)), _LEAST_PROMPTS, tokens), [None]
+        names = position_names(task)
+        if positions and positions is not True:
+            given = [positions] if isinstance(positions, str) else positions
+            names = list(dict.fromkeys(find_position(task, name) for name in given))
+        having = [row for row in range(len(task)) if set(names) & set(token_names(task, row))]
+        return self._draw(having, _LEAST_PROMPTS, tokens * len(names)), names
+
+    def _draw(self, rows: Sequence[int], least: int, tokens: int) -> list[int]:
+        """`tokens` are those that one prompt runs for one group, over all its positions."""
+        task, arch = self.experiment.task, self.experiment.model.arch
+        operations = 24 * arch.n_layers * arch.d_model**2 * tokens * self.groups
+        most = self.most or max(least, min(_MOST_PROMPTS, int(_QUICK_OPERATIONS / operations)))
+        first = [] if self.prompt is None else [self.prompt]
+        others = set(rows) - set(first)
+        drawn = [row for row in task.shuffled_rows(self.seed) if row in others]
+        return first + sorted(drawn[: most - len(first)])
+
+
+def sample_notes(task: Task, rows: Sequence[int], positions: Positions) -> tuple[str, ...]:
+    found = position_names(task.take(rows))
+    return tuple(
+        f"No prompt in the sample has the position {name}. Ask for it alone, or for more prompts."
+        for name in positions
+        if isinstance(name, str) and name not in found
+    )
 
 
 def patch_sites(

@@ -4,7 +4,6 @@ Restoring is causal tracing (Meng et al. 2022) with a corrupt prompt in place of
 runs on the corrupt prompt with one activation set to its clean value. Corrupting is the reverse.
 """
 
-from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -19,17 +18,13 @@ from circuits.core.progress import Progress, silent
 from circuits.core.results import Chart, Result
 from circuits.core.statistics import NO_DIFFERENCE
 from circuits.engine.edits import Site
-from circuits.explain.patched_runs import Positions, patch_sites
+from circuits.explain.patched_runs import Positions, Sample, patch_sites, sample_notes
 from circuits.explain.pooling import Position, means
 from circuits.explain.sites import DIRECTIONS, HEAD_SITES, SITES
 from circuits.models.loading import ModelLike, load
 from circuits.models.model import Model
-from circuits.tasks.batching import Batch
 from circuits.tasks.make_task import TaskLike
-from circuits.tasks.positions import find_position, position_names, token_names
-
-DEFAULT_TOKENS = 48  # token by token, as many prompts are used as have this many window tokens
-DEFAULT_PROMPTS = 32  # by named position
+from circuits.tasks.positions import token_names
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -102,10 +97,11 @@ def patch_activations(
         positions: True for every named position, or some of their names. Heads are otherwise
             patched at all positions at once.
         prompt: The index of a prompt. Only those that line up with it are used, token by token.
-        max_prompts: How many prompts to average at most: by default 32, or a few token by token.
+        max_prompts: Of a larger task, a random sample of this size is averaged. By default it is
+            all that can be run in a moment, but at least 32, or a few token by token.
         ablation: For corrupting an edge or a path: `resample`, `mean` or `zero`.
         reference: The prompts whose mean replaces the edge, in place of the task's own.
-        seed: Which prompts a built-in task draws.
+        seed: Which prompts a built-in task draws, and which are in the sample.
         bos: Whether prompts begin with the start token.
         progress: Called with a label and the share that is done.
     """
@@ -126,10 +122,11 @@ def patch_activations(
     task = experiment.task
     if prompt is not None:
         check_count("The prompt's index", prompt, 0, len(task) - 1)
-    rows, columns = _rows_and_positions(experiment, chosen, positions, prompt, max_prompts)
     inputs = [] if into is None else _inputs(experiment.model, into)
     sites = _paths(experiment.model, inputs) if inputs else _sites(experiment.model, chosen)
-    notes = experiment.warn_of_leak()
+    sample = Sample(experiment, len(sites), prompt, max_prompts, seed)
+    rows, columns = sample.choose(chosen, positions)
+    notes = experiment.warn_of_leak() + sample_notes(task, rows, columns)
     found = patch_sites(experiment, rows, list(sites.values()), columns, direction, True)
     ends, effects = found["ends"].double(), found["effects"].flatten(0, 1)
     pieces = tuple(experiment.model.vocabulary.pieces(list(task.clean[rows[0]])))
@@ -215,38 +212,6 @@ def _paths(model: Model, inputs: list[tuple[Node, str]]) -> dict[int | Node, lis
     if not paths:
         raise InputError(f"No head comes before {inputs[0][0]}. Patch into a later layer.")
     return paths
-
-
-def _rows_and_positions(
-    experiment: Experiment,
-    by: str | Edge,
-    positions: bool | str | Sequence[str] | None,
-    prompt: int | None,
-    most: int | None,
-) -> tuple[list[int], Positions]:
-    """The prompts to average, starting with `prompt`, and the positions to patch one at a time."""
-    task, at_once = experiment.task, by in HEAD_SITES and not positions
-    if by == "pattern" and positions:
-        raise InputError("A pattern is patched whole. By position, patch Q or K.")
-    windows = experiment.window(Batch(task, range(len(task)), torch.device("cpu")))[: len(task)]
-    shapes = list(zip(map(len, task.clean), windows.long().argmax(1).tolist(), strict=True))
-    ragged = task.corrupt is not None and len(set(shapes)) > 1
-    if positions or (prompt is None and (ragged or task.positions is not None)):
-        first = prompt or 0
-        rows = [first, *(row for row in range(len(task)) if row != first)][
-            : most or DEFAULT_PROMPTS
-        ]
-        if at_once:
-            return rows, [None]
-        if positions in (None, False, True):
-            return rows, list(position_names(task.take(rows)))
-        names = [positions] if isinstance(positions, str) else positions
-        return rows, list(dict.fromkeys(find_position(task.take(rows), name) for name in names))  # type: ignore[union-attr]
-    shapes = [(0, 0)] * len(task) if at_once else shapes
-    first = shapes.index(Counter(shapes).most_common(1)[0][0]) if prompt is None else prompt
-    others = [row for row, shape in enumerate(shapes) if shape == shapes[first] and row != first]
-    rows = [first, *others][: most or max(1, DEFAULT_TOKENS // int(windows[first].sum()))]
-    return rows, [None] if at_once else list(range(len(task.clean[first])))
 
 
 def _labels(

@@ -58,7 +58,7 @@ def read_text_or_task(
         raise InputError("Both a text and a task were given. Give one of them.")
     if isinstance(text, str) and (built_in_name(text) or os.path.isfile(text)):  # noqa: PTH113 (it never raises)
         message = f"{text!r} is read as a text. For the task of that name, write task={text!r}."
-        warnings.warn(message, stacklevel=4)
+        warnings.warn(message, stacklevel=5)
     rows = isinstance(text, list | tuple) and any(isinstance(x, str | Mapping) for x in text)
     if rows or isinstance(text, Task | os.PathLike | Mapping | pd.DataFrame):
         task = text

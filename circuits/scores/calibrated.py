@@ -2,31 +2,38 @@
 
 It is `√(tr(C_o B M Bᵀ) / tr(C B M Bᵀ))`. `C` is the covariance of the reader's normed input and
 `C_o` that of the writer's part of it. `M` weighs what `B` leads to: the input's covariance for Q,
-its second moment for K, and the unembedding's covariance for V.
+its second moment for K, and the unembedding's covariance for V. Position 0 is left out, since its
+activations are huge. `responsive` weighs that share by how strongly the reader responds.
 """
 
-from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial
 
 import torch
-from jaxtyping import Bool, Float, Int
+from jaxtyping import Bool, Float
 from torch import Tensor
 
 from circuits.core.devices import GB, shrinking, wide
 from circuits.core.parts import KINDS
 from circuits.core.progress import portion, track
 from circuits.engine import pairs
-from circuits.engine.attention import Resid
+from circuits.engine.attention import Resid, attend, project, split_heads
 from circuits.engine.factors import psd_root
 from circuits.engine.folding import FoldedHeads, fold
 from circuits.engine.loop import LayerState, forward
 from circuits.engine.moments import Moments
+from circuits.engine.plan import Plan
+from circuits.engine.responses import LocalEffects, Response
+from circuits.engine.weights import Norm
 from circuits.models.memory import memory_budget
 from circuits.models.model import Model
 from circuits.scores.from_weights import room_for_factors, row_covariance
+from circuits.scores.table import PerEdge
+from circuits.tasks.batching import Batch, map_batches
+from circuits.tasks.task import Task
 
-Sample = tuple[Int[Tensor, "batch pos"], Bool[Tensor, "batch pos"]]
-"""Tokens, and which of them count. Position 0 should not: its activations are huge."""
+_TOKENS = 1024  # in a batch of `responsive`, which draws its noise from within one
+_NUDGE = 0.05
 
 
 @dataclass
@@ -38,35 +45,40 @@ class _Usage:
 
 
 def score_calibrated(
-    model: Model, samples: Sequence[Sample], distance: int
+    model: Model, task: Task, distance: int
 ) -> Float[Tensor, "writer reader kind"]:
     budget = min(room_for_factors(model), memory_budget(model.device, GB))
     usage = [_Usage(Moments(), [Moments() for _ in range(n)]) for n in range(model.arch.n_layers)]
     with portion(0, 0.5):
-        for sample in track(samples, "Reading the calibration text"):
-            _observe(model, sample, usage)
+        label, work = "Reading the calibration text", partial(_observe, model)
+        for _, (readers, written) in map_batches(model, task, work, patterns=False, label=label):
+            for reader, (normed, scale) in zip(usage[1:], readers, strict=True):
+                reader.inputs.add(normed)
+                for moments, heads in zip(reader.written, written, strict=False):
+                    moments.add(heads / scale)
+            del readers, written
     with portion(0.5, 1):
         return shrinking(lambda scratch: _shares(model, usage, distance, scratch), budget).cpu()
 
 
-def _observe(model: Model, sample: Sample, usage: list[_Usage]) -> None:
-    tokens, counted = sample
-    last = model.arch.n_layers - 1
-    written: list[Float[Tensor, "head token d_head"]] = []
+def _observe(
+    model: Model, batch: Batch, _: Plan
+) -> tuple[list[tuple[Tensor, Tensor]], list[Float[Tensor, "head token d_head"]]]:
+    """Each later layer's normed input with the norm's scale, and what each earlier one wrote."""
+    counted, last, readers = batch.after_first, model.arch.n_layers - 1, []
 
-    def read(layer: int, resid: Resid) -> None:
-        norm, resid = model.attention(layer).norm, resid[counted]
-        scale = norm.scale(resid)
-        usage[layer].inputs.add(norm.centre(resid) / scale)
-        for moments, heads in zip(usage[layer].written, written, strict=True):
-            moments.add(heads / scale)
+    def read(norm: Norm, resid: Resid) -> None:
+        scale = norm.scale(resid[counted])
+        readers.append((norm.centre(resid[counted]) / scale, scale))
 
-    def capture(state: LayerState) -> None:
+    def capture(state: LayerState) -> Tensor:
         if state.layer:
-            read(state.layer, state.resid)
-        written.append(state.heads.written.transpose(0, 1)[:, counted])
+            read(state.block.attention.norm, state.resid)
+        return state.heads.written.transpose(0, 1)[:, counted]
 
-    read(last, forward(model.network, tokens, capture, last).resid)
+    done = forward(model.network, batch.tokens, capture, last)
+    read(model.attention(last).norm, done.resid)
+    return readers, done.captured
 
 
 def _shares(
@@ -105,3 +117,37 @@ def _readers(
         total = (factor @ covariance).mul_(factor).sum((-2, -1), keepdim=True)
         out.copy_(factor.mul_(torch.where(total > 0, total.rsqrt(), 0.0)))
     return factors.flatten(0, 1)
+
+
+def responsive(calibrated: PerEdge, model: Model, task: Task) -> PerEdge:
+    """Each share, times the change in the reader's output for a unit change in that input."""
+    generator = torch.Generator().manual_seed(0)
+
+    def nudge(batch: Batch, _: Plan) -> Float[Tensor, "batch head kind"]:
+        counted = batch.after_first
+        order = torch.randperm(int(counted.sum()), generator=generator).to(model.device)
+        done = forward(model.network, batch.tokens, partial(_gains, counted=counted, order=order))
+        return torch.cat(done.captured, 1)
+
+    label = "Measuring how each head responds"
+    found = map_batches(model, task, nudge, tokens=lambda _: _TOKENS, patterns=False, label=label)
+    return calibrated * torch.cat([gains for _, gains in found]).mean(0).cpu()
+
+
+def _gains(
+    state: LayerState, counted: Bool[Tensor, "batch pos"], order: Tensor
+) -> Float[Tensor, "batch head kind"]:
+    """Nudges each position by another's departure from the mean: noise shaped like real input."""
+    attention, clean = state.block.attention, state.heads
+    nudged = attention.norm(state.resid).clone()
+    positions = torch.arange(nudged.shape[-2], device=nudged.device)
+    rows = nudged[counted]
+    nudged[counted] += _NUDGE * (rows[order] - rows.mean(0))
+    local, changes = LocalEffects(attention, clean.z, counted), []
+    for kind in KINDS:
+        new = split_heads(attention, kind, project(attention, kind, nudged, positions), positions)
+        z = attend(attention, clean.qkv._replace(**{kind.lower(): new}), None)
+        changes.append(
+            local.measure(Response(None, ((z - clean.z) @ local.basis)[..., None, :]))[1]
+        )
+    return torch.cat(changes, -1) / _NUDGE

@@ -8,12 +8,36 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from circuits.core.results import Result
 from circuits.engine.composition import BASELINE_SEED
-from circuits.scores.origin import FromModel
+from circuits.models.architecture import Architecture
 from circuits.scores.table import Cell, PerEdge, edge_frame
 
 if TYPE_CHECKING:
     import pandas as pd
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FromModel(Result):
+    """A result that says which model it came from."""
+
+    model: str
+    fingerprint: str
+    arch: Architecture
+
+    @property
+    def n_layers(self) -> int:
+        return self.arch.n_layers
+
+    @property
+    def n_heads(self) -> int:
+        return self.arch.n_heads
+
+    def origin(self) -> dict[str, Any]:
+        """What a graph stores about its model. Other tools' formats need the shape."""
+        names = ("model", "fingerprint", "n_layers", "n_heads")
+        shape = {"d_model": self.arch.d_model, "parallel_attn_mlp": self.arch.parallel}
+        return {name: getattr(self, name) for name in names} | shape
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -11,12 +11,10 @@ from circuits.core.errors import InputError, check_choice, check_count
 from circuits.core.progress import Progress, report_progress, silent
 from circuits.models.loading import Device, ModelLike, load, open_weights
 from circuits.models.model import Model, Weights, precision_record
-from circuits.scores.calibrated import score_calibrated
+from circuits.scores.calibrated import responsive, score_calibrated
 from circuits.scores.from_weights import score_weights
 from circuits.scores.measures import DEFAULT_MEASURE, MEASURES
-from circuits.scores.responsive import responsive
 from circuits.scores.result import Scores
-from circuits.tasks.batching import make_batches
 from circuits.tasks.metrics import with_metric
 from circuits.tasks.task import Task
 
@@ -68,6 +66,8 @@ def score(
 
         task = calibration_task(weights, text, bos=bos)
         settings["calibration"] = task.record()
+        if text is not None:  # so that the order of its rows does not choose `responsive`'s noise
+            task = task.take(task.shuffled_rows())
     report_progress("Reading the weights", 0.0)
     tokens = weights.vocabulary.size if chosen.whitened or chosen.needs_text else None
 
@@ -85,13 +85,11 @@ def _compute(
     measure = MEASURES[name]
     if task is None or not isinstance(weights, Model):
         return score_weights(weights, measure, distance)
-    size = 1024 if measure.adjusts else 512  # `responsive` draws its noise from within a batch
-    batches = make_batches(weights, with_metric(task, "next-token"), size)
-    samples = [(batch.tokens, batch.after_first) for batch in batches]
+    task = with_metric(task, "next-token")
     if measure.adjusts:
-        values = responsive(entry_of(measure.adjusts)["values"], weights, samples)
+        values = responsive(entry_of(measure.adjusts)["values"], weights, task)
     else:
-        values = score_calibrated(weights, samples, distance)
+        values = score_calibrated(weights, task, distance)
     return {"values": values, "z": None, "null": torch.empty(0)}  # a share's baseline is 0
 
 

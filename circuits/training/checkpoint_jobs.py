@@ -16,22 +16,22 @@ from circuits.models.loading import load
 from circuits.models.model import Model
 from circuits.scores.scoring import score
 from circuits.tasks.task import Task
+from circuits.training.checkpoint_metrics import read_metrics
 from circuits.training.schedule import Outcome, Questions
 from circuits.training.series import Source
-from circuits.training.vitals import read_vitals
 
 _ONE_AT_A_TIME = threading.Lock()  # in each process, however many threads its worker has
 _WORTH_COLLECTING = 10**6  # weights; a collection takes longer than a small model's whole job
 
 
 @dataclass(frozen=True)
-class Vitals:
+class Metrics:
     data: str | None
     seed: int
     bos: bool
 
     def __call__(self, model: Model) -> Entry:
-        return read_vitals(model, self.data, self.seed, self.bos)
+        return read_metrics(model, self.data, self.seed, self.bos)
 
 
 @dataclass(frozen=True)

@@ -6,26 +6,28 @@ from concurrent.futures import Executor
 
 import torch
 
+from circuits.core.cache import Entry
 from circuits.core.cluster import cluster
 from circuits.core.devices import choose_device, verb
 from circuits.core.errors import InputError, check_choice, check_count
 from circuits.core.files import PathLike, expand
 from circuits.core.parts import Edge, EdgeLike
-from circuits.core.progress import Progress, portion, silent
+from circuits.core.progress import Progress, portion, report_progress, silent
 from circuits.core.verdicts import ABLATIONS
+from circuits.models.architecture import Architecture
 from circuits.models.loading import Device, load
 from circuits.models.placement import PRECISIONS, choose_dtype
 from circuits.scores.measures import DEFAULT_MEASURE, MEASURES
+from circuits.scores.result import Scores
 from circuits.tasks.make_task import TaskLike, make_task
 from circuits.tasks.registry import built_in_name
 from circuits.tasks.task import Task
-from circuits.training.checkpoint_jobs import Composition, Effect, Job, Vitals
-from circuits.training.points import assemble, last_readable
+from circuits.training.checkpoint_jobs import Composition, Effect, Job, Metrics
 from circuits.training.recipe import Recipe
 from circuits.training.runs import Run
-from circuits.training.schedule import Schedule
-from circuits.training.series import MAX_CHECKPOINTS, Series, find_series
-from circuits.training.timeline import Timeline, induction_edge
+from circuits.training.schedule import Answers, Questions, Schedule
+from circuits.training.series import MAX_CHECKPOINTS, Series, Source, find_series
+from circuits.training.timeline import Point, Timeline, identical_steps, induction_edge
 from circuits.training.trainer import Watcher, train_run
 
 
@@ -119,10 +121,10 @@ def timeline(
     series = _series(run, at_most)
     with cluster(executor, scheduler) as workers:
         schedule = Schedule(job, repr(job), workers)
-        questions: dict[str, object] = {"vitals": Vitals(series.data, int(seed), bos)}
+        questions: dict[str, object] = {"metrics": Metrics(series.data, int(seed), bos)}
         with portion(0, 0.05):
-            last, vitals = last_readable(schedule, series, questions)
-        inducing = induction_edge(vitals["behaviour"])
+            last, metrics = _last_readable(schedule, series, questions)
+        inducing = induction_edge(metrics["behaviour"])
         if followed := followed or inducing:
             if not (built_in_name(task) or isinstance(task, Task)):
                 model = load(last.name, device="cpu", dtype=dtype)
@@ -131,7 +133,7 @@ def timeline(
             questions["scores"] = Composition(measure, bos)
             questions["ablation"] = Effect(followed, task, ablation, int(seed), bos)
         with portion(0.05, 1):
-            points, notes = assemble(schedule, series, last, questions)
+            points, notes = _assemble(schedule, series, last, questions)
     for note in notes:
         warnings.warn(note, stacklevel=4)
     return Timeline(series.name, measure, points, inducing, followed, notes)
@@ -156,3 +158,54 @@ def _series(run: PathLike, at_most: int | None) -> Series:
             "Ask for at most that many."
         )
     return series if at_most is None else series.thinned(at_most)
+
+
+def _last_readable(
+    schedule: Schedule, series: Series, questions: Questions
+) -> tuple[Source, Entry]:
+    """The latest checkpoint that loads, and its metrics. It decides which edge is followed."""
+    reasons = []
+    for source in reversed(series.sources):
+        outcome = schedule.ask([source], questions)[source.step]
+        if not isinstance(outcome, str):
+            return source, outcome["metrics"]
+        reasons.append(outcome)
+    raise InputError(f"No checkpoint of {series.name} can be read. {reasons[0]}")
+
+
+def _assemble(
+    schedule: Schedule, series: Series, last: Source, questions: Questions
+) -> tuple[tuple[Point, ...], tuple[str, ...]]:
+    """The points, and warnings about the checkpoints that gave none."""
+    share = 1 / len(series.sources)
+    with portion(0, share):
+        final = schedule.ask([last], questions)[last.step]
+    if isinstance(final, str):  # it loads, so the fault is in the edge, the task or the measure
+        raise InputError(final)
+    others = [source for source in series.sources if source != last]
+    with portion(share, 1):
+        outcomes = schedule.ask(others, questions) | {last.step: final}
+    points, notes = [], list(series.warnings)
+    for source in series.sources:
+        outcome = outcomes[source.step]
+        if isinstance(outcome, str):
+            notes.append(f"Step {source.step} is left out. {outcome}")
+        elif outcome["metrics"]["shape"] != final["metrics"]["shape"]:
+            notes.append(f"Step {source.step} is left out. Its shape is not step {last.step}'s.")
+        else:
+            points.append(_point(source, outcome))
+    notes += identical_steps(points)
+    if unlike := [str(point.step) for point in points if point.text != points[-1].text]:
+        notes.append(
+            f"The loss at steps {', '.join(unlike)} is on other text than the last step's. "
+            "Save the same tokenizer with every checkpoint."
+        )
+    report_progress("Measuring the checkpoints", 1.0)
+    return tuple(points), tuple(notes)
+
+
+def _point(source: Source, answers: Answers) -> Point:
+    stored = dict(answers.get("scores", {}))
+    scores = Scores(arch=Architecture(**stored.pop("arch")), **stored) if stored else None
+    metrics, ablation = answers["metrics"], answers.get("ablation")
+    return Point(source.step, source.name, **metrics, scores=scores, ablation=ablation)

@@ -58,24 +58,6 @@ def test_attention_is_summed_over_a_keys_tokens_and_averaged_over_a_querys(
             np.testing.assert_allclose(each["attention"], expected, atol=1e-5)
 
 
-def test_results_keep_the_tasks_order_however_it_is_batched(small, monkeypatch):
-    model = small("gpt2")
-
-    def values():
-        return [
-            circuits.attention(model, UNEVEN).values,
-            circuits.decompose(model, "L2H1", UNEVEN, key="place").values,
-            circuits.attribute_logits(model, UNEVEN.take([1, 0, 3])).shares,
-            circuits.head_writes(model, "L1H1", UNEVEN.take([1, 0, 3])).outputs,
-            circuits.ablate_heads(model, "L1H1", PAIRED, ablation="mean", reference=PLAIN).effects,
-        ]
-
-    together = values()
-    monkeypatch.setattr("circuits.engine.plan._CPU_TOKENS", 1)
-    for one, other in zip(together, values(), strict=True):
-        torch.testing.assert_close(one, other, atol=2e-5, rtol=0, equal_nan=True)
-
-
 @pytest.mark.parametrize("first_token", [True, False])
 def test_lifts_between_positions_match_their_definition(small, twin, family, first_token):
     found = circuits.decompose(

@@ -11,8 +11,8 @@ from tests.support.small_models import small_model, small_native
 def check_against_dense(model, table):
     dense = Dense(model)
     for path in table.itertuples():
-        a, b = dense.ov(*parse_head(path.writer)), dense.ov(*parse_head(path.middle))
-        c = dense.reading(*parse_head(path.reader), path.kind)
+        a, b = dense.ov(*parse_head(path.writer)[::2]), dense.ov(*parse_head(path.middle)[::2])
+        c = dense.reading(*parse_head(path.reader)[::2], path.kind)
         a, b, c = (matrix / np.linalg.norm(matrix) for matrix in (a, b, c))
         assert path.score == pytest.approx(np.linalg.norm(a @ b @ c), rel=1e-4)
         assert path.direct == pytest.approx(np.linalg.norm(a @ c), rel=1e-4)

@@ -13,7 +13,7 @@ from circuits import InputError
 from circuits.core.errors import NotEnoughMemoryError
 from circuits.tasks.builtin.prose import CALIBRATION, TASK
 from circuits.training import checkpoint_jobs
-from circuits.training.vitals import read_vitals
+from circuits.training.checkpoint_metrics import read_metrics
 from tests.support.mock_hub import mock_hub  # noqa: F401
 from tests.support.small_models import byte_tokenizer, save_small_model, small_model
 
@@ -241,9 +241,9 @@ def test_an_error_that_is_not_the_checkpoints_is_raised(tmp_path, monkeypatch, e
     def failing(model, *options):
         if model.name.endswith("step-0"):
             raise error("the cause")
-        return read_vitals(model, *options)
+        return read_metrics(model, *options)
 
-    monkeypatch.setattr("circuits.training.checkpoint_jobs.read_vitals", failing)
+    monkeypatch.setattr("circuits.training.checkpoint_jobs.read_metrics", failing)
     run = circuits.train(tmp_path, width=16, heads=2, steps=1, device="cpu")
     with ThreadPoolExecutor(1) as pool, pytest.raises(error, match="the cause"):
         circuits.timeline(run, executor=pool if workers else None)

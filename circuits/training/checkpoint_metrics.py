@@ -11,11 +11,14 @@ from circuits.core.devices import wide
 from circuits.core.errors import InputError
 from circuits.engine.folding import Rows, fold
 from circuits.engine.loop import forward
-from circuits.engine.patterns import INDUCTION_CIRCUIT, watch_heads
-from circuits.explain.roles import in_context_score, token_losses
+from circuits.engine.patterns import INDUCTION_CIRCUIT
+from circuits.engine.plan import Plan
+from circuits.explain.roles import in_context_score, measure_behaviour, token_losses
 from circuits.models.model import Model
+from circuits.tasks.batching import Batch, Columns, by_prompt, map_batches
 from circuits.tasks.builtin.induction import induction
 from circuits.tasks.builtin.prose import CALIBRATION, TASK
+from circuits.tasks.task import Task
 from circuits.training import language
 
 RANKS = ("ov_rank", "qk_rank")
@@ -28,13 +31,11 @@ _WINDOW, _LATE = 512, 500
 _RING, _STRIDE = 1200, 150
 
 
-def read_vitals(model: Model, data: str | None, seed: int, bos: bool) -> Entry:
+def read_metrics(model: Model, data: str | None, seed: int, bos: bool) -> Entry:
     """`data` names the training data of a run of ours. Other models are given text."""
     arch, task = model.arch, induction(model, seed, bos)
-    model.certify_length(task.longest)
     repeated = torch.tensor(task.clean)
-    on_device, period = repeated.to(model.device), task.period or 0
-    behaviour, _ = watch_heads(model.network, on_device, INDUCTION_CIRCUIT, period)
+    behaviour, _ = measure_behaviour(model, task, INDUCTION_CIRCUIT)
     if data is None:
         tokens, text = _text(model, bos) or (repeated, "random tokens, repeated")
         counted = torch.ones_like(tokens, dtype=torch.bool)
@@ -84,9 +85,11 @@ def _text(model: Model, bos: bool) -> tuple[Int[Tensor, "batch pos"], str] | Non
 
 
 def _losses(model: Model, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "batch pos-1"]:
-    model.certify_length(tokens.shape[1])
-    network, losses = model.network, []
-    for batch in tokens.to(model.device).split(max(1, _BATCH_TOKENS // tokens.shape[1])):
-        resid = forward(network, batch).resid
-        losses.append(token_losses(network.unembedding, resid, batch).cpu())
-    return torch.cat(losses)
+    network, task = model.network, Task("the text", tuple(map(tuple, tokens.tolist())))
+
+    def losses(batch: Batch, _: Plan) -> Columns:
+        resid = forward(network, batch.tokens).resid
+        return {"losses": token_losses(network.unembedding, resid, batch.tokens).T}
+
+    found = map_batches(model, task, losses, tokens=lambda _: _BATCH_TOKENS, patterns=False)
+    return by_prompt(found)["losses"].T
