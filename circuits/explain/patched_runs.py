@@ -1,8 +1,8 @@
 """Many runs of a task, each with a few sites replaced at one position, and their prompts."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from functools import partial
 
 import torch
@@ -32,7 +32,7 @@ Positions = Sequence[Position | None]
 Measure = Callable[[Readout, Final], Tensor]
 """What is read of each run. It keeps the runs' axes in front, and puts the prompts' last."""
 
-_FEW_GROUPS = 4  # with more, a window for each named position repays its two forward passes
+_FEW_GROUPS = 4  # with more, a window for each named position repays its memory
 _LEAST_TOKENS = 48  # token by token, at least as many prompts are used as have this many to run
 _LEAST_PROMPTS, _MOST_PROMPTS = 32, 1024  # the least is by named position
 _QUICK_OPERATIONS = 1e11  # a second or two, within which more prompts are used
@@ -130,13 +130,17 @@ def patch_sites(
             columns["ends"] = readout.metric(both.read(torch.stack([both.clean, both.empty.resid])))
             del both  # and with it, two recorded runs
         patched, effects = batch.swap() if direction == "restore" else batch, []
-        for run, masks in _runs(experiment, plan, patched, nodes, spans):
+        for run, masks in track(_runs(experiment, plan, patched, nodes, spans)):
             readout = readout or run.readout
             columns["start"] = start = measure(readout, run.readout.clean)
             effects.append(_effects(run, partial(measure, readout), start, groups, masks))
         return columns | {"effects": torch.cat(effects, 1)}
 
-    found = by_prompt(map_batches(model, task, patch, rows=rows))
+    def tokens(plan: Plan) -> int:
+        """Each span keeps its own part of the clean run."""
+        return replace(plan, budget=plan.budget // len(spans)).batch_tokens
+
+    found = by_prompt(map_batches(model, task, patch, rows=rows, tokens=tokens))
     return {name: values[..., list(rows)] for name, values in found.items()}
 
 
@@ -146,15 +150,15 @@ def _runs(
     batch: Batch,
     writers: Sequence[Node],
     spans: Sequence[Positions],
-) -> Iterator[tuple[BatchRun, list[Tensor]]]:
+) -> list[tuple[BatchRun, list[Tensor]]]:
     """Each span of positions has a window that starts at it, since nothing earlier can change."""
     inside = experiment.window(batch)
-    for span in track(spans):
-        masks = [batch.at(position) for position in span]
-        begun = torch.stack(masks).any(0)
+    masks, windows = [[batch.at(position) for position in span] for span in spans], []
+    for each in masks:
+        begun = torch.stack(each).any(0)
         begun[batch.read] = True
-        window = Window(inside & (begun.cumsum(1) > 0))
-        yield experiment.prepare(plan, batch, writers, window), masks
+        windows.append(Window(inside & (begun.cumsum(1) > 0)))
+    return list(zip(experiment.prepare_each(plan, batch, writers, windows), masks, strict=True))
 
 
 def _effects(

@@ -37,6 +37,18 @@ VERBS = {
     "interchange": lambda m, t: circuits.interchange(m, "L0H1@X1", t).frame()[["kl", "effect"]],
     "evaluate": lambda m, t: circuits.evaluate_circuit(m, CIRCUIT, t).summary()["value"],
     "patch": lambda m, t: circuits.patch_activations(m, t, by="head").frame()["effect"],
+    "patch a sample": lambda m, t: circuits.patch_activations(m, t, max_prompts=4).frame()[
+        "effect"
+    ],
+    "ablate_heads": lambda m, t: circuits.ablate_heads(
+        m, "L1H1", t, ablation="mean"
+    ).effects.mean(),
+    "attention": lambda m, t: circuits.attention(m, t).matrix().sort_index(axis=1),
+    "decompose": lambda m, t: circuits.decompose(m, "L2H1", t, key="X1").matrix(),
+    "attribute_logits": lambda m, t: circuits.attribute_logits(m, t).shares.mean(-1),
+    "head_writes": lambda m, t: circuits.head_writes(m, "L1H1", t).tokens()["logit"],
+    "head_roles": lambda m, t: circuits.head_roles(m).scores["induction"],
+    "calibrated": lambda m, t: circuits.score(m, "calibrated", text=t, cache=False).values,
 }
 
 
@@ -62,13 +74,13 @@ def test_neither_the_rows_order_nor_the_memory_moves_a_result(small, monkeypatch
     check(task.take(random.Random(1).sample(range(len(task)), len(task))))
     advance, calls = Pass.advance, iter(range(10**9))
 
-    def run_out_once(self, layer, block):
-        if next(calls) == 4:
+    def run_out_twice(self, layer, block):
+        if next(calls) in (1, 4):
             raise torch.OutOfMemoryError
         advance(self, layer, block)
 
     with monkeypatch.context() as patch:
-        patch.setattr(Pass, "advance", run_out_once)
+        patch.setattr(Pass, "advance", run_out_twice)
         check(task)
     assert next(calls) > 5
     monkeypatch.setenv("CIRCUITS_MEMORY_GB", "0.0003")

@@ -7,7 +7,7 @@ from circuits.explain.roles import in_context_score
 from tests.support.observed import observe, output_projections
 from tests.support.small_models import small_model, small_native
 
-pytestmark = pytest.mark.filterwarnings("ignore::circuits.ablation.leaks.LeakWarning")
+pytestmark = pytest.mark.filterwarnings("ignore::circuits.ablation.experiment.LeakWarning")
 
 TEXT = "the cat and the cat sat"
 

@@ -1,6 +1,8 @@
 """Patching against a plain Hugging Face forward pass with hooks."""
 
+import random
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -227,6 +229,32 @@ def test_every_view_has_a_chart_even_if_the_metric_never_moves(small, options):
 def test_a_mistake_is_refused(toy, options, message):
     with pytest.raises(circuits.InputError, match=message):
         circuits.patch_activations(toy, **options)
+
+
+def test_patching_a_file_whose_halves_differ_sees_both(toy):
+    task = circuits.make_task(toy, Path(__file__).parents[1] / "fixtures/tasks/sorted_rows.csv")
+    head, whole = "L0H3", circuits.ablate(toy, "L0H3", task).effect
+    assert whole < -1
+
+    def patched(task, **options):
+        found = circuits.patch_activations(toy, task, by="head", direction="corrupt", **options)
+        return found.frame().set_index("head").loc[head]
+
+    for rows in (
+        range(256),
+        [*range(128, 256), *range(128)],
+        random.Random(0).sample(range(256), 256),
+    ):
+        assert patched(task.take(rows))[["effect", "n"]].tolist() == pytest.approx(
+            [whole, 256], abs=1e-3
+        )
+        some = patched(task.take(rows), max_prompts=32)
+        assert some["n"] == 32 and some["low"] < whole < some["high"]
+
+    cue = circuits.patch_activations(toy, task, positions="cue", max_prompts=8)
+    assert set(cue.frame()["n"]) == {8} and "8 of 256 prompts" in repr(cue)
+    one = circuits.patch_activations(toy, task, positions=["cue", "value"], max_prompts=1)
+    assert "No prompt in the sample" in one.notes[0]
 
 
 @pytest.mark.real

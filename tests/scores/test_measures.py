@@ -178,3 +178,12 @@ def test_text_and_the_readers_gain_each_foretell_ablations_better(real):
     means = table.groupby("measure")["spearman"].mean()[names]
     assert means.is_monotonic_increasing
     assert means["responsive"] > 0.85
+
+
+def test_row_order_does_not_choose_the_noise_of_responsive(small):
+    rows = ["one two three", "four five six", "seven or nine"]
+    one, other = (
+        circuits.score(small("gpt2"), "responsive", text=text, cache=False).values
+        for text in (rows, rows[::-1])
+    )
+    np.testing.assert_allclose(one, other, rtol=1e-5)
