@@ -56,6 +56,11 @@ def _outcome(future: futures.Future[Any]) -> Any:
         outcome = future.result()
     except Exception as error:  # each executor has its own errors for a lost worker
         return LostWorkerError(f"{type(error).__name__}: {first_line(error)}")
+    if isinstance(outcome, RuntimeError) and "forked subprocess" in str(outcome):
+        raise InputError(
+            "The executor's workers were forked, which CUDA does not survive. Spawn them: "
+            "ProcessPoolExecutor(mp_context=multiprocessing.get_context('spawn'))."
+        ) from outcome
     if isinstance(outcome, Exception):
         raise outcome
     # Tensors from another process each hold a file open, and their copies do not.

@@ -6,6 +6,7 @@ CMD is the area between the curve and 1, with edges ranked by the size of their 
 """
 
 import math
+from collections.abc import Iterator
 from itertools import pairwise
 
 import torch
@@ -21,6 +22,7 @@ from circuits.graph.build import Graph, Record, is_by_position
 from circuits.graph.eap_scores import mib_scores
 
 SHARES = (0.001, 0.002, 0.005, 0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
+_IN_BFLOAT16 = ("qwen2", "gemma2", "llama")  # the families of MIB's larger models
 
 
 def mib_figures(experiment: Experiment, graph: Graph) -> Record:
@@ -96,4 +98,18 @@ def _notes(experiment: Experiment, graph: Graph, n_scored: int, sizes: list[int]
             "MIB's own figures use resample ablation and the logit difference. These use "
             f"{experiment.ablation} ablation and {experiment.task.metric}, so they do not compare."
         )
+    if differences := list(_differences(experiment)):
+        notes.append(
+            f"MIB's own code gives other figures for this model: it {'; it '.join(differences)}."
+        )
     return notes
+
+
+def _differences(experiment: Experiment) -> Iterator[str]:
+    model = experiment.model
+    if model.arch.family in _IN_BFLOAT16:
+        yield "runs this family in bfloat16"
+    if model.vocabulary.tokenizer is not None and not experiment.task.start_token:
+        yield "puts a start token before every prompt, or the end token if the model has none"
+    if model.attention(0).post_norm.kind != "none":
+        yield "takes the norm that follows a layer's heads afresh for each reader, not once for all"

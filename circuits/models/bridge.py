@@ -60,7 +60,7 @@ def _run(bridge: Any, tokens: Tensor, listener: Listener) -> Tensor:
         heard.append((f"blocks.{layer}.attn.o.hook_in", listener.leave_heads))
     hooks = [(point, lambda x, hook, hear=hear: hear(x)) for point, hear in heard]
     names = ("embed", "pos_embed", "ln_final", "unembed")
-    ends = [module for name, module in bridge._modules.items() if name in names]
+    ends = [module for name, module in bridge.named_children() if name in names]
     with in_float32([*ends, *bridge.blocks]):
         return bridge.run_with_hooks(tokens, fwd_hooks=hooks)
 
@@ -126,7 +126,7 @@ def _module(bridge: Any, name: str) -> nn.Module | None:
     """The model's own module behind one of the bridge's names."""
     module = bridge
     for step in name.split("."):
-        module = module._modules.get(step)
+        module = dict(module.named_children()).get(step)
         if module is None:
             return None
     return module.original_component

@@ -5,15 +5,14 @@ This reader never guesses. Whatever it does not recognise sends the caller to th
 
 import math
 from dataclasses import replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 
 import torch
-from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from circuits.core.cache import cached
-from circuits.core.errors import InputError, first_line
+from circuits.core.errors import InputError
 from circuits.engine.weights import Attention, Embedding, map_tensors
 from circuits.models.architecture import (
     Config,
@@ -26,6 +25,7 @@ from circuits.models.assembly import Parts, fingerprint, plain_rotaries
 from circuits.models.families import COMMON_SETTINGS, LAYOUTS
 from circuits.models.folders import Location, read_config, weight_files
 from circuits.models.placement import Placement
+from circuits.models.tensor_files import TensorFile, file_stamps, read_headers
 from circuits.models.tensor_names import TensorNames, UnrecognisedError
 from circuits.models.twin import Certified, certify_config
 from circuits.models.vocabulary import Vocabulary
@@ -68,32 +68,6 @@ def _is_plain(config: Config) -> bool:
     )
 
 
-def read_headers(files: list[Path]) -> dict[str, tuple[Path, list[int], str]]:
-    """Each tensor's file, shape and type."""
-    headers = {}
-    for path in files:
-        try:
-            with safe_open(path, "pt") as file:
-                for key in file.keys():  # noqa: SIM118 (not a dict)
-                    tensor = file.get_slice(key)
-                    headers[key] = path, tensor.get_shape(), tensor.get_dtype()
-        except (SafetensorError, OSError) as error:
-            raise InputError(
-                f"The weights in {path} are damaged ({first_line(error)}). "
-                "Save or download the model again."
-            ) from None
-    return headers
-
-
-def file_stamps(files: list[Path]) -> list[tuple[str | int, ...]]:
-    """They change whenever the files may have."""
-    return [
-        (str(path.resolve()), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns)
-        for path in files
-        for stat in [path.stat()]
-    ]
-
-
 class Checkpoint:
     def __init__(self, location: Location, placement: Placement, known: Certified) -> None:
         self.name, self.folder, self.placement = location.name, location.folder, placement
@@ -115,7 +89,12 @@ class Checkpoint:
         """Reads every weight once. After that the files' stamps stand for their contents."""
         config = file_stamps([self.folder / "config.json"])
         key = [*self._stamps.values(), config, str(self.placement.dtype)]
-        parts = replace(self.parts(), tensor=lambda *name: self.parts().tensor(*name))
+        afresh = lru_cache(1)(lambda layer: self.parts())  # so that one layer is in memory
+
+        def tensor(module: str, kind: str) -> Tensor | None:
+            return afresh(tuple(module.split(".")[:2])).tensor(module, kind)
+
+        parts = replace(self.parts(), tensor=tensor)
         return cached(key, lambda: {"fingerprint": fingerprint(self.name, parts)})["fingerprint"]
 
     @cached_property
@@ -129,17 +108,17 @@ class Checkpoint:
         return map_tensors(self.parts().embedding(), lambda tensor: tensor.to(self.device))
 
     def parts(self) -> Parts:
-        """On the CPU, mapped from the files. Their pages leave memory when all its tensors do."""
+        """On the CPU. What it reads from the files leaves memory when it and its tensors do."""
         opened = cache(self._open)
 
         @cache
         def read(key: str) -> Tensor:
-            tensor = opened(self._headers[key][0]).get_tensor(key)
+            tensor = opened(self._headers[key][0]).tensor(key)
             return tensor.bfloat16() if self.placement.dtype == torch.bfloat16 else tensor
 
         return self._names.parts(read, self.rotaries)
 
-    def _open(self, path: Path) -> safe_open:
+    def _open(self, path: Path) -> TensorFile:
         if not path.is_file() or file_stamps([path]) != [self._stamps[path]]:
             raise InputError(f"{path} has changed since {self.name} was opened. Load it again.")
-        return safe_open(path, "pt")
+        return TensorFile(path)

@@ -7,6 +7,7 @@ reports nothing. So the download gets a thread, and the caller's thread reports 
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, wait
+from contextlib import suppress
 from typing import Any, TypeVar
 
 from tqdm import tqdm
@@ -80,9 +81,13 @@ def watched(download: Callable[..., str], report: Callable[[float], None]) -> Fu
 
 
 def _abort_xet() -> None:
-    """As the hub's client does on Ctrl-C. It has no public way, nor one for a single download."""
-    from huggingface_hub.utils._xet import abort_xet_session
+    """As the hub's client does on Ctrl-C. It has no public way, nor one for a single download.
 
+    If a later client moves this, a stopped download over Xet goes on in the background.
+    """
     global _stops
-    _stops += 1
-    abort_xet_session()
+    with suppress(ImportError):
+        from huggingface_hub.utils._xet import abort_xet_session
+
+        _stops += 1
+        abort_xet_session()

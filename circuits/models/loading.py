@@ -76,7 +76,7 @@ def load(
             "start token is added, which changes the numbers. If the hub has one, connect to the "
             "network and load it again.",
         )
-        warnings.warn(loaded.notes[-1], stacklevel=3)
+        warnings.warn(loaded.notes[-1], stacklevel=4)
     report_progress("Loading the model", 1.0)
     return loaded
 

@@ -20,6 +20,10 @@ SETTING = "CIRCUITS_MEMORY_GB"
 RUN_BUDGET = 2 * GB
 _OF_FREE = 0.8
 _NEVER_REFUSED = GB // 2  # a setting below this asks for small batches, not for a refusal
+_OUT_OF_MEMORY = (
+    *("allocate memory", "bad_alloc", "backend out of memory"),
+    *("not enough memory", "bad allocation", "paging file is too small"),  # on Windows
+)
 _OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 _GROUP_FILES = {  # by controller, for versions 2 and 1: the limit, the use, and a prefix of counts
     "": ("memory.max", "memory.current", ""),
@@ -69,10 +73,9 @@ def free_memory(device: torch.device) -> int:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """On the CPU, torch raises a plain `RuntimeError`."""
-    return isinstance(error, MemoryError | torch.OutOfMemoryError) or "allocate memory" in str(
-        error
-    )
+    """On the CPU, torch raises a plain `RuntimeError`, in the words of the system's allocator."""
+    worded = any(words in str(error).lower() for words in _OUT_OF_MEMORY)
+    return worded or isinstance(error, MemoryError | torch.OutOfMemoryError)
 
 
 def _in_groups() -> Iterator[int]:

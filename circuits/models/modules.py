@@ -84,7 +84,7 @@ def blaming_hooks(name: str, module: nn.Module) -> Iterator[None]:
     hooked = [
         key or "the whole model"
         for key, part in module.named_modules()
-        for hook in (*part._forward_hooks.values(), *part._forward_pre_hooks.values())
+        for hook in _forward_hooks(part)
         if not str(getattr(hook, "__module__", "")).startswith("transformers.")
     ]
     try:
@@ -96,3 +96,9 @@ def blaming_hooks(name: str, module: nn.Module) -> Iterator[None]:
             f"{name} has a forward hook on {hooked[0]}, and does not compute what its weights "
             "say. Analyses read only the weights, so remove the hook, or put its change into them."
         ) from error
+
+
+def _forward_hooks(module: nn.Module) -> list[Any]:
+    """torch has no public way to list them. Without these names, a refusal only names no cause."""
+    tables = (getattr(module, name, {}) for name in ("_forward_hooks", "_forward_pre_hooks"))
+    return [hook for table in tables for hook in table.values()]

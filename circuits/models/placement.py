@@ -74,7 +74,7 @@ def fit(
     narrow = min(wide, stored_bytes)
     if not (narrow > room if asked.stream is None else asked.stream):
         if len(asked.devices) == 1:
-            remedy = "Stream it, with --stream or stream=True."
+            remedy = "Stream it: that is the default for a model that does not fit."
             memory.check_free(narrow, asked.devices[0], name, remedy)
         return replace(asked, stream=False), asked.dtype == torch.float32 and wide <= room
     what, remedy = f"Even a layer at a time, {name}", "Free some memory, or use a smaller model."
@@ -83,7 +83,7 @@ def fit(
 
 
 def place(read: Callable[[], Parts], placement: Placement, widened: bool) -> Network:
-    """`read` maps a checkpoint's files afresh, so the host holds one layer of them at most."""
+    """`read` opens a checkpoint's files afresh, so the host holds one layer of them at most."""
     parts, home, resident = read(), placement.devices[0], not placement.stream
     n_layers = parts.arch.n_layers
 

@@ -16,7 +16,7 @@ from circuits.models import native
 from circuits.models.architecture import check_supported
 from circuits.models.assembly import fingerprint
 from circuits.models.certify import PROBE_LENGTH, check_in_range
-from circuits.models.checkpoint import Checkpoint, open_checkpoint, read_headers
+from circuits.models.checkpoint import Checkpoint, open_checkpoint
 from circuits.models.folders import MERGE_ADVICE, Location, read_config, weight_files
 from circuits.models.hub import find_local
 from circuits.models.memory import check_free, is_out_of_memory
@@ -25,6 +25,7 @@ from circuits.models.modules import blaming_hooks, certified_parts, config_of, u
 from circuits.models.placement import Placement, fit, place, spread
 from circuits.models.state_dicts import load_state_dict
 from circuits.models.teaching_models import StateDictFile
+from circuits.models.tensor_files import read_headers
 from circuits.models.tensor_names import UnrecognisedError, bare_key
 from circuits.models.twin import certify_config
 from circuits.models.vocabulary import Vocabulary

@@ -11,10 +11,11 @@ from typing import Any, NamedTuple
 import torch
 
 from circuits.core.cache import Entry, cached
-from circuits.core.errors import UnsupportedModelError, first_line
+from circuits.core.errors import NotEnoughMemoryError, UnsupportedModelError, first_line
 from circuits.engine.weights import Rotary
 from circuits.models.architecture import Config, check_supported, read_architecture, text_config
 from circuits.models.assembly import Rotaries
+from circuits.models.memory import is_out_of_memory
 from circuits.models.modules import certified_parts, config_of, using_transformers
 from circuits.models.tensor_names import UnrecognisedError
 from circuits.models.vocabulary import Vocabulary
@@ -100,7 +101,11 @@ def _build(name: str, config: Config) -> Any:
             matrix = parameter.ndim > 1
             parameter.data = noise / noise.shape[-1] ** 0.5 if matrix else parameter + 0.3 * noise
         twin(torch.zeros(1, 2, dtype=torch.long), use_cache=False)
-    except Exception:  # our shrinking may be at fault, so this refuses nothing
+    except Exception as error:  # our shrinking may be at fault, so this refuses nothing
+        if is_out_of_memory(error):  # which says nothing of the config, and must not be cached
+            raise NotEnoughMemoryError(
+                f"Memory ran out while {name} was checked. Free some."
+            ) from error
         return None
     return twin
 

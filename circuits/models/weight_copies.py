@@ -4,19 +4,19 @@ Many of Pythia's steps were uploaded so. Their single file is the final model, a
 prefers it to the shards, which are the step's own.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 from zipfile import is_zipfile
 
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from circuits.core.cache import cached
 from circuits.core.errors import InputError, first_line
-from circuits.models.checkpoint import file_stamps
 from circuits.models.folders import WEIGHT_FILES, Location, shard_files
+from circuits.models.tensor_files import TensorFile, file_stamps
 from circuits.models.tensor_names import bare_key, is_weight
 
 
@@ -41,10 +41,10 @@ def _differ(whole: Path, shards: list[Path]) -> bool:
 
     def compare() -> dict[str, bool]:
         try:
-            # Tensors are mapped from their files, so only those being compared are in memory.
+            # Only the two tensors that are being compared are in memory.
             ours = dict(_tensors(whole))
             pairs = ((ours.get(key), each) for path in shards for key, each in _tensors(path))
-            same = (_same(one, other) for one, other in pairs if one is not None)
+            same = (_same(one(), other()) for one, other in pairs if one is not None)
             return {"differ": not (next(same, False) and all(same))}
         except Exception as error:  # pickles and safetensors each fail in their own way
             raise InputError(
@@ -55,13 +55,15 @@ def _differ(whole: Path, shards: list[Path]) -> bool:
     return cached(["copies", file_stamps([whole, *shards])], compare)["differ"]
 
 
-def _tensors(path: Path) -> Iterator[tuple[str, Tensor]]:
+def _tensors(path: Path) -> Iterator[tuple[str, Callable[[], Tensor]]]:
+    """Each weight's key, with what reads it."""
     if path.suffix == ".safetensors":
-        with safe_open(path, "pt") as file:
-            weights = {key: file.get_tensor(key) for key in file.keys()}  # noqa: SIM118 (not a dict)
+        file = TensorFile(path)
+        keys, read = file.headers, file.tensor
     else:
-        weights = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
-    return ((bare_key(key), tensor) for key, tensor in weights.items() if is_weight(key))
+        keys = torch.load(path, map_location="cpu", weights_only=True, mmap=is_zipfile(path))
+        read = keys.get
+    return ((bare_key(key), partial(read, key)) for key in keys if is_weight(key))
 
 
 def _same(one: Tensor, other: Tensor) -> bool:

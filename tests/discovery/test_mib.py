@@ -94,3 +94,15 @@ def test_the_command_gives_the_librarys_figures_and_the_files_notes(
     assert main(command) == 0
     summary = capsys.readouterr().out
     assert f"KL recovered: {expected['kl_recovered']:.3f}" in summary and "CPR" not in summary
+
+
+@pytest.mark.parametrize(
+    ("family", "bos", "words"),
+    [("gemma2", True, "afresh for each reader"), ("qwen2", False, "puts a start token")],
+)
+def test_a_model_that_mib_runs_otherwise_gets_a_note(small, family, bos, words):
+    model, graph = small(family), new_graph(SHAPE, [(("embed", "logits", "in"), {"score": 1.0})])
+    rows = [{"clean": "a b(", "corrupt": "a c(", "answer": "x", "wrong": "y"}]
+    task = circuits.make_task(model, rows, bos=bos)
+    note = mib_figures(Experiment(model, task), graph)["notes"][-1]
+    assert "in bfloat16" in note and words in note

@@ -80,6 +80,7 @@ def test_a_model_is_downloaded_and_then_needs_no_hub(serving, small_folder, smal
 
     assert circuits.load("lab/model").fingerprint == small("llama").fingerprint
 
+    assert any("generation_config.json" in path for _, path in serving.asked)
     assert any("/xorb/" in path for _, path in serving.asked) == serving.xet
     serving.refusal = 503, {}
     assert circuits.load("lab/model").name == "lab/model"

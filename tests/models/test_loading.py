@@ -178,3 +178,14 @@ def test_spare_rows_and_special_tokens_stay_out_of_random_prompts(small):
 def test_half_an_emoji_shows_as_its_bytes(small):
     vocabulary = small("gpt2").vocabulary
     assert vocabulary.pieces(vocabulary.encode("é\n$", bos=False)) == ["\\xc3", "\\xa9", "\n", "$"]
+
+
+def test_the_end_tokens_are_the_tokenizers_and_those_of_the_settings_for_generation(tmp_path):
+    module, tokenizer = small_model("llama", eos_token_id=7), byte_tokenizer(bos=False)
+    module.generation_config.eos_token_id = [3, 5]
+    module.save_pretrained(tmp_path)
+    tokenizer.save_pretrained(tmp_path)
+    assert circuits.load(tmp_path).vocabulary.end_tokens == {3, 5, 256}
+    assert circuits.load(module, tokenizer=tokenizer).vocabulary.end_tokens == {3, 5, 256}
+    (tmp_path / "generation_config.json").unlink()
+    assert circuits.load(tmp_path).vocabulary.end_tokens == {7, 256}

@@ -1,15 +1,19 @@
 import json
 import re
+import subprocess
+import sys
 
 import psutil
 import pytest
 import torch
+from safetensors.torch import save_file
 
 import circuits
 from circuits.cli import main
 from circuits.engine.loop import Pass
 from circuits.models import memory
-from tests.support.small_models import save_small_model
+from circuits.models.twin import certify_config
+from tests.support.small_models import save_small_model, small_model
 
 CPU = torch.device("cpu")
 
@@ -93,3 +97,67 @@ def test_the_scores_of_16384_heads_are_refused_under_the_default_setting(tmp_pat
     sizes = {"num_hidden_layers": 64, "num_attention_heads": 256, "num_key_value_heads": 1}
     with pytest.raises(circuits.InputError, match="16,384 heads will not fit"):
         circuits.score(save_small_model(tmp_path, "llama", head_dim=2, hidden_size=256, **sizes))
+
+
+CAPPED = """
+import json, resource, sys
+import psutil
+import circuits
+
+folder, room = sys.argv[1], int(sys.argv[2])
+task = [{"clean": [1, 2, 3, 4], "corrupt": [1, 5, 3, 4]}]
+
+
+def results(folder, **options):
+    effect = circuits.verify(circuits.load(folder, **options), "L0H0:L1H1:K", task).effect
+    return [float(circuits.score(folder, cache=False).frame()["score"].sum()), effect]
+
+
+results(sys.argv[3])  # everything is imported before the cap is set
+limit = psutil.Process().memory_info().vms + room
+resource.setrlimit(resource.RLIMIT_AS, (limit, resource.RLIM_INFINITY))
+capped, streamed = results(folder), circuits.load(folder).placement.stream
+resource.setrlimit(resource.RLIMIT_AS, (resource.RLIM_INFINITY,) * 2)
+print(json.dumps([streamed, capped, results(folder, stream=False)]))
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="needs a cap on the address space")
+def test_one_file_larger_than_the_memory_cap_is_scored_and_streamed(small_folder, tmp_path):
+    module = small_model("llama", num_hidden_layers=16, intermediate_size=1)
+    module.config.intermediate_size = width = 20_000
+    module.config.save_pretrained(tmp_path)
+    wide = torch.randn(width, 32, generator=torch.Generator().manual_seed(0)) / 100
+    weights = {
+        key: (wide.T.contiguous() if "down" in key else wide.clone()) if "mlp" in key else value
+        for key, value in module.state_dict().items()
+    }
+    save_file(weights, file := tmp_path / "model.safetensors")
+    certify_config("large", json.loads((tmp_path / "config.json").read_text()))  # and cached
+    room = file.stat().st_size * 3 // 4
+    command = [sys.executable, "-c", CAPPED, tmp_path, str(room), small_folder("llama")]
+
+    done = subprocess.run(command, capture_output=True, text=True)
+
+    assert done.returncode == 0, done.stderr
+    streamed, capped, free = json.loads(done.stdout)
+    assert streamed and capped == pytest.approx(free, rel=1e-5)
+
+
+@pytest.mark.parametrize(
+    "words",
+    [
+        "[enforce fail at alloc_cpu.cpp:127] DefaultCPUAllocator: can't allocate memory: you tried",
+        "[enforce fail at alloc_cpu.cpp:116] DefaultCPUAllocator: not enough memory: you tried",
+        "The paging file is too small for this operation to complete. (os error 1455)",
+    ],
+)
+def test_each_systems_words_for_running_out_get_the_usual_message(tmp_path, monkeypatch, words):
+    def run_out(*_, **__):
+        raise RuntimeError(words)
+
+    (module := small_model("llama")).config.save_pretrained(tmp_path)
+    torch.save(module.state_dict(), tmp_path / "pytorch_model.bin")
+    monkeypatch.setattr("transformers.AutoModelForCausalLM.from_pretrained", run_out)
+    with pytest.raises(circuits.InputError, match="ran out of memory"):
+        circuits.load(tmp_path)

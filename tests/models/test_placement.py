@@ -6,13 +6,14 @@ import weakref
 import pandas as pd
 import pytest
 import torch
+from safetensors.torch import load_file
 from torch._subclasses import FakeTensorMode
 
 import circuits
 from circuits.cli import main
 from circuits.engine.loop import Fetched, forward
 from circuits.engine.weights import map_tensors
-from circuits.models import memory, placement
+from circuits.models import memory, placement, tensor_files
 from circuits.models.checkpoint import Checkpoint
 from tests.support.small_models import small_model
 
@@ -71,7 +72,7 @@ def test_a_model_is_widened_held_as_stored_or_streamed_as_memory_allows(tmp_path
     assert loaded(10) == (False, torch.float32)
     assert loaded(3) == (False, torch.bfloat16)
     assert loaded(1.5) == (True, torch.bfloat16)
-    with pytest.raises(circuits.InputError, match="will not fit.*--stream"):
+    with pytest.raises(circuits.InputError, match="will not fit.*Stream it"):
         loaded(1.5, stream=False)
 
 
@@ -99,9 +100,8 @@ def test_what_cannot_be_streamed_says_so(tmp_path):
 
 def test_layers_are_spread_by_free_memory_and_run_across_devices(small, monkeypatch):
     """Fake tensors carry a device and no data, and refuse to mix two."""
-    devices = torch.device("cpu"), torch.device("meta")
+    model, devices = small("gemma2"), (torch.device("cpu"), torch.device("meta"))
     monkeypatch.setattr(memory, "free_memory", {devices[0]: 100, devices[1]: 200}.get)
-    model = small("gemma2")
     with FakeTensorMode() as mode:
         resident = map_tensors(model.network, mode.from_tensor)
         network = placement.spread(resident, devices)
@@ -123,3 +123,18 @@ def test_the_command_streams_without_building_the_model(small_folder, monkeypatc
     assert main(["verify", str(small_folder("phi")), "--edge", "L0H0:L1H1:K", "--stream"]) == 0
     assert "streamed from its files" in capsys.readouterr().err
     assert len(reads) > 6
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
+def test_a_file_with_no_room_to_be_mapped_is_read_alike_or_refused_if_cut(
+    tmp_path, monkeypatch, dtype
+):
+    small_model("gpt2").to(dtype).save_pretrained(tmp_path)
+    monkeypatch.setattr(tensor_files, "free_memory", lambda device: 0)
+    file = tensor_files.TensorFile(path := tmp_path / "model.safetensors")
+    torch.testing.assert_close(
+        {key: file.tensor(key) for key in file.headers}, load_file(path), rtol=0, atol=0
+    )
+    (cut := tmp_path / "cut.safetensors").write_bytes(path.read_bytes()[:-1])
+    with pytest.raises(circuits.InputError, match="damaged"):
+        tensor_files.TensorFile(cut)

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pandas as pd
 import pytest
@@ -13,6 +14,7 @@ import circuits
 from circuits import InputError
 from circuits.cli import main
 from circuits.core import cluster as clusters
+from circuits.core.cluster import as_finished
 
 LOOPBACK = {"host": "127.0.0.1", "dashboard_address": None}
 
@@ -94,3 +96,11 @@ def test_a_scheduler_that_has_gone_is_one_clear_error(tmp_path, monkeypatch):
     monkeypatch.setattr(clusters, "CONNECT_TIMEOUT", 0.2)
     with pytest.raises(InputError, match="No Dask scheduler answers"):
         circuits.timeline(circuits.train(tmp_path, width=8, steps=1), scheduler=address)
+
+
+def test_workers_that_were_forked_from_under_cuda_are_named_as_the_cause():
+    def job():
+        raise RuntimeError("Cannot re-initialize CUDA in forked subprocess. To use CUDA with …")
+
+    with ThreadPoolExecutor(1) as pool, pytest.raises(circuits.InputError, match="get_context"):
+        list(as_finished(pool, {0: job}))
