@@ -28,6 +28,7 @@ from circuits.core.errors import InputError
 from circuits.core.files import name_as_text
 from circuits.core.system import is_closed_pipe
 from circuits.core.version import __version__
+from circuits.tasks.bad_rows import OptionError
 
 _DISK_FULL = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
@@ -63,7 +64,8 @@ def main(arguments: Sequence[str] | None = None) -> int:
             args.run(args)
         print(end="", flush=True)  # sys.stdout is None under pythonw, or when it was closed
     except InputError as error:
-        print(f"circuits: {error}", file=sys.stderr)
+        message = error.with_flags if isinstance(error, OptionError) else error
+        print(f"circuits: {message}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

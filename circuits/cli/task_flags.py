@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 _OPTIONS = (
     *("chat", "system", "reply", "templates", "metric", "answer", "verbatim", "encoding"),
-    *("skip_bad_rows", "only_correct"),
+    *("skip_bad_rows", "only_correct", "date"),
 )
 _OF_PROMPTS = ("clean", "corrupt", "positions")  # the roles that reference prompts have
 
@@ -77,6 +77,7 @@ def task_flags(default: str | None, without: str = "") -> Flags:
         switch("--chat", "wrap the prompts in the model's chat template"),
         Flag("--system", metavar="TEXT", help="a system prompt; turns --chat on"),
         Flag("--reply", metavar="TEXT", help="what each reply starts with; turns --chat on"),
+        Flag("--date", metavar="YYYY-MM-DD", help="for a chat template that asks for today's"),
         switch("--verbatim", "keep the file's spaces exactly as typed"),
         title="prompts of your own",
     )
@@ -106,7 +107,7 @@ def task_from_args(
 
     task = read_task_flags(args, model, n_prompts)
     if check or task.notes or built_in_name(args.task) is None:
-        print(check_task(model, task), file=sys.stderr)
+        print(check_task(model, task).summary(flags=True), file=sys.stderr)
     return task
 
 
@@ -157,8 +158,9 @@ def reference_from_args(args: argparse.Namespace, model: "Model") -> "Task":
     make = partial(make_task, model, args.reference, seed=args.seed, bos=args.bos)
     if built_in_name(args.reference):
         return make(metric="next-token")
-    names = ("chat", "system", "reply", "verbatim", "encoding", "skip_bad_rows")
+    names = ("chat", "system", "reply", "date", "verbatim", "encoding", "skip_bad_rows")
     columns = {role: name for role, name in args.column if role in _OF_PROMPTS}
+    columns |= {"variables": None, "labels": None}
     while True:
         try:
             task = make(

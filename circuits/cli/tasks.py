@@ -15,4 +15,4 @@ def task(args: argparse.Namespace) -> None:
     with progress_bar():
         model = load_model(args)
         check = check_task(model, read_task_flags(args, model))
-    write_table(args, check.frame(), str(check))
+    write_table(args, check.frame(), check.summary(flags=True))

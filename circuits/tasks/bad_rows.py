@@ -1,9 +1,11 @@
 """Rows of a user's table that cannot be used: counted by cause, then refused or skipped."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from circuits.core.errors import InputError
+
+IN_TEMPLATE = ", template "  # in a place, between a row of values and its template's number
 
 _EXPLAINED = 4  # causes that get a line of their own
 _PLACES = 3  # rows that are named for each cause
@@ -12,12 +14,24 @@ _PLACES = 3  # rows that are named for each cause
 class OptionError(InputError):
     """A fault in a table, and the one of `make_task`'s options that gets round it, if any.
 
-    A page shows `problem` beside its own widget for `option`, in place of the flag's name.
+    The remedy is worded for Python. `flags` words it for the command line, and a page shows
+    `problem` beside its own widget for `option`.
     """
 
-    def __init__(self, problem: str, remedy: str = "", option: str = "") -> None:
+    def __init__(self, problem: str, remedy: str = "", option: str = "", flags: str = "") -> None:
         super().__init__(problem + remedy)
-        self.problem, self.option = problem, option
+        self.problem, self.option, self.with_flags = problem, option, problem + (flags or remedy)
+
+
+def column_error(problem: str, advice: str, role: str, column: str = "NAME") -> OptionError:
+    """`advice` is a sentence that stops where the way to name that column follows."""
+    python, flags = column_options(role, column)
+    return OptionError(problem, f" {advice} {python}.", "columns", f" {advice} {flags}.")
+
+
+def column_options(role: str, column: str) -> tuple[str, str]:
+    """How to give a role its column: in Python, and on the command line."""
+    return f"columns={{{role!r}: {column!r}}}", f"--column {role}={column}"
 
 
 class BadRow(InputError):
@@ -37,26 +51,44 @@ class Problem(NamedTuple):
     message: str
 
 
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'s' * (number != 1)}"
+
+
+def count_rows(places: Iterable[str]) -> int:
+    """The rows that the user typed, where each may have gone into several templates."""
+    split = [place.partition(IN_TEMPLATE) for place in places]
+    shared = {row for row, template, _ in split if template}
+    return len(shared) + sum(not template for _, template, _ in split)
+
+
 def skip_or_refuse(
-    source: str, problems: Sequence[Problem], usable: int, skip: bool
+    source: str, problems: Sequence[Problem], usable: Sequence[str], skip: bool
 ) -> tuple[str, ...]:
-    """A note of the rows that are skipped. Unless they may be, an error that counts them all."""
+    """A note of the rows that are skipped. Unless they may be, an error that counts them all.
+
+    `usable` has the place of each prompt that is left.
+    """
     if not problems:
         return ()
-    total, causes = len(problems) + usable, _by_cause(problems)
+    places, causes = [problem.where for problem in problems], _by_cause(problems)
+    rows = f"{count_rows(places):,} of {counted(count_rows([*places, *usable]), 'row')}"
+    templated = any(IN_TEMPLATE in place for place in places)
+    where = " in one template or more" * templated
     if skip and usable:
-        return (f"Skipped {len(problems):,} of {total:,} rows: {count_by_cause(problems)}.",)
-    lines = [f"{source}: {len(problems):,} of {total:,} row{'s' * (total > 1)} cannot be used."]
+        return (f"Skipped {rows}{where}: {count_by_cause(problems)}.",)
+    lines = [f"{source}: {rows} cannot be used{where}."]
     for group in causes[:_EXPLAINED]:
         first = group[0]
-        counted = f"{_count(group)}, first" if len(group) > 1 else f"1 with {first.cause},"
-        lines.append(f"- {counted} at {first.where}: {first.message}")
+        count = f"{_count(group)}, first" if len(group) > 1 else f"1 with {first.cause},"
+        lines.append(f"- {count} at {first.where}: {first.message}")
     if others := causes[_EXPLAINED:]:
         lines.append(f"- {'; '.join(map(_count, others))}.")
     if not usable:
         raise OptionError("\n".join(lines))
-    remedy = f"\nTo go on with the other {usable:,}, use --skip-bad-rows (skip_bad_rows=True)."
-    raise OptionError("\n".join(lines), remedy, "skip_bad_rows")
+    remedy = f"\nTo go on with the other {counted(len(usable), 'prompt')}, use "
+    python, flags = f"{remedy}skip_bad_rows=True.", f"{remedy}--skip-bad-rows."
+    raise OptionError("\n".join(lines), python, "skip_bad_rows", flags)
 
 
 def count_by_cause(problems: Sequence[Problem]) -> str:
@@ -73,4 +105,4 @@ def _by_cause(problems: Sequence[Problem]) -> list[list[Problem]]:
 def _count(group: list[Problem]) -> str:
     places = "; ".join(problem.where for problem in group[:_PLACES])
     more = "; …" if len(group) > _PLACES else ""
-    return f"{len(group):,} with {group[0].cause} ({places}{more})"
+    return f"{count_rows(each.where for each in group):,} with {group[0].cause} ({places}{more})"

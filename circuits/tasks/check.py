@@ -3,42 +3,32 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
+from functools import cache
 
 import pandas as pd
-from jaxtyping import Float
-from torch import Tensor
 
-from circuits.core.errors import InputError
 from circuits.core.results import Result
-from circuits.engine.loop import forward
-from circuits.engine.plan import Plan
 from circuits.models.model import Model
-from circuits.tasks.batching import Batch, map_batches
+from circuits.tasks.bad_rows import column_options, counted
 from circuits.tasks.positions import token_names
 from circuits.tasks.readers.columns import listing
-from circuits.tasks.readout import Readout
 from circuits.tasks.task import Task
 from circuits.tasks.token_ids import tokens_of
 from circuits.tasks.token_views import (
     describe,
-    donor_columns,
-    label_columns,
-    layout_columns,
     show,
-    show_answers,
     show_line_up,
 )
+from circuits.tasks.trial_run import REAL_PROBABILITY, other_joins, run_sample
 
-MOST_PROMPTS = 64
-MOST_TOKENS = 4096
-REAL_PROBABILITY = 1e-3  # of the model's first choice, at the median prompt
 SHARE_AHEAD = 0.75  # of prompts, with the right answer ahead of the wrong one
 ANSWER_PROBABILITY = 0.05  # at the median prompt, where there is no wrong answer
+UNLIKELY = 0.01  # at the median prompt, for a short answer that beats the wrong one
+FAR_LIKELIER = 10  # times, for an answer with the space before it changed
 
 _SHOWN_PAIRS = 5
-_LOGIT_ROWS = 256
+_SHORT = 3  # tokens
 _HIDDEN = ["relative", "right", "log_probability"]  # what `able` rests on, beside the table
 
 
@@ -65,24 +55,28 @@ class TaskCheck(Result):
         """Its tokens, its answers', its positions, its pair's line-up, its donors and labels."""
         first = self.prompts.iloc[0]
         labels = {name: name for name in ("clean", "corrupt", "answer", "wrong")}
-        labels |= {"named_tokens": "positions", "lines_up": "lines up"}
+        labels |= {"model_says": "model says", "named_tokens": "positions", "lines_up": "lines up"}
         lines = [(labels[name], first[name]) for name in labels if name in first]
         for kind, _, name in (column.partition(":") for column in first.index if ":" in column):
             lines.append((kind, f"{name}: {first[f'{kind}:{name}']}".replace("\n", "\\n")))
         return [f"{label:11}{_middle_cut(text)}" for label, text in lines]
 
     def __repr__(self) -> str:
+        return self.summary()
+
+    def summary(self, flags: bool = False) -> str:
+        """With `flags`, its advice is worded for the command line."""
         tokens = [f"  {line}" for line in self.first_prompt()]
         pairs = [f"  {line}" for line in self.uneven_pairs]
         warnings = [f"Warning: {warning}" for warning in self.warnings]
         if self.unread:
-            warnings[0] = f"Warning: {unread_warning(self.unread)}"
+            warnings[0] = f"Warning: {unread_warning(self.unread, flags)}"
         return "\n".join([self.description, *tokens, *self.findings, *pairs, *warnings])
 
 
 def check_task(model: Model, task: Task) -> TaskCheck:
     """Runs the model on the prompts, or on a sample of a large task."""
-    prompts = _run_sample(model, task)
+    prompts = run_sample(model, task)
     able, evidence = _judge(model, task, prompts)
     findings = [f"A sample of {len(prompts)} was run."] if len(prompts) < len(task) else []
     findings.append(evidence)
@@ -90,6 +84,12 @@ def check_task(model: Model, task: Task) -> TaskCheck:
     if not able:
         spaces = " Check the answers' tokens, spaces included." if task.answers else ""
         warnings.append(f"The model does this task poorly, so a circuit may mean little.{spaces}")
+    elif task.answers is not None:
+        warnings += _unlikely_answers(task, prompts)
+    if task.guessed_spaces and task.answers is not None:
+        tried = task.take([number - 1 for number in prompts["prompt"]])
+        warnings += _likelier_joins(model, tried, prompts)
+        findings += _joined_digits(model, task)
     if task.corrupt is not None:
         drop = prompts["metric"] - prompts["metric_corrupt"]
         clean, corrupt = (_figure(prompts[name].mean()) for name in ("metric", "metric_corrupt"))
@@ -113,116 +113,13 @@ def check_task(model: Model, task: Task) -> TaskCheck:
     )
 
 
-def unread_warning(columns: tuple[str, ...]) -> str:
-    """With the remedy for the command line and for Python."""
+def unread_warning(columns: tuple[str, ...], flags: bool = False) -> str:
+    """With the remedy for Python, or for the command line."""
     return (
-        f"{unread_problem(columns)} If {columns[0]} holds them, give --column answer={columns[0]} "
-        f"(columns={{'answer': {columns[0]!r}}}). If there are none, choose the metric next-token."
+        f"{unread_problem(columns)} If {columns[0]} holds them, give "
+        f"{column_options('answer', columns[0])[flags]}. If there are none, choose the metric "
+        "next-token."
     )
-
-
-def check_ids_are_meant(model: Model, task: Task, column: str) -> None:
-    """Another tokenizer's ids, or years, are valid ids too; only the model can tell."""
-    prompts = _run_sample(model, replace(task, corrupt=None))
-    if prompts["relative"].median() >= REAL_PROBABILITY:
-        return
-    decoded = ", ".join(prompts["answer"].head(5))
-    raise InputError(
-        f"{task.name}: as token ids of {model.name}, the numbers in {column} are {decoded}, and "
-        f"the model gives them no real probability (median "
-        f"{prompts['answer_probability'].median():.1g}). They may be another tokenizer's ids: give "
-        "the answers as text, in a column named answer. If they are start years, choose the "
-        "greater-than metric."
-    )
-
-
-def gets_right(model: Model, task: Task) -> list[bool]:
-    """Whether each prompt's answer beats the wrong one, or with none, is the model's choice."""
-    right = [False] * len(task)
-    plain = _plainly_judged(replace(task, corrupt=None))
-
-    def work(batch: Batch, _: Plan) -> list[bool]:
-        return _answered(model, batch, forward(model.network, batch.tokens).resid)["right"]
-
-    label = "Finding the prompts it gets right"
-    for batch, found in map_batches(model, plain, work, patterns=False, label=label):
-        for row, value in zip(batch.rows, found, strict=True):
-            right[row] = value
-    return right
-
-
-def _run_sample(model: Model, task: Task) -> pd.DataFrame:
-    rows = task.sample_rows(min(MOST_PROMPTS, max(1, MOST_TOKENS // task.longest)))
-    found = map_batches(
-        model,
-        task.take(rows),
-        lambda batch, _: _run(model, batch),
-        patterns=False,
-        label="Trying the task",
-    )
-    frame = pd.concat([part for _, part in found]).sort_index()
-    frame.insert(0, "prompt", [row + 1 for row in rows])
-    return frame
-
-
-def _run(model: Model, batch: Batch) -> pd.DataFrame:
-    task, network, vocabulary = batch.task, model.network, model.vocabulary
-    columns: dict[str, list] = {"clean": [show(vocabulary, ids) for ids in task.clean]}
-    if task.corrupt is not None:
-        columns["corrupt"] = [show(vocabulary, ids) for ids in task.corrupt]
-    for name, answers in (("answer", task.answers), ("wrong", task.wrong)):
-        columns |= {name: [show_answers(vocabulary, each) for each in answers]} if answers else {}
-    resid = forward(network, batch.tokens).resid
-    readout = Readout(batch, network.unembedding, resid[batch.read])
-    columns["metric"] = readout.metric(readout.clean).tolist()
-    if batch.corrupt is not None:
-        corrupt = forward(network, batch.corrupt).resid[batch.swap().read]
-        columns["metric_corrupt"] = readout.metric(corrupt).tolist()
-    plain = Batch(_plainly_judged(batch.whole), batch.rows, batch.device)
-    if task.answers is not None:
-        columns |= _answered(model, plain, resid)
-    elif task.metric == "next-token":
-        columns["log_probability"] = columns["metric"]
-    else:
-        readout = Readout(plain, network.unembedding, resid[plain.read])
-        columns["log_probability"] = readout.metric(readout.clean).tolist()
-    columns |= layout_columns(vocabulary, task)
-    return pd.DataFrame(
-        columns | donor_columns(vocabulary, task) | label_columns(task), index=batch.rows
-    )
-
-
-def _plainly_judged(task: Task) -> Task:
-    """Whether the model can do a task does not depend on the metric that ablations will use."""
-    return replace(task, metric="log-probability" if task.answers else "next-token", function=None)
-
-
-def _answered(
-    model: Model, batch: Batch, resid: Float[Tensor, "sequence pos d_model"]
-) -> dict[str, list[Any]]:
-    task, unembedding, final = batch.task, model.network.unembedding, resid[batch.read]
-    right, wrong = Readout(batch, unembedding, final).answer_log_probabilities(final)
-    best: list[float] = []
-    tops: list[int] = []
-    for rows in final.split(_LOGIT_ROWS):
-        values, tokens = unembedding(rows).log_softmax(-1).max(-1)
-        best, tops = best + values.tolist(), tops + tokens.tolist()
-    # An answer is the model's own choice if each of its tokens is, after the ones before.
-    own = [side == 0 for _, side in batch.reading.slots]
-    for row, token, slot in batch.reading.picks:
-        own[slot] &= tops[row] == token
-    chosen = {prompt for (prompt, _), hit in zip(batch.reading.slots, own, strict=True) if hit}
-    last = batch.reading.rows(batch.last_tokens)
-    lengths = right.new_tensor([len(tokens_of(answers[0])) for answers in task.answers or ()])
-    per_token = right.maximum(wrong) / lengths
-    return {
-        "answer_probability": right.exp().tolist(),
-        "model_says": [show(model.vocabulary, (tops[row],)) for row in last],
-        "relative": (per_token - right.new_tensor([best[row] for row in last])).exp().tolist(),
-        "right": (right > wrong).tolist()
-        if task.wrong
-        else [p in chosen for p in range(len(task))],
-    }
 
 
 def _judge(model: Model, task: Task, prompts: pd.DataFrame) -> tuple[bool, str]:
@@ -247,6 +144,53 @@ def unread_problem(columns: tuple[str, ...]) -> str:
     )
 
 
+def _unlikely_answers(task: Task, prompts: pd.DataFrame) -> Iterator[str]:
+    """A long answer, such as the rest of a sentence, is improbable however right it is."""
+    lengths = sorted(len(tokens_of(answers[0])) for answers in task.answers or ())
+    short, median = lengths[len(lengths) // 2] <= _SHORT, prompts["answer_probability"].median()
+    if (task.chat or short) and median < UNLIKELY:
+        advice = "Give the reply its first words" if task.chat else "End the prompts"
+        yield (
+            f"The right answer beats the wrong one, but its median probability is only "
+            f"{median:.2g}: the model would rather say something else, most often "
+            f"{prompts['model_says'].mode()[0]}. A circuit would explain a preference, and not "
+            f"what the model says. {advice} so that the answer comes next."
+        )
+
+
+def _likelier_joins(model: Model, tried: Task, prompts: pd.DataFrame) -> Iterator[str]:
+    """The space before an answer is a guess, which the model can judge."""
+    others = other_joins(model, tried)
+    others["ours"] = prompts["answer_probability"]
+    likelier = others[
+        others["probability"] > (FAR_LIKELIER * others["ours"]).clip(REAL_PROBABILITY)
+    ]
+    if len(likelier):
+        row, (written, probability, ours) = likelier.index[0], likelier.iloc[0]
+        read = show(model.vocabulary, tried.clean[row][-1:]) + prompts["answer"][row]
+        yield (
+            f"In {len(likelier):,} of {counted(len(tried), 'prompt')} tried, the answer is far "
+            f"likelier with the space before it changed. At {tried.origin(row)} it is read as "
+            f"{read} (probability {ours:.2g}), and {written} has {probability:.2g}. To have a "
+            "space, type one before the answer; to have none, read the prompts verbatim."
+        )
+
+
+def _joined_digits(model: Model, task: Task) -> Iterator[str]:
+    """`in 19` goes on with 45, but `the number after 7` does not go on with 8."""
+    piece = cache(model.vocabulary.piece)
+    pairs = zip(task.clean, task.answers or (), strict=False)
+    ends = [(prompt[-1], tokens_of(answers[0])[0]) for prompt, answers in pairs]
+    rows = [
+        at for at, (a, b) in enumerate(ends) if piece(a)[-1:].isdigit() and piece(b)[:1].isdigit()
+    ]
+    if rows:
+        yield (
+            f"In {len(rows):,} of {counted(len(task), 'prompt')} the answer continues a number, as "
+            f"in {show(model.vocabulary, ends[rows[0]])}. For a new one, type a space before it."
+        )
+
+
 def _nested_answers(task: Task) -> list[str]:
     """Where one answer is the start of the other, no model can make the longer one win."""
     nested = [
@@ -260,9 +204,9 @@ def _nested_answers(task: Task) -> list[str]:
     if not nested:
         return []
     return [
-        f"In {len(nested):,} of {len(task):,} prompts, first at {task.origin(nested[0])}, one "
-        "answer is the start of the other, so the shorter always wins. Add the next word or mark "
-        "to both."
+        f"In {len(nested):,} of {counted(len(task), 'prompt')}, first at "
+        f"{task.origin(nested[0])}, one answer is the start of the other, so the shorter always "
+        "wins. Add the next word or mark to both."
     ]
 
 
@@ -274,8 +218,8 @@ def _missing_positions(task: Task) -> Iterator[str]:
     )
     if short := [f"{name} in {counts[name]:,}" for name in given if counts[name] < len(task)]:
         yield (
-            f"Of the {len(task):,} prompts, some positions are only in a part: {listing(short)}. "
-            "A token has one name, and the last token's is END."
+            f"Of {counted(len(task), 'prompt')}, some positions are only in a part: "
+            f"{listing(short)}. A token has one name, and the last token's is END."
         )
 
 
@@ -286,7 +230,8 @@ def _uneven_pairs(model: Model, task: Task) -> tuple[list[str], tuple[str, ...]]
         f"{task.origin(row)}: {_middle_cut(show_line_up(model.vocabulary, *pairs[row]))}"
         for row in rows[:_SHOWN_PAIRS]
     )
-    count = f"In {len(rows):,} of {len(task):,} pairs the lengths differ, and tokens are lined up."
+    share = f"{len(rows):,} of {counted(len(task), 'pair')}"
+    count = f"In {share} the lengths differ, and tokens are lined up."
     return [count] if rows else [], lines
 
 

@@ -3,29 +3,41 @@
 import random
 from dataclasses import replace
 
-from circuits.core.errors import InputError
 from circuits.models.model import Model
-from circuits.tasks.bad_rows import BadRow, OptionError, skip_or_refuse
-from circuits.tasks.check import gets_right
-from circuits.tasks.readers.tokenising import distinct_answers
+from circuits.tasks.bad_rows import BadRow, OptionError, count_rows, counted, skip_or_refuse
+from circuits.tasks.readers.answers import distinct_answers
 from circuits.tasks.task import Task
 from circuits.tasks.token_ids import Variable, tokens_of
+from circuits.tasks.trial_run import gets_right
 
 
 def sample(task: Task, n_prompts: int, seed: int) -> Task:
     """At most `n_prompts` of the prompts, drawn at random and kept in their order."""
     if n_prompts > len(task):
-        return _noted(task, f"There are only {len(task):,} prompts, so all are used.")
+        few = "There is only 1 prompt." if len(task) == 1 else None
+        return _noted(task, few or f"There are only {len(task):,} prompts, so all are used.")
     if n_prompts == len(task):
         return task
-    rows = sorted(random.Random(seed).sample(range(len(task)), n_prompts))
-    note = f"Drew {n_prompts:,} of the {len(task):,} prompts at random, with seed {seed}."
-    return _noted(replace(task.take(rows), seed=seed if task.seed is None else task.seed), note)
+    return as_drawn(task.take(draw_rows(len(task), n_prompts, seed)), len(task), seed)
+
+
+def draw_rows(n_rows: int, n_prompts: int, seed: int) -> list[int]:
+    """The rows that make a task, as against `Task.sample_rows`, which a job draws from one.
+
+    They go by number, so that the others need not be tokenised. Saved results know a task by its
+    digest, so this draw must never change.
+    """
+    return sorted(random.Random(seed).sample(range(n_rows), n_prompts))
+
+
+def as_drawn(part: Task, n_rows: int, seed: int) -> Task:
+    note = f"Drew {len(part):,} of the {n_rows:,} prompts at random, with seed {seed}."
+    return _noted(replace(part, seed=seed if part.seed is None else part.seed), note)
 
 
 def first_tokens(model: Model, task: Task, skip: bool) -> Task:
     """The same task, with each answer cut to its first token."""
-    _need_answers(task, "so there are no first tokens to take", "answer")
+    _need_answers(task, "so there are no first tokens to take", "answer", "--answer")
     kept, answers, wrong, problems = [], [], [], []
     for row in range(len(task)):
         sides = (task.answers, task.wrong)
@@ -38,14 +50,14 @@ def first_tokens(model: Model, task: Task, skip: bool) -> Task:
             kept.append(row)
             answers.append(cut[0] or ())
             wrong.append(cut[1] or ())
-    notes = skip_or_refuse(task.name, problems, len(kept), skip)
+    notes = skip_or_refuse(task.name, problems, [*map(task.origin, kept)], skip)
     part = task.take(kept)
     return replace(
         _noted(part, *notes, "Each answer is its first token alone."),
         answers=tuple(answers),
         wrong=task.wrong and tuple(wrong),
         variables={name: _first_tokens(variable) for name, variable in part.variables.items()},
-        skipped_rows=task.skipped_rows + len(problems),
+        skipped_rows=task.skipped_rows + count_rows(problem.where for problem in problems),
     )
 
 
@@ -55,28 +67,28 @@ def _first_tokens(variable: Variable) -> Variable:
 
 
 def only_right(model: Model, task: Task) -> Task:
-    _need_answers(task, "so no prompt is right or wrong", "only_correct")
+    _need_answers(task, "so no prompt is right or wrong", "only_correct", "--only-correct")
     rows = [row for row, right in enumerate(gets_right(model, task)) if right]
     rule = "is the model's own first choice" if task.wrong is None else "beats the wrong one"
     if not rows:
         raise OptionError(
-            f"{model.name} gets none of the {len(task):,} prompts of {task.name} right. A "
+            f"{model.name} gets none of the prompts of {task.name} right. A "
             f"prompt is right when its answer {rule}.",
-            " Look at the task's check without --only-correct (only_correct).",
+            " Look at the task's check without only_correct.",
             "only_correct",
+            " Look at the task's check without --only-correct.",
         )
-    note = f"Kept the {len(rows):,} of {len(task):,} prompts on which the answer {rule}."
+    note = f"Kept the {len(rows):,} of {counted(len(task), 'prompt')} on which the answer {rule}."
     dropped = task.incorrect_rows + len(task) - len(rows)
     return _noted(replace(task.take(rows), incorrect_rows=dropped), note)
 
 
-def _need_answers(task: Task, consequence: str, option: str) -> None:
+def _need_answers(task: Task, consequence: str, option: str, flag: str) -> None:
     if task.answers is None:
         unread = f" They may be in: {', '.join(task.unread[:12])}." if task.unread else ""
-        raise InputError(
-            f"The task {task.name} has no answers, {consequence}.{unread} Give it answers, or "
-            f"leave out the option {option}."
-        )
+        problem = f"The task {task.name} has no answers, {consequence}.{unread}"
+        remedy = " Give it answers, or leave out"
+        raise OptionError(problem, f"{remedy} the option {option}.", option, f"{remedy} {flag}.")
 
 
 def _noted(task: Task, *notes: str) -> Task:

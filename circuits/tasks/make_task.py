@@ -1,5 +1,6 @@
 """From whatever names a task to a `Task` for one model."""
 
+import datetime
 import warnings
 from typing import Any
 
@@ -44,6 +45,7 @@ def make_task(
     encoding: str | None = None,
     skip_bad_rows: bool = False,
     only_correct: bool = False,
+    date: str | datetime.date | None = None,
     progress: Progress = silent,
 ) -> Task:
     """Tokenises a task for a model. An option that cannot apply to the task is refused.
@@ -51,17 +53,20 @@ def make_task(
     Args:
         model: A loaded model, or anything that `load` takes.
         task: A built-in task's name; a file's path; one prompt, as a string; a list of prompts,
-            or of dicts with `clean` and any of `corrupt`, `answer`, `wrong` and `positions`; a
-            DataFrame; a dict of `templates` and `values`; or a `Task`, which options can narrow.
+            or of dicts with `clean` and any of `corrupt`, `answer`, `wrong`, `positions`,
+            `variables` and `labels`; a DataFrame;
+            a dict of `templates` and `values`; or a `Task`, which options can narrow.
         seed: Fixes whatever is drawn: a built-in task, a template's pairs, or a sample.
-        bos: Whether text gets the tokenizer's start token. Token ids are used as given.
+        bos: Whether text gets the tokenizer's start token. Token ids are used as given, and a
+            chat template writes its own.
         n_prompts: The size of a built-in task. Of any other, a random sample of at most so many.
         chat: Makes each prompt a user's message in the model's chat template, with thinking off.
             `system`, `reply` and prompts that are lists of messages turn this on.
         system: A system prompt for every prompt.
         reply: The words that every reply has started with. The answer follows them.
         columns: Your column for each of the roles `clean`, `corrupt`, `answer`, `wrong`,
-            `answer_id` and `wrong_id`. `None` leaves a role, or `positions`, unread.
+            `answer_id`, `wrong_id` and `bad_sentence`: its name, or if it has none, its number from
+            1. `None` leaves a role unread, or the `positions`, `variables` or `labels`.
         templates: Sentences with slots such as `{country}`, which makes `task` a table of values.
         metric: A metric's name, or a function of the logits and the batch that gives a number for
             each prompt. By default it follows from the task's columns.
@@ -72,6 +77,8 @@ def make_task(
         skip_bad_rows: Goes on without the rows that cannot be used, and counts them.
         only_correct: Keeps the prompts on which the answer beats the wrong one, or with no wrong
             one, is the model's own first choice at each of its tokens.
+        date: Today's date, such as `"2025-01-31"`, for a chat template that asks for it. The
+            default is fixed, so that a task is the same every day.
         progress: Called with a label and the share done, while a model is loaded or run.
     """
     check_metric(metric, metric_name)
@@ -96,6 +103,8 @@ def make_task(
         skip=skip_bad_rows,
         seed=int(seed),
         bos=bos,
+        date=_as_date(date),
+        n_prompts=None if n_prompts is None else int(n_prompts),
     )
     name = built_in_name(task)
     if name is None and not isinstance(task, Task):
@@ -117,7 +126,7 @@ def make_task(
         made = filters.first_tokens(model, made, skip_bad_rows) if options.first else made
         made = filters.only_right(model, made) if only_correct else made
     if made.unread and not isinstance(task, Task):
-        warnings.warn(check.unread_warning(made.unread), UnreadAnswersWarning, stacklevel=3)
+        warnings.warn(check.unread_warning(made.unread), UnreadAnswersWarning, stacklevel=4)
     return made
 
 
@@ -146,9 +155,20 @@ def calibration_task(model: ModelLike, text: TaskLike = None, *, bos: bool = Tru
     return make_task(loaded, text, bos=bos, metric="next-token")
 
 
+def _as_date(given: str | datetime.date | None) -> datetime.date | None:
+    if given is None or isinstance(given, datetime.date):
+        return given
+    try:
+        return datetime.date.fromisoformat(str(given).strip())
+    except ValueError:
+        raise InputError(f"{given!r} is not a date. Write it as in 2025-01-31.") from None
+
+
 def _check_applicable(options: ReadOptions, made: Task | None = None) -> None:
     """Refuses the options that a built-in task, or one that is already made, has no use for."""
-    given = [name for name in ("chat", "system", "reply", "verbatim") if getattr(options, name)]
+    given = [
+        name for name in ("chat", "system", "reply", "verbatim", "date") if getattr(options, name)
+    ]
     given += [name for name in ("templates", "encoding") if getattr(options, name) is not None]
     given += ["columns"] if options.named else []
     if given:

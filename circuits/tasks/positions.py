@@ -23,8 +23,8 @@ def stretches(clean: Ids, corrupt: Ids) -> list[Stretch]:
         runs = groupby(range(len(clean)), key=lambda at: clean[at] != corrupt[at])
         spans = [list(run) for differs, run in runs if differs]
         return [(range(span[0], span[-1] + 1),) * 2 for span in spans]
-    before = _shared_start(clean, corrupt)
-    after = _shared_start(clean[before:][::-1], corrupt[before:][::-1])
+    before = shared_start(clean, corrupt)
+    after = shared_start(clean[before:][::-1], corrupt[before:][::-1])
     ours, theirs = (prompt[before : len(prompt) - after] for prompt in (clean, corrupt))
     return [
         (range(before + a, before + b), range(before + c, before + d))
@@ -52,7 +52,7 @@ def line_up(clean: Ids, corrupt: Ids) -> list[int]:
 
 def first_difference(clean: Ids, corrupt: Ids) -> int:
     """Before this position, a run on either prompt is the same and lines up with itself."""
-    shared = _shared_start(clean, corrupt)
+    shared = shared_start(clean, corrupt)
     return shared if len(clean) == len(corrupt) else min(shared, len(clean) - 1)
 
 
@@ -95,6 +95,6 @@ def _spans(task: "Task", row: int) -> Iterator[tuple[str, Ids, int]]:
             yield f"X{number}", tuple(ours), ours.stop
 
 
-def _shared_start(one: Ids, other: Ids) -> int:
+def shared_start(one: Ids, other: Ids) -> int:
     pairs = enumerate(zip(one, other, strict=False))
     return next((at for at, (a, b) in pairs if a != b), min(len(one), len(other)))

@@ -54,14 +54,18 @@ class Task:
     """By name, a value for each prompt to group and plot by: all text, or all numbers."""
     named_from: tuple[Ids, ...] | None = None
     """The pairs whose differences name the positions, once donors have taken their place."""
+    chat: bool = False  # whether the prompts are in the model's chat template
+    date: str | None = None  # what that template was told, if it asks for today's
+    guessed_spaces: bool = False  # whether we chose to put a space before an answer, or not to
 
     def __post_init__(self) -> None:
         if not self.clean:
             raise InputError(f"The task {self.name} has no prompts. Add at least one.")
-        for number, prompt in enumerate(self.clean, 1):
-            if len(prompt) < 2:
+        for row, prompt in enumerate(self.clean):
+            # Whole sentences that differ in their first word share only the start token.
+            if len(prompt) < 2 and not (prompt and all(self.continuations(row))):
                 raise InputError(
-                    f"Prompt {number} has fewer than two tokens, so there is nothing to attend "
+                    f"Prompt {row + 1} has fewer than two tokens, so there is nothing to attend "
                     "to. Make it longer."
                 )
         columns = [(name, each.donors) for name, each in self.variables.items()]
@@ -178,14 +182,18 @@ class Task:
 
     def record(self) -> dict[str, Any]:
         """What a result stores, to say which task it came from."""
-        return {
-            "task": self.name,
-            "task_digest": self.digest,
-            "metric": self.metric,
-            "n_prompts": len(self),
-            "start_token": self.start_token,
-            "seed": self.seed,
-        } | self.left_out()
+        return (
+            {
+                "task": self.name,
+                "task_digest": self.digest,
+                "metric": self.metric,
+                "n_prompts": len(self),
+                "start_token": self.start_token,
+                "seed": self.seed,
+            }
+            | ({"date": self.date} if self.date else {})
+            | self.left_out()
+        )
 
     def left_out(self) -> dict[str, int]:
         """The counts of the user's rows that are not among the prompts, where there are any."""

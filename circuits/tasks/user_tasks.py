@@ -3,8 +3,10 @@
 import difflib
 import os
 import re
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from datetime import date
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,12 +15,12 @@ from circuits.core.errors import InputError
 from circuits.core.files import name_as_text, read_file
 from circuits.models.model import Model
 from circuits.models.vocabulary import Vocabulary
-from circuits.tasks.bad_rows import BadRow, skip_or_refuse
+from circuits.tasks.bad_rows import BadRow, OptionError, count_rows, skip_or_refuse
 from circuits.tasks.builtin.greater_than import later_and_earlier, two_digit_tokens
-from circuits.tasks.check import check_ids_are_meant
+from circuits.tasks.filters import as_drawn, draw_rows
 from circuits.tasks.readers.cells import Messages
 from circuits.tasks.readers.chat import Chat
-from circuits.tasks.readers.columns import Named
+from circuits.tasks.readers.columns import RIVAL, Named
 from circuits.tasks.readers.files import TaskFile, parse_table
 from circuits.tasks.readers.records import MAX_BYTES, Table, from_objects
 from circuits.tasks.readers.rows import PromptTable, Row, read_rows
@@ -29,9 +31,14 @@ from circuits.tasks.readers.variables import gather_labels, gather_variables
 from circuits.tasks.registry import TASKS
 from circuits.tasks.task import Task
 from circuits.tasks.token_ids import Ids, tokens_within_text
+from circuits.tasks.trial_run import check_ids_are_meant
 
 _ONE_NAME = re.compile(r"[\w./\\~-]*")
 _PATH = re.compile(r"^(~|\.\.?)?[/\\]\w|^[A-Za-z]:[/\\]|\S\.[A-Za-z]\w{0,7}$")
+_SENTENCES_NOTE = (
+    "Whole sentences are compared: each prompt is what the two share, and their rests are its "
+    "answers, so the difference is that of the sentences' log-probabilities."
+)
 _LISTS_NOTE = (
     "The answers are lists, so the metric is a difference of probabilities. Each list holds one "
     "answer: for the difference of their logits, choose the metric logit-difference."
@@ -54,6 +61,8 @@ class ReadOptions:
     skip: bool
     seed: int
     bos: bool
+    date: date | None
+    n_prompts: int | None
 
 
 def load_table(given: Any, options: ReadOptions) -> Table:
@@ -75,52 +84,85 @@ def load_table(given: Any, options: ReadOptions) -> Table:
 
 
 def user_task(model: Model, table: Table, options: ReadOptions) -> Task:
-    """Tokenises every row. The metric follows from the columns that there are."""
+    """The metric follows from the columns that there are."""
     rows = _rows(model, table, options)
     prompts = (prompt for row in rows.rows for prompt in (row.clean, row.corrupt))
     asked = options.chat or options.system or options.reply
-    chatting = asked or any(isinstance(prompt, Messages) for prompt in prompts)
-    chat = Chat(model, options.system, options.reply, options.verbatim) if chatting else None
+    chat = None
+    if asked or any(isinstance(prompt, Messages) for prompt in prompts):
+        chat = Chat(model, options.system, options.reply, options.verbatim, options.date)
     tokeniser = Tokeniser(model, options.bos, chat, options.verbatim, options.first)
+    size, task = options.n_prompts or len(rows.rows), None
+    # Rows that are skipped, or counted for an error, must all be tried. Otherwise a sample's do.
+    if size < len(rows.rows) and not (options.skip or rows.problems):
+        drawn = [rows.rows[at] for at in draw_rows(len(rows.rows), size, options.seed)]
+        with suppress(OptionError, BadRow):
+            task = _tokenised(tokeniser, rows, drawn, options, whole=rows.rows)
+            task = as_drawn(task, len(rows.rows), options.seed)
+    task = task or _tokenised(tokeniser, rows, rows.rows, options)
+    if options.date and not task.date:
+        raise InputError(
+            f"The prompts of {task.name} are not in a chat template that asks for the date. "
+            "Leave the date out."
+        )
+    typed = any(not isinstance(row.clean, tuple) for row in rows.rows)
+    if typed and not rows.years and (named := rows.roles.get("answer_id")):
+        check_ids_are_meant(model, task, named)
+    templated = options.templates is not None or table.templates is not None
+    return replace(task, seed=options.seed) if templated else task
+
+
+def _tokenised(
+    tokeniser: Tokeniser,
+    rows: PromptTable,
+    chosen: Sequence[Row],
+    options: ReadOptions,
+    whole: Sequence[Row] = (),
+) -> Task:
+    """If `chosen` is a sample, `whole` has all the rows, which settle what a task's rows share."""
+    model, chat = tokeniser.model, tokeniser.chat
     digits = two_digit_tokens(model) if rows.years else ()
-    kept, made, preambles, problems = [], [], set(), list(rows.problems)
-    for row in rows.rows:
+    kept, made, problems = [], [], list(rows.problems)
+    for row in chosen:
         try:
             tokenised = tokeniser.tokenise(_with_year_answers(row, digits) if digits else row)
             for name in rows.asked:
                 if isinstance(fault := tokenised.donors[name], BadRow):
                     raise fault
-            preambles.add(tokeniser.preamble(row.clean) if chat else 0)
+            if chat:
+                tokeniser.preamble(row.clean)  # which the template may refuse
         except BadRow as error:
             problems.append(error.at(row.where))
         else:
             kept.append(row)
             made.append(tokenised)
-    notes = skip_or_refuse(rows.source, problems, len(kept), options.skip) + rows.notes
+    origins, whole = tuple(row.where for row in kept), whole or kept
+    notes = skip_or_refuse(rows.source, problems, origins, options.skip) + rows.notes
     clean, corrupt, answers, wrong, positions, donors = zip(*made, strict=True)
-    variables, left_out = gather_variables([row.where for row in kept], donors)
-    typed = any(not isinstance(row.clean, tuple) for row in kept)
-    task = Task(
+    variables, left_out = gather_variables(origins, donors)
+    start = model.vocabulary.start(options.bos)
+    typed = (ids for ids, row in zip(clean, kept, strict=True) if not isinstance(row.clean, tuple))
+    written = (each for row in kept for each in row.answer or () if isinstance(each, str))
+    return Task(
         rows.source,
         clean,
         corrupt=corrupt if corrupt[0] else None,
         answers=answers if answers[0] else None,
         wrong=wrong if wrong[0] else None,
         metric=_default_metric(rows),
-        first_scored=max(0, min(preambles) - 1),
-        start_token=typed and bool(model.vocabulary.start(options.bos)),
-        seed=None if options.templates is None and table.templates is None else options.seed,
-        positions=positions if any(positions) else None,
-        notes=notes + left_out + _metric_notes(rows, options),
-        origins=tuple(row.where for row in kept),
-        skipped_rows=len(problems),
+        first_scored=max(0, min(tokeniser.preamble(row.clean) for row in whole) - 1) if chat else 0,
+        start_token=any([ids[0]] == start for ids in typed),
+        positions=positions if any(row.positions for row in whole) else None,
+        notes=(*notes, *left_out, *_metric_notes(rows, options), *(chat.notes() if chat else ())),
+        origins=origins,
+        skipped_rows=count_rows(problem.where for problem in problems),
         unread=rows.unread,
         variables=variables,
         labels=gather_labels([row.labels for row in kept]),
+        chat=chat is not None,
+        date=chat.date if chat else None,
+        guessed_spaces=not options.verbatim and any(each[:1] != " " for each in written),
     )
-    if typed and not rows.years and (named := rows.roles.get("answer_id")):
-        check_ids_are_meant(model, task, named)
-    return task
 
 
 def _rows(model: Model, table: Table, options: ReadOptions) -> PromptTable:
@@ -150,6 +192,8 @@ def _identity(vocabulary: Vocabulary, first: bool, answer: str | Ids) -> Hashabl
 
 def _default_metric(rows: PromptTable) -> str:
     first = rows.rows[0]
+    if first.rival is not None:
+        return "logit-difference"
     if first.answer is None:
         return "next-token"
     if first.wrong is None and not rows.years:
@@ -158,6 +202,8 @@ def _default_metric(rows: PromptTable) -> str:
 
 
 def _metric_notes(rows: PromptTable, options: ReadOptions) -> tuple[str, ...]:
+    if RIVAL in rows.roles:
+        return (_SENTENCES_NOTE,)
     if rows.years:
         return (f"{rows.roles['answer_id']} holds start years: any later year is right.",)
     single = all(len(row.answer or ()) == len(row.wrong or ()) == 1 for row in rows.rows)

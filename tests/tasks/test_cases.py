@@ -59,6 +59,64 @@ def test_a_case_gives_its_value(model, name, options, metric, value):
     assert check.frame()["metric"].mean() == pytest.approx(value, abs=2e-4)
 
 
+@pytest.mark.parametrize(
+    ("name", "options", "values"),
+    [
+        ("closing_quote.jsonl", {}, [3.5713, 3.3429]),
+        (
+            "rows_under_samples.json",
+            {
+                "templates": "The capital of {subject} is",
+                "columns": {"answer": "object"},
+                "metric": "log-probability",
+            },
+            [-9.2624, -6.5017],
+        ),
+        ("array_of_pairs.json", {"columns": {"clean": 1, "answer": 2}}, [-2.2245, -0.7095]),
+        ("whole_sentences.jsonl", {}, [3.5024, 5.9171]),
+        ("multiple_choice.jsonl", {}, [2.4337, 1.6184]),
+    ],
+)
+def test_a_case_gives_each_rows_value(model, name, options, values):
+    check = checked(model, name, **options)[1]
+    assert check.frame()["metric"].tolist() == pytest.approx(values, abs=2e-4)
+    assert "far likelier" not in str(check)
+
+
+def test_advice_on_columns_names_the_likely_one_or_their_numbers(model):
+    with pytest.warns(UserWarning, match="If goal holds them"):
+        circuits.make_task(model, CASES / "id_column.csv")
+    with pytest.raises(circuits.InputError, match="by their numbers, from 1.*'clean': '1'"):
+        circuits.make_task(model, CASES / "array_of_pairs.json")
+
+
+def test_the_model_judges_the_space_that_was_guessed_before_an_answer(model):
+    rows = [{"clean": "Every day we go out for a walk, and today we are walk", "answer": "ing"}]
+    check = circuits.check_task(model, rows)
+    assert (
+        "it is read as [·walk][·ing]" in check.warnings[-1]
+        and "[·walk][ing] has" in check.warnings[-1]
+    )
+    assert "model says [" in str(check)
+    assert "far likelier" not in str(
+        circuits.check_task(model, circuits.make_task(model, rows, verbatim=True))
+    )
+    check = circuits.check_task(model, [{"clean": "The number after 7", "answer": "8"}])
+    assert "continues a number, as in [·7][8]" in str(check)
+
+
+def test_an_unlikely_answer_gets_a_warning_although_it_beats_the_wrong_one(model):
+    rows = [{"clean": "The capital of Egypt is", "answer": "Cairo", "wrong": "Oslo"}]
+    check = circuits.check_task(model, rows)
+    assert check.able and "only 0.0015: the model would rather say" in check.warnings[0]
+
+
+def test_whole_sentences_can_be_ablated_though_they_share_one_token(model):
+    task = circuits.make_task(model, CASES / "whole_sentences.jsonl")
+    assert [len(prompt) for prompt in task.clean] == [7, 1]
+    assert circuits.ablate(model, ["MLP0"], task, ablation="zero").effect < -1
+
+
 def test_auto_circuits_layout_keeps_its_positions_apart(model, named):
     task, check = checked(model, "wrapped_positions.json")
     assert check.frame()["metric_corrupt"].mean() == pytest.approx(-3.6255, abs=2e-4)
@@ -120,7 +178,8 @@ def test_unread_answers_get_a_warning_and_the_mapping_and_never_a_pass(model, tm
     assert not check.able
     assert "expected" in check.warnings[0]
     assert main(["task", "distilgpt2", "--task", str(path)]) == 0
-    assert "".join(capsys.readouterr()).count("--column answer=expected") == 1
+    printed = "".join(capsys.readouterr())
+    assert printed.count("--column answer=expected") == 1 and "columns={" not in printed
     mapped = circuits.make_task(model, path, columns={"answer": "expected"})
     assert circuits.check_task(model, mapped).warnings == ()
 

@@ -33,7 +33,7 @@ def table(rows=(HEADER, *ROWS), **dialect):
 def read(text, name="task.csv", named=None, encoding=None, skip=False, **options):
     data = text if isinstance(text, bytes) else text.encode()
     rows = read_rows(parse_table(name, data, named or {}, encoding), named or {}, **options)
-    skip_or_refuse(name, rows.problems, len(rows.rows), skip)
+    skip_or_refuse(name, rows.problems, [row.where for row in rows.rows], skip)
     return rows
 
 
@@ -386,7 +386,7 @@ def test_bad_rows_are_all_counted_by_cause_in_a_few_lines():
     assert first == "task.csv: 1,500 of 2,000 rows cannot be used."
     assert empty.startswith("- 1,000 with an empty cell (line 3; line 4; line 7; …)")
     assert wide.startswith("- 500 with too many cells (line 5; line 9; line 13; …)")
-    assert "other 500, use --skip-bad-rows" in remedy
+    assert "other 500 prompts, use skip_bad_rows=True" in remedy
     assert len(read(text, skip=True).rows) == 500
 
 
@@ -424,3 +424,38 @@ def one_text_many_times():
 def test_a_small_file_that_unpacks_past_a_limit_is_refused(name, make, message):
     with pytest.raises(InputError, match=message):
         read(make(), name)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("t.json", '[["1+0=", 1], ["a, b", "2"]]'),
+        ("t.jsonl", '["1+0=", 1]\n["a, b", "2"]\n'),
+        ("t.csv", '1+0=,1\n"a, b",2\n'),
+        ("t.txt", "\n1+0=\t1\na, b\t2"),
+        ("t.csv", '1,2\n1+0=,1\n"a, b",2\n'),
+    ],
+)
+def test_columns_with_no_names_are_given_by_number(name, text):
+    named = {"clean": "1", "answer": "2"}
+    rows = read_rows(parse_table(name, text.encode(), named), named).rows
+    assert [(row.clean, row.answer) for row in rows] == [("1+0=", ("1",)), ("a, b", ("2",))]
+
+
+def test_a_known_header_is_never_read_as_a_row_of_numbered_columns():
+    named = {"clean": "1"}
+    with pytest.raises(InputError, match="no column '1'.*prompt, goal"):
+        read_rows(parse_table("t.csv", b"prompt,goal\na b,c\n", named), named)
+
+
+@pytest.mark.parametrize(
+    ("choices", "keys", "answers"),
+    [
+        ({"label": ["1", "2"], "text": ["x", "y"]}, [1, "0"], ["2", "1"]),
+        ({"label": ["A", "2"], "text": ["x", "y"]}, ["A", "2"], ["A", "2"]),
+        (["x", "y"], [0, 1], ["x", "y"]),
+    ],
+)
+def test_a_key_counts_the_choices_from_0_unless_the_keys_are_labels(choices, keys, answers):
+    lines = [json.dumps({"prompt": "a b", "choices": choices, "answerKey": key}) for key in keys]
+    assert [row.answer for row in read("\n".join(lines), "t.jsonl").rows] == list(zip(answers))

@@ -130,7 +130,7 @@ def test_without_a_wrong_answer_right_means_the_models_own_choice_at_every_token
     answers = [[[a, b]], [[a, b + 1]], [[a + 1, b]], [a + 1, a], [a + 1]]
     rows = [{"clean": prompt, "answer": answer} for answer in answers]
     assert circuits.make_task(model, rows, only_correct=True).origins == ("row 1", "row 4")
-    with pytest.raises(InputError, match="none of the 1 prompts"):
+    with pytest.raises(InputError, match="none of the prompts"):
         circuits.make_task(model, rows[-1:], only_correct=True)
 
 
@@ -188,3 +188,27 @@ def test_a_timeline_runs_long_answers_and_uneven_pairs_without_the_bad_rows(tmp_
     assert "Skipped 1 of 3 rows" in capsys.readouterr().err
     expected = circuits.verify(run, "L0H0:L1H0:V", rows[:2]).effect
     assert pd.read_csv(tmp_path / "t.csv")["edge_effect"].iloc[-1] == pytest.approx(expected)
+
+
+def test_a_sample_of_a_table_tokenises_only_its_own_rows(model, monkeypatch):
+    rows = [{"clean": f"{n} (", "answer": "a"} for n in range(500)]
+    whole, texts, locate = circuits.make_task(model, rows), set(), model.vocabulary.locate
+    monkeypatch.setattr(
+        model.vocabulary,
+        "locate",
+        lambda text, bos: texts.add(text.split()[0]) or locate(text, bos),
+    )
+    assert circuits.make_task(model, rows, n_prompts=4) == circuits.make_task(
+        model, whole, n_prompts=4
+    )
+    assert len(texts) == 4
+
+
+def test_rows_of_values_are_counted_as_they_were_typed(model):
+    values = [{"x": x, "answer": a} for x, a in zip(["a", "b", "c", "d" * 90], "ef h", strict=True)]
+    templates = ["{x} (", "{x}, that is, (", "{x}, or else ("]
+    with pytest.raises(InputError, match="of 4 rows cannot be used in one template or more"):
+        circuits.make_task(model, values, templates=templates)
+    values[3]["x"] = "d"
+    with pytest.raises(InputError, match=r"(?s)1 of 4 rows cannot be used\..*other 9 prompts"):
+        circuits.make_task(model, values, templates=templates)

@@ -170,7 +170,7 @@ def test_a_slot_that_cannot_be_a_variable_costs_no_row_and_says_why(model):
     task = circuits.make_task(model, values, templates=["{x} {y} {z} {mean}", "{x} {z} {mean}"])
     assert (len(task), task.variable_names) == (4, ("x",))
     notes = " ".join(task.notes)
-    assert "y is not a variable. Of the prompts, 2 with no such slot (prompt 1, template 2" in notes
+    assert "y is not a variable. Of the rows, 2 with no such slot (prompt 1, template 2" in notes
     assert "z is not a variable" in notes and "mean is not a variable" in notes
 
 

@@ -39,7 +39,7 @@ def read_workbook(source: str, data: bytes, named: Named, slots: Collection[str]
         raise InputError(f"{source} has no prompts. Add at least one.")
     name, grid, header = max(found, key=lambda each: len(each[2].roles))
     body = enumerate(grid[header.line :], header.line + 1)
-    table = read_grid(source, grid[: header.line - 1], header, body, "row")
+    table = read_grid(source, grid[: header.line - header.written], header, body, "row")
     others = [other for other, _, _ in found if other != name]
     notes = (f"Read the sheet {name}, and not: {listing(others)}.",) if others else ()
     return replace(table, notes=notes + table.notes)

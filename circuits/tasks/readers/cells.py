@@ -42,7 +42,7 @@ Alternatives = tuple[str | tuple[int, ...], ...]
 
 def is_blank(cell: Any) -> bool:
     if isinstance(cell, str):
-        return not cell.strip()
+        return not cell or cell.isspace()
     return cell is None or cell == [] or (isinstance(cell, float) and cell != cell)
 
 
@@ -85,6 +85,8 @@ def as_prompt(cell: Any, verbatim: bool) -> Prompt:
 
 
 def as_answers(cell: Any, verbatim: bool, numbers_are_ids: bool) -> Alternatives:
+    if isinstance(cell, str) and cell and "[" not in cell:
+        return (as_text(cell, verbatim),)
     answers: list[str | tuple[int, ...]] = []
     for answer in _members(cell):
         if isinstance(answer, str) and answer:
@@ -125,7 +127,9 @@ def as_words(cell: Any, verbatim: bool) -> str:
 
 def as_text(text: str, verbatim: bool) -> str:
     """Undoes what copying and saving do unseen: split accents and look-alike spaces."""
-    return text if verbatim else unicodedata.normalize("NFC", text).translate(_INVISIBLE)
+    if verbatim or text.isascii():
+        return text
+    return unicodedata.normalize("NFC", text).translate(_INVISIBLE)
 
 
 def whole_number(value: Any) -> int | None:

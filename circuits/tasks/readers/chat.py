@@ -1,6 +1,10 @@
 """A prompt as the text that a chat model reads, up to where it answers."""
 
-from collections.abc import Sequence
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from datetime import date
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -11,6 +15,9 @@ from circuits.tasks.marks import Mark
 from circuits.tasks.readers.cells import BREAK, Messages, as_text
 from circuits.tasks.readers.spacing import SPACES
 
+DEFAULT_DATE = date(2024, 7, 26)  # which Llama's templates use where they have no clock
+
+_CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")  # how a template asks the date
 _CUT = "\ufdd1"  # another noncharacter
 _REFUSED = "messages that the chat template refuses"
 
@@ -18,10 +25,13 @@ _REFUSED = "messages that the chat template refuses"
 class Chat:
     """The model's own template, with thinking turned off where the template has that switch.
 
-    `system` goes before every prompt, and `reply` starts every reply.
+    `system` goes before every prompt, and `reply` starts every reply. A template that asks for
+    today's date is told `day`.
     """
 
-    def __init__(self, model: Model, system: str | None, reply: str | None, verbatim: bool) -> None:
+    def __init__(
+        self, model: Model, system: str | None, reply: str | None, verbatim: bool, day: date | None
+    ) -> None:
         self.tokenizer, self.verbatim = model.vocabulary.tokenizer, verbatim
         self.system, self.reply = (text and as_text(text, verbatim) for text in (system, reply))
         if not getattr(self.tokenizer, "chat_template", None):
@@ -29,21 +39,54 @@ class Chat:
                 f"{model.name} has no chat template. Use an instruction-tuned model, or plain "
                 "prompts with the chat options off."
             )
+        day = day or DEFAULT_DATE
+        template = self.tokenizer.get_chat_template()
+        self._template, asks = _CLOCK.subn(lambda call: repr(day.strftime(call[2])), template)
+        self.date = day.isoformat() if asks else None
+        self.thinks = False  # whether any prompt has ended inside the model's thoughts
+
+    def notes(self) -> Iterator[str]:
+        if self.date:
+            yield f"The chat template was told that the date is {self.date}."
+        if self.thinks:
+            yield (
+                "The chat template opens <think>, so the answer is scored inside the model's "
+                "thoughts. To score it after them, start the reply with </think> and a blank line."
+            )
+
+    def opens_reply(self, prompt: Messages) -> bool:
+        """Whether an answer to this prompt is the first word of the reply."""
+        last = self._messages(prompt)[-1]
+        return last["role"] != "assistant" or not last["content"]
+
+    @cached_property
+    def gap(self) -> str | None:
+        """The space, or none, that the template puts before a reply. None if it puts more."""
+        asked = [{"role": "user", "content": "Why?"}]
+        with suppress(BadRow):
+            opened = self._apply(asked, add_generation_prompt=True).rstrip(SPACES)
+            whole = self._apply([*asked, {"role": "assistant", "content": _CUT}])
+            return next((gap for gap in ("", " ") if whole.startswith(opened + gap + _CUT)), None)
+        return None
 
     def render(self, prompt: Messages) -> str:
         """A last message from the assistant is a reply that it has started, and goes on with."""
         messages = self._messages(prompt)
-        if messages[-1]["role"] != "assistant":
-            return self._apply(messages, add_generation_prompt=True)
-        history, reply = messages[:-1], messages[-1]["content"]
-        opened, words = self._apply(history, add_generation_prompt=True), reply.rstrip()
+        reply = messages.pop()["content"] if messages[-1]["role"] == "assistant" else ""
+        opened, words = self._apply(messages, add_generation_prompt=True), reply.rstrip()
+        self.thinks |= opened.rstrip().endswith("<think>") and "</think>" not in reply
         if not words:
             return opened + reply
         # Only the template knows what goes between its opening and the reply's first word. But
-        # some write their empty thoughts in the opening alone.
-        started = [*history, {"role": "assistant", "content": words}]
-        whole = self._apply(started, continue_final_message=True)
-        return whole + reply[len(words) :] if whole.startswith(opened) else opened + reply
+        # some write their empty thoughts, or the system prompt, in the opening alone.
+        with suppress(BadRow):
+            started = [*messages, {"role": "assistant", "content": words}]
+            whole = self._apply(started, continue_final_message=True)
+            if whole.startswith(opened) and whole.endswith(words.lstrip()):
+                return whole + reply[len(words) :]
+        if self.gap is None or self.verbatim:
+            return opened + reply
+        return opened.rstrip(SPACES) + self.gap + reply.lstrip(SPACES)
 
     def moved(self, prompt: Messages, marks: Sequence[Mark], rendered: str) -> list[Mark]:
         """The marks on the prompt's own text, at their places in `rendered`."""
@@ -82,7 +125,11 @@ class Chat:
     def _apply(self, messages: list[dict[str, str]], **ending: Any) -> str:
         try:
             text = self.tokenizer.apply_chat_template(
-                messages, tokenize=False, enable_thinking=False, **ending
+                messages,
+                tokenize=False,
+                enable_thinking=False,
+                chat_template=self._template,
+                **ending,
             )
         except Exception as error:  # a template can raise anything
             fault = f"the chat template fails ({first_line(error)}). Change the messages."

@@ -5,10 +5,12 @@ import unicodedata
 from collections.abc import Collection, Hashable, Mapping
 
 from circuits.core.errors import InputError, check_choice
-from circuits.tasks.bad_rows import OptionError
+from circuits.tasks.bad_rows import OptionError, column_error
 
 Named = Mapping[str, str | None]
 """The user's own choice of column for some roles. `None` leaves a role unused."""
+
+RIVAL = "bad_sentence"  # the role of a whole sentence that is compared with the clean one
 
 # For each role, the names that are recognised; the first that a table has is taken.
 _KNOWN = {
@@ -41,13 +43,15 @@ _KNOWN = {
 # Names that are recognised only together, and only where the first one's role is still free.
 _LAYOUTS = (
     {"clean": "clean_prefix", "corrupt": "patch_prefix", "wrong": "patch_answer"},
+    {"clean": "sentence_good", RIVAL: "sentence_bad"},
+    {"clean": "good_sentence", RIVAL: "bad_sentence"},
     {"answer": "target_true", "wrong": "target_new"},
     {"answer": "correct_token", "wrong": "wrong_token"},
     {"answer": "correct_token", "wrong": "incorrect_token"},
 )
 # Roles that any number of columns may have, and how such a column is named.
 _BY_NAME = {"positions": "@country", "variables": "variable:country", "labels": "label:country"}
-ROLES = ("clean", "corrupt", "answer", "wrong", "answer_id", "wrong_id", *_BY_NAME)
+ROLES = ("clean", "corrupt", "answer", "wrong", "answer_id", "wrong_id", RIVAL, *_BY_NAME)
 YEAR_COLUMN = "label"  # an answer only where it holds the start years of greater-than prompts
 
 MAX_POSITION_NAME = 60
@@ -146,13 +150,28 @@ def assign(source: str, columns: Collection[str], named: Named, prompts: bool) -
             problem = f"{source} has no column {name!r} to use as {role}."
             raise MissingColumnError(f"{problem} Choose one of: {listing(columns)}.", role)
     roles = recognise(columns, named)
-    if "clean" not in roles and prompts:
-        raise OptionError(
-            f"{source} has no column named clean; it has: {listing(columns)}.",
-            " Call the prompts' column clean, or say which it is (--column clean=NAME).",
-            "columns",
-        )
-    return roles
+    if "clean" in roles or not prompts:
+        return roles
+    if list(columns) == numbered(len(columns)):
+        problem = f"{source} has columns with no names. They go by their numbers, from 1."
+        raise column_error(problem, "Say which holds the prompts, as in", "clean", "1")
+    raise column_error(
+        f"{source} has no column named clean; it has: {listing(columns)}. If it has no header, "
+        "its columns go by their numbers, from 1.",
+        "Call the prompts' column clean, or say which it is, with",
+        "clean",
+    )
+
+
+def numbered(width: int) -> list[str]:
+    """The names of columns that have none."""
+    return [str(number) for number in range(1, width + 1)]
+
+
+def are_numbered(named: Named) -> bool:
+    """Whether the user gives columns by number."""
+    names = [name.strip() for name in named.values() if name]
+    return bool(names) and all(name.isdecimal() for name in names)
 
 
 def listing(names: Collection[str], most: int = 12) -> str:

@@ -15,7 +15,14 @@ from typing import Any
 from circuits.core.errors import InputError
 from circuits.tasks.bad_rows import Problem
 from circuits.tasks.readers.cells import is_blank
-from circuits.tasks.readers.columns import Named, canonical, is_of_a_kind, recognise
+from circuits.tasks.readers.columns import (
+    Named,
+    are_numbered,
+    canonical,
+    is_of_a_kind,
+    numbered,
+    recognise,
+)
 from circuits.tasks.readers.records import NESTED, Record, Table, as_record, collect
 
 HEADER_WITHIN = 50  # lines
@@ -31,6 +38,7 @@ class Header:
     separator: str
     cells: tuple[str, ...]
     roles: dict[str, str]  # the column for each role and each slot that it names
+    written: bool = True  # if not, the columns are numbered, and the rows start after `line`
 
     @property
     def width(self) -> int:
@@ -42,17 +50,32 @@ def choose_header(
 ) -> Header | None:
     """Of some lines, each split by a separator, the one that names the most roles.
 
-    If none names any, it is the first that has the table's usual number of cells.
+    If none names any, it is the first that has the table's usual number of cells. Columns that
+    are given by number have no header.
     """
     candidates = []
     for number, separator, cells in lines:
         names = {canonical(cell) for cell in cells}
         roles = recognise(names, named) | {f"{{{slot}}}": slot for slot in slots if slot in names}
         candidates.append(Header(number, separator, tuple(cells), roles))
+    usual = Counter((header.separator, header.width) for header in candidates if header.width > 1)
+    commonest = max(candidates, key=lambda h: usual[h.separator, h.width], default=None)
+    if commonest and are_numbered(named) and not _names_columns(commonest, named):
+        columns = numbered(len(commonest.cells))
+        return Header(
+            commonest.line - 1, commonest.separator, (*columns,), recognise(columns, named), False
+        )
     if recognised := [header for header in candidates if header.roles]:
         return max(recognised, key=lambda h: ("clean" in h.roles and not slots, len(h.roles)))
-    usual = Counter((header.separator, header.width) for header in candidates if header.width > 1)
-    return max(candidates, key=lambda h: usual[h.separator, h.width], default=None)
+    return commonest
+
+
+def _names_columns(first: Header, named: Named) -> bool:
+    """Whether a first line is a header after all: of names that we know, or of those numbers."""
+    names = {canonical(cell) for cell in first.cells}
+    words = all(re.fullmatch(r"\s*\w*\s*", cell) for cell in first.cells)
+    given = {canonical(name) for name in named.values() if name}
+    return words and ("clean" in recognise(names, {}) or given <= names)
 
 
 def find_header(text: str, named: Named, slots: Collection[str] = ()) -> Header | None:
@@ -76,8 +99,8 @@ def is_table(header: Header, text: str) -> bool:
 
 
 def read_delimited(source: str, text: str, header: Header) -> Table:
-    *above, _, body = [*text.split("\n", header.line), ""][: header.line + 1]
-    title = [line.split(header.separator) for line in above]
+    *above, body = [*text.split("\n", header.line), ""][: header.line + 1]
+    title = [line.split(header.separator) for line in above[: header.line - header.written]]
     return read_grid(source, title, header, _rows(source, body, header), "line")
 
 
@@ -104,7 +127,11 @@ def read_grid(
             "Move the header to the top, or delete those rows."
         )
     table = collect(source, _records(body, header, names, unit))
-    notes = (f"Skipped the text above the header on {unit} {header.line}.",) * any(filled)
+    notes: tuple[str, ...] = (f"Skipped the text above the header on {unit} {header.line}.",) * any(
+        filled
+    )
+    if not header.written:
+        notes = (f"Columns were given by number, so the rows start at {unit} {header.line + 1}.",)
     return replace(table, columns=tuple(dict.fromkeys(columns + table.columns)), notes=notes)
 
 
@@ -115,7 +142,7 @@ def _records(
     again = [cell.strip() for cell in header.cells]  # where two files were joined end to end
     for number, cells in body:
         where, texts = f"{unit} {number}", [str(cell).strip() for cell in cells]
-        if texts == again or all(map(_RULE.fullmatch, texts)):
+        if (header.written and texts == again) or all(map(_RULE.fullmatch, texts)):
             continue
         if len(cells) > len(names) and any(texts[width:]):
             yield Problem(

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from circuits.core.errors import InputError, first_line
 from circuits.core.files import check_size
 from circuits.tasks.bad_rows import OptionError, Problem
-from circuits.tasks.readers.columns import Named
+from circuits.tasks.readers.columns import Named, are_numbered
 from circuits.tasks.readers.delimited import find_header, is_table, read_delimited
 from circuits.tasks.readers.records import (
     MAX_BYTES,
@@ -108,8 +108,9 @@ def _decode(source: str, data: bytes, encoding: str | None) -> str:
         f"{source} {fault} not {encoding or 'UTF-8'} text. Save it with the UTF-8 encoding, which "
         'a spreadsheet calls "CSV UTF-8", or name its own: cp1252 for Excel\'s plain CSV in '
         'Western languages, and utf-16 for its "Unicode Text".',
-        " Use --encoding NAME (encoding=NAME).",
+        " Use encoding='NAME'.",
         "encoding",
+        " Use --encoding NAME.",
     )
 
 
@@ -166,7 +167,8 @@ def _json_items(source: str, text: str, named: Named, first: int = 1) -> Iterato
             raise _BadJson(source, where, message) from None
         except ValueError:
             raise _BadJson(source, where, "a number is too long. Quote it.") from None
-        rows = isinstance(value, list) and any(isinstance(v, str | list | dict) for v in value)
+        kinds = (list, dict) if are_numbered(named) else (list, dict, str)  # of a row
+        rows = isinstance(value, list) and any(isinstance(v, kinds) for v in value)
         if rows and not is_conversation(value, named):
             yield from ((f"{where}, item {n}", item) for n, item in enumerate(value, 1))
         else:

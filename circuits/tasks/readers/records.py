@@ -1,14 +1,14 @@
 """A user's table before anything is known about its columns, and the limits on it.
 
 Python objects and JSON become one here, in any of their layouts: a row for each item, a list for
-each column, rows wrapped under `prompts` as auto-circuit writes them, or templates with values.
+each column, rows under one key, as auto-circuit's are under `prompts`, or templates with values.
 """
 
 import reprlib
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
-from itertools import chain
+from itertools import chain, islice
 from typing import Any, NamedTuple
 
 from circuits.core.errors import InputError
@@ -21,7 +21,14 @@ from circuits.tasks.readers.cells import (
     unwritten,
     whole_number,
 )
-from circuits.tasks.readers.columns import Named, canonical, is_reserved, listing, recognise
+from circuits.tasks.readers.columns import (
+    Named,
+    canonical,
+    is_reserved,
+    listing,
+    numbered,
+    recognise,
+)
 
 MAX_BYTES = 100_000_000
 MAX_ROWS = 100_000
@@ -29,6 +36,8 @@ MAX_COLUMNS = 1_000
 MAX_DEPTH = 20
 MAX_NAME = 500
 NESTED = ("positions", "variables", "labels")  # a cell of these may hold a dict, written out
+
+_SCALARS = {str, int, float, bool, type(None)}
 
 Item = tuple[str, Any]
 """A value, after its place."""
@@ -58,18 +67,18 @@ def collect(source: str, records: Iterable[Record | Problem]) -> Table:
     """Leaves out rows with nothing in them, and stops at the limits."""
     kept: list[Record] = []
     problems: list[Problem] = []
-    columns: dict[str, None] = {}
+    columns: dict[str, Any] = {}
     characters = 0
     for record in records:
         if isinstance(record, Problem):
             problems.append(record)
         else:
-            columns |= dict.fromkeys(record.cells)
+            columns |= record.cells
             kept += [] if all(map(is_blank, record.cells.values())) else [record]
             characters += sum(map(_characters, record.cells.values()))
         check_extent(source, len(kept) + len(problems), len(columns), characters)
     if not kept:
-        skip_or_refuse(source, problems, 0, False)
+        skip_or_refuse(source, problems, [], False)
         raise InputError(f"{source} has no prompts. Add at least one.")
     return Table(source, tuple(columns), tuple(kept), tuple(problems))
 
@@ -103,13 +112,16 @@ def from_objects(source: str, given: Any, named: Named) -> Table:
 
 def from_items(source: str, items: Iterable[Item | Problem], named: Named) -> Table:
     items = iter(items)
-    first = next(items, None)
-    if first and not isinstance(first, Problem) and _holds_templates(first[1], named):
-        if next(items, None) is not None:
+    first, passed_over = list(islice(items, 2)), dict[str, None]()
+    document: Any = first[0][1] if first and not isinstance(first[0], Problem) else None
+    if _holds_templates(document, named):
+        if first[1:]:
             raise InputError(f"{source} has more after its templates and values. Remove it.")
-        return _with_templates(source, first[1])
-    passed_over: dict[str, None] = {}
-    rows = (_rows(source, item, named, passed_over) for item in chain([first] * bool(first), items))
+        return _with_templates(source, document)
+    if not first[1:] and (key := _key_of_rows(document, named)) is not None:
+        passed_over |= {str(name): None for name in document if name != key}
+        first, items = [], ((f"{key}, item {n}", row) for n, row in enumerate(document[key], 1))
+    rows = (_rows(source, item, named, passed_over) for item in chain(first, items))
     table = collect(source, chain.from_iterable(rows))
     return replace(table, notes=(f"Not used: {listing(passed_over)}.",) if passed_over else ())
 
@@ -133,8 +145,14 @@ def read_cell(record: Record, column: str | None, parse: Callable[[Any], Any]) -
 
 
 def as_record(where: str, item: Any) -> Record | Problem:
-    """A dict gives its fields, with nested ones under joined names. Anything else is a prompt."""
+    """A dict gives its fields, with nested ones under joined names, and a list that holds text its
+    cells, by number. Anything else is a prompt.
+    """
+    if _is_flat(item) and (names := _flat_columns(tuple(item))):
+        return Record(where, dict(zip(names, item.values(), strict=True)))
     cells: dict[str, Any] = {}
+    if isinstance(item, list | tuple) and any(isinstance(cell, str) for cell in item):
+        item = dict(zip(numbered(len(item)), item, strict=True))
     try:
         for name, value in _fields(item if isinstance(item, Mapping) else {"clean": item}, "", 1):
             if name in cells and cells[name] != value:
@@ -154,6 +172,9 @@ def _rows(
         yield item
         return
     where, value = item
+    if _is_flat(value):
+        yield as_record(where or "row 1", value)
+        return
     key = _clean_key(value, named) if isinstance(value, Mapping) else None
     inner = value[key] if key is not None else None
     first = inner[0] if isinstance(inner, list | tuple) and inner else None
@@ -167,6 +188,30 @@ def _rows(
         yield from map(as_record, places, _by_column(source, value))
     else:
         yield as_record(where or "row 1", value)
+
+
+def _is_flat(item: Any) -> bool:
+    """Most rows of a large file are so, and need none of the care that nested ones do."""
+    return type(item) is dict and _SCALARS.issuperset(map(type, item.values()))
+
+
+@lru_cache(maxsize=64)
+def _flat_columns(keys: tuple[Any, ...]) -> tuple[str, ...]:
+    """Each key's column, or none if any of them needs a closer look."""
+    plain = all(isinstance(key, str) and len(key) <= MAX_NAME for key in keys)
+    names = tuple(map(canonical, keys)) if plain else ()
+    return names if len({*names} - {"", *NESTED}) == len(keys) else ()
+
+
+def _key_of_rows(document: Any, named: Named) -> Any:
+    """Of an object that is no row itself: its one key that holds a list of objects."""
+    if not isinstance(document, Mapping) or _clean_key(document, named) is not None:
+        return None
+    lists = {key: value for key, value in document.items() if isinstance(value, list | tuple)}
+    if len(document) == len(lists) > 1 and len(set(map(len, lists.values()))) == 1:
+        return None  # a list for each column
+    keys = [key for key, value in lists.items() if value and isinstance(value[0], Mapping)]
+    return keys[0] if len(keys) == 1 and not is_conversation(lists[keys[0]], named) else None
 
 
 def _clean_key(item: Mapping, named: Named) -> Any:
@@ -268,9 +313,10 @@ def _plain(value: Any, depth: int) -> Any:
 
 
 def _characters(cell: Any) -> int:
-    if isinstance(cell, list | dict):
-        return sum(map(_characters, cell.values() if isinstance(cell, dict) else cell))
-    return len(cell) if isinstance(cell, str) else 0
+    if isinstance(cell, str):
+        return len(cell)
+    members = cell.values() if isinstance(cell, dict) else cell if isinstance(cell, list) else ()
+    return sum(map(_characters, members))
 
 
 def _check_depth(depth: int) -> None:

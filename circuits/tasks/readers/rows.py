@@ -1,16 +1,18 @@
 """From a table's cells to checked prompts, answers and positions. Needs no model."""
 
+import re
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
-from circuits.tasks.bad_rows import BadRow, OptionError, Problem
+from circuits.tasks.bad_rows import BadRow, OptionError, Problem, column_error
 from circuits.tasks.readers import cells
 from circuits.tasks.readers.cells import Alternatives, Prompt, TokenNumber
 from circuits.tasks.readers.choices import with_chosen_answers
 from circuits.tasks.readers.columns import (
+    RIVAL,
     YEAR_COLUMN,
     Named,
     assign,
@@ -34,6 +36,9 @@ Place = str | TokenNumber | range
 """Where a position is: text of the prompt, a token's number, or a range of its characters."""
 
 _INDEX = "unnamed_0"  # what pandas calls an index that it wrote and read back
+_ROW_ID = re.compile(r"(^|_)(id|uid|uuid|idx|index|number|no)$")
+_JUDGED = 100  # rows by which a column is judged
+_LONG_ANSWER = 60  # characters
 
 
 class Row(NamedTuple):
@@ -45,6 +50,7 @@ class Row(NamedTuple):
     positions: tuple[tuple[str, Place], ...] = ()
     donors: Donors = {}
     labels: Mapping[str, str] = {}
+    rival: Prompt | None = None  # a whole sentence that should be less likely than `clean`
 
 
 @dataclass(frozen=True)
@@ -74,12 +80,19 @@ def read_rows(
     positions = {} if "positions" in named else _position_columns(table)
     variables = variable_columns(table, {} if years else roles, named)
     labels = label_columns(table, named)
+    if RIVAL in roles and (others := [*roles.keys() - {"clean", RIVAL}, *variables]):
+        raise OptionError(
+            f"{table.source} compares whole sentences, which take no answers, pairs or donors. It "
+            f"also has: {listing(sorted(others))}. Remove those, or {roles[RIVAL]}."
+        )
     rows, problems = [], list(table.problems)
     for record in table.records:
         try:
             row = _row(record, roles, positions, verbatim)
-            donors = dict(read_donors(record, variables, verbatim))
-            rows.append(row._replace(donors=donors, labels=read_labels(record, labels)))
+            if variables or labels:
+                donors = dict(read_donors(record, variables, verbatim))
+                row = row._replace(donors=donors, labels=read_labels(record, labels))
+            rows.append(row)
         except BadRow as error:
             problems.append(error.at(record.where))
     prompts = [prompt for row in rows for prompt in (row.clean, row.corrupt)]
@@ -114,14 +127,16 @@ def filled_roles(
 
 def for_metric(table: Table, roles: dict[str, str], metric: str | None) -> dict[str, str]:
     """Without the answers that the metric does not read."""
-    unwanted = {"next-token": ("answer", "wrong"), "log-probability": ("wrong",)}.get(metric or "")
+    unwanted = {"next-token": ("answer", "wrong", RIVAL), "log-probability": ("wrong",)}.get(
+        metric or ""
+    )
     roles = {role: name for role, name in roles.items() if not role.startswith(unwanted or ())}
     if roles.keys() & {"wrong", "wrong_id"} and not roles.keys() & {"answer", "answer_id"}:
-        raise OptionError(
+        raise column_error(
             f"{table.source} has wrong answers but no right ones; its columns are: "
             f"{listing(table.columns)}.",
-            " Fill a column named answer, or say which it is (--column answer=NAME).",
-            "columns",
+            "Fill a column named answer, or say which it is, with",
+            "answer",
         )
     return roles
 
@@ -151,8 +166,17 @@ def account(
     ]
     if unused:
         notes.append(f"Columns not used: {listing(unused)}.")
-    settled = metric == "next-token" or {"answer", "answer_id"} & {*roles, *named}
-    return tuple(notes), () if settled else tuple(name for name in unused if not is_of_a_kind(name))
+    settled = metric == "next-token" or {"answer", "answer_id", RIVAL} & {*roles, *named}
+    unread = [] if settled else [name for name in unused if not is_of_a_kind(name)]
+    return tuple(notes), tuple(sorted(unread, key=partial(_unlike_answers, table)))
+
+
+def _unlike_answers(table: Table, column: str) -> tuple[bool, ...]:
+    """Answers are seldom a row's id, the same in every row, long, or numbers."""
+    texts = [str(record.cells.get(column)) for record in table.records[:_JUDGED]]
+    numbers = all(cells.whole_number(text) is not None for text in texts)
+    constant = len(texts) > 1 and len(set(texts)) == 1
+    return bool(_ROW_ID.search(column)), constant, max(map(len, texts)) > _LONG_ANSWER, numbers
 
 
 def read_answers(
@@ -177,11 +201,14 @@ def flush(prompt: Any) -> Any:
 
 
 def _flushed(row: Row) -> Row:
+    clean, corrupt, rival = flush(row.clean), flush(row.corrupt), flush(row.rival)
+    if clean is row.clean and corrupt is row.corrupt and rival is row.rival and not row.donors:
+        return row
     donors = {
         name: donor._replace(prompt=flush(donor.prompt)) if isinstance(donor, Donor) else donor
         for name, donor in row.donors.items()
     }
-    return row._replace(clean=flush(row.clean), corrupt=flush(row.corrupt), donors=donors)
+    return row._replace(clean=clean, corrupt=corrupt, donors=donors, rival=rival)
 
 
 def _year_column(table: Table, roles: dict[str, str], metric: str | None) -> str | None:
@@ -189,15 +216,15 @@ def _year_column(table: Table, roles: dict[str, str], metric: str | None) -> str
     name = roles.get("answer_id") or roles.get("answer") or YEAR_COLUMN
     if metric == YEARS:
         if name not in table.columns:
-            raise OptionError(
+            raise column_error(
                 f"The {YEARS} metric needs a column of start years, and {table.source} has: "
                 f"{listing(table.columns)}.",
-                " Say which it is (--column answer=NAME).",
-                "columns",
+                "Say which it is, with",
+                "answer",
             )
         return name
     numeric = "answer_id" in roles or name == YEAR_COLUMN
-    if metric == "next-token" or not numeric or roles.keys() & {"wrong", "wrong_id"}:
+    if metric == "next-token" or not numeric or roles.keys() & {"wrong", "wrong_id", RIVAL}:
         return None
     pairs = [(r.cells.get(roles["clean"]), r.cells.get(name)) for r in table.records]
     if "answer_id" in roles:  # a row that will be refused or skipped has no say
@@ -220,7 +247,9 @@ def _position_columns(table: Table) -> dict[str, str]:
 
 def _row(record: Record, roles: dict[str, str], positions: dict[str, str], verbatim: bool) -> Row:
     prompt = partial(cells.as_prompt, verbatim=verbatim)
-    clean, corrupt = (read_cell(record, roles.get(role), prompt) for role in ("clean", "corrupt"))
+    clean = read_cell(record, roles["clean"], prompt)
+    corrupt = read_cell(record, roles.get("corrupt"), prompt)
+    rival = read_cell(record, roles.get(RIVAL), prompt)
     of_ids = isinstance(clean, tuple)
     answer, wrong = read_answers(record, roles, verbatim, of_ids)
     places = tuple(
@@ -230,7 +259,7 @@ def _row(record: Record, roles: dict[str, str], positions: dict[str, str], verba
     )
     if len(dict(places)) < len(places):
         raise BadRow("a repeated field", "two positions differ only in case. Rename one.")
-    return Row(record.where, clean, corrupt, answer, wrong, places)
+    return Row(record.where, clean, corrupt, answer, wrong, places, rival=rival)
 
 
 def _place(of_ids: bool, verbatim: bool, cell: Any) -> Place:

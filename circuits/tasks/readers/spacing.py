@@ -12,6 +12,8 @@ OPEN_SPAN = re.compile(r"(?<!\d)(\d\d)(\d\d)\D+\1 *\Z")
 """A prompt such as "from 1732 to 17", which stops halfway through a second year."""
 
 _CLINGS = tuple(".,;:!?)]}%'’”…\n")  # an answer that starts so follows its word directly
+# Each closing mark that could also open, with the mark that it closes.
+_PAIRS = {mark: mark for mark in ('"', "`", "**", "*", "_")} | {"»": "«", "«": "»", "“": "„"}
 _OPENS = re.compile(r"""([\n(\[{“‘_$#@\\]|(^|[\s(\[=])["'`]|\S[-=+*/<])\Z""")
 _COUNTS = re.compile(r"\d[,;]? +\d+\Z")
 _IN_NUMBER = re.compile(r"\d[.:]?\Z|\d,\d+,\Z")
@@ -22,7 +24,19 @@ def spaced(prompt: str, answer: str) -> str:
     word, ending = answer.strip(SPACES), prompt.rstrip(SPACES)[-200:]
     if not word:
         return answer
+    if answer[0] != " " and _closes(prompt.rstrip(SPACES), word):
+        return word
     return f" {word}" if _needs_space(ending, word, answer[0] == " ", prompt[-1:] == " ") else word
+
+
+def _closes(prompt: str, word: str) -> bool:
+    """Whether the answer starts with a mark that ends a quotation, or the like, in the prompt."""
+    mark = next((each for each in _PAIRS if word.startswith(each)), None)
+    if mark is None or word[len(mark) :][:1].isalnum():
+        return False
+    before, found, after = prompt.rpartition(_PAIRS[mark])
+    opens = not before or before[-1].isspace() or before[-1] in "([{=:>"
+    return bool(found and opens and after[:1].strip())
 
 
 def _needs_space(ending: str, word: str, on_answer: bool, on_prompt: bool) -> bool:

@@ -13,11 +13,11 @@ from itertools import chain, count
 from typing import Any
 
 from circuits.core.errors import InputError
-from circuits.tasks.bad_rows import BadRow, OptionError, Problem
+from circuits.tasks.bad_rows import IN_TEMPLATE, BadRow, OptionError, Problem, counted
 from circuits.tasks.marks import fill, parse
 from circuits.tasks.readers import cells
 from circuits.tasks.readers.cells import BREAK, Messages
-from circuits.tasks.readers.columns import Named, canonical, check_position_name, listing
+from circuits.tasks.readers.columns import RIVAL, Named, canonical, check_position_name, listing
 from circuits.tasks.readers.pairing import Pairing, Values
 from circuits.tasks.readers.records import MAX_BYTES, MAX_ROWS, Table, read_cell
 from circuits.tasks.readers.rows import (
@@ -93,7 +93,7 @@ def template_rows(
     pairing, rows = Pairing(values, identity, seed, slots, answering), []
     for row in values:
         for index, template in enumerate(templates):
-            where = f"{row.where}, template {index + 1}" if len(templates) > 1 else row.where
+            where = f"{row.where}{IN_TEMPLATE}{index + 1}" if len(templates) > 1 else row.where
             try:
                 wanted = () if "variables" in named else variables
                 made = _row(template, row, pairing, names[index], wanted)
@@ -107,8 +107,8 @@ def template_rows(
     )
     if "wrong" in named or metric == "log-probability":
         rows = rows if "wrong" in roles else [row._replace(wrong=None) for row in rows]
-    number = f"{len(templates):,} template{'s' * (len(templates) > 1)}"
-    notes = (f"Made from {number} and {len(values):,} rows of values.", *notes)
+    parts = f"{counted(len(templates), 'template')} and {counted(len(values), 'row')}"
+    notes = (f"Made from {parts} of values.", *notes)
     listed = are_lists(table, roles)
     return PromptTable(
         table.source, tuple(rows), tuple(problems), roles, listed, False, notes, unread
@@ -121,7 +121,7 @@ def _roles(table: Table, slots: dict[str, str], named: Named, metric: str | None
             f"{table.source} has no column for the slot {listing(missing)}; it has: "
             f"{listing(table.columns)}. Give the slot and its column the same name."
         )
-    if named.get("clean") or named.get("corrupt") or metric == YEARS:
+    if any(map(named.get, ("clean", "corrupt", RIVAL))) or metric == YEARS:
         raise OptionError(
             "Templates make the clean and the corrupt prompts, and take answers as text or ids.",
             f" Name no column for either prompt, and leave out the {YEARS} metric.",

@@ -104,7 +104,7 @@ def gather_variables(
         pairs = zip(places, donors, strict=True)
         problems: list[Problem] = [each.at(at) for at, each in pairs if isinstance(each, BadRow)]
         if problems:
-            notes.append(f"{name} is not a variable. Of the prompts, {count_by_cause(problems)}.")
+            notes.append(f"{name} is not a variable. Of the rows, {count_by_cause(problems)}.")
         elif name.casefold() in RESERVED:
             notes.append(f"{name} is not a variable, since an ablation has that name.")
         else:
