@@ -4,11 +4,13 @@ The boxes are first set far apart on a grid, so that every arrow finds a clear w
 columns of the grid that nothing uses are then cut out, which brings nothing into contact.
 """
 
+import json
 import math
 import unicodedata
 from collections import Counter
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
+from functools import lru_cache
 from itertools import groupby
 
 import numpy as np
@@ -23,6 +25,7 @@ STEP = 8  # of the grid
 NAME_SIZE, TEXT_SIZE, LINE, PADDING, SPACE = 13, 11.5, 14, 6, 5
 NARROW, WIDE = 108, 160  # a box's text, among many columns and among few
 MOST_LINES = 3  # of a name, and of members
+FEW_BOXES = 6  # past these, each has a line of members fewer
 MOST_ABREAST = 3  # boxes of one position, in a row
 MARGIN, BOTTOM = 12, 44  # the example prompt is at the bottom
 
@@ -68,9 +71,19 @@ class Placed:
 
 def place(outline: Outline, example: Record, opened: Collection[str] = ()) -> Placed:
     """The boxes in `opened` list all their members."""
+    return _placed(json.dumps([asdict(outline), example, sorted(opened)]))
+
+
+@lru_cache(8)  # a page draws its figure again at every click
+def _placed(given: str) -> Placed:
+    fields, example, opened = json.loads(given)
+    outline = Outline(**fields)
     positions = _positions(outline, example)
     room = NARROW if len(positions) > 3 else WIDE
-    shapes = [_shape(group, room, group["id"] in opened) for group in outline.in_order()]
+    most = MOST_LINES - (len(outline.groups) > FEW_BOXES)
+    shapes = [
+        _shape(group, room, None if group["id"] in opened else most) for group in outline.in_order()
+    ]
     last = [outline.by_id[arrow["source"]]["at"] for arrow in outline.into(OUTPUT)]
     logits = {"id": OUTPUT, "at": [*last, positions[-1]][0], "members": [OUTPUT]}
     shapes.append(Shape(logits, [OUTPUT]))
@@ -89,7 +102,7 @@ def place(outline: Outline, example: Record, opened: Collection[str] = ()) -> Pl
     lines = [
         Line(
             arrow,
-            [(xs[x], ys[y]) for x, y in route.corners()],
+            [(xs[x], ys[y]) for x, y in route.corners],
             {n: (_labels(arrow)[n], area(rect)) for n, rect in route.labels.items()},
         )
         for arrow, route in zip(outline.arrows, routes, strict=True)
@@ -153,16 +166,17 @@ def token_runs(example: Record) -> list[Record]:
     return [run | {"home": homes[run["name"]] is run} for run in runs]
 
 
-def _shape(group: Record, room: float, opened: bool) -> Shape:
-    items = [(name, name) for name in group["members"]] if opened else _members(group)
+def _shape(group: Record, room: float, most: int | None) -> Shape:
+    """With at `most` so many lines of members."""
+    items = _members(group) if most else [(name, name) for name in group["members"]]
     lines: list[list[tuple[str, str]]] = []
     for item in items:
         if not lines or line_width(text for text, _ in [*lines[-1], item]) > room:
             lines.append([])
         lines[-1].append(item)
-    if not opened and len(lines) > MOST_LINES:
-        lines = lines[:MOST_LINES]
-        while line_width([*(text for text, _ in lines[-1]), "+99"]) > room:
+    if most and len(lines) > most:
+        lines = lines[:most]
+        while line_width([*(text for text, _ in lines[-1]), f"+{len(items)}"]) > room:
             lines[-1].pop()
         listed = {first for line in lines for _, first in line}
         runs = _mlp_runs(group)

@@ -9,6 +9,7 @@ Everything here is counted in grid steps, with `y` upward.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -20,7 +21,7 @@ CLEAR = 2  # between a box and any line that passes it
 _CORNER = 4  # of a box's top, kept free for its id
 
 _MOST_BENDS = 6
-_BEND, _CROSSING, _BESIDE, _UNDER_A_LABEL, _ON_ANOTHER, _IN_A_BOX = 9, 11, 1.2, 25, 400, 1e6
+_BEND, _CROSSING, _BESIDE, _UNDER_A_LABEL, _ON_ANOTHER, _IN_A_BOX = 13, 12, 1.2, 25, 400, 1e6
 _TRUNK = 0.55  # the cost of a step that is shared, where a step of its own costs 1
 _LEAVING = {UP: 0, RIGHT: 7, LEFT: 7, DOWN: 60}
 _ENTERING = {UP: 0, RIGHT: 0, LEFT: 0, DOWN: 60}
@@ -45,6 +46,7 @@ class Route:
     sizes: tuple[Point | None, Point | None]  # half of a label at its head, and of one anywhere
     says: str = ""  # in the second label. On a trunk, one serves all the arrows that say the same.
     points: list[Point] = field(default_factory=list)  # every step, from border to border
+    corners: list[Point] = field(default_factory=list)  # with its two ends
     labels: dict[int, Rect] = field(default_factory=dict)  # by their place in `sizes`
     anchor: Point = (0, 0)  # the point that its last label belongs to
 
@@ -52,9 +54,10 @@ class Route:
         """How far it must go straight at its end, to hold its head and its label."""
         return CLEAR + (1 + 2 * half[way in (UP, DOWN)] if (half := self.sizes[0]) else 0)
 
-    def corners(self) -> list[Point]:
-        ways = [None, *_ways(self.points), None]
-        return [point for n, point in enumerate(self.points) if ways[n] != ways[n + 1]]
+    def follow(self, points: list[Point]) -> None:
+        ways = [None, *_ways(points), None]
+        self.points, self.labels = points, {}
+        self.corners = [point for n, point in enumerate(points) if ways[n] != ways[n + 1]]
 
 
 def find_routes(routes: Sequence[Route], boxes: Sequence[Rect], size: Point) -> None:
@@ -67,9 +70,9 @@ def find_routes(routes: Sequence[Route], boxes: Sequence[Rect], size: Point) -> 
     ]
     for batch in [routes, *trees]:  # the second time, each box's arrows see all the others
         for route in batch:
-            route.points, route.labels = [], {}
+            route.follow([])
         for route in batch:
-            route.points = _cheapest(route, routes, _costs(ground, routes))
+            route.follow(_cheapest(route, routes, _costs(ground, routes)))
             _label(route, 0, routes, boxes, size)
     for which in (0, 1):
         for route in routes:
@@ -83,7 +86,7 @@ def in_use(
     across, up = np.zeros(size[0], bool), np.zeros(size[1], bool)
     areas = [box.cells(1) for box in boxes]
     for route in routes:
-        areas += [Rect(x, y, x, y).cells(0) for x, y in route.corners() + route.points[-4:]]
+        areas += [Rect(x, y, x, y).cells(0) for x, y in route.corners + route.points[-4:]]
         areas += [label.cells(0) for label in route.labels.values()]
     for xs, ys in areas:
         across[xs] = up[ys] = True
@@ -91,17 +94,14 @@ def in_use(
 
 
 def _ways(points: list[Point]) -> list[int]:
-    return [
-        _STEPS.index((b[0] - a[0], b[1] - a[1])) for a, b in zip(points, points[1:], strict=False)
-    ]
+    return [_STEPS.index((b[0] - a[0], b[1] - a[1])) for a, b in pairwise(points)]
 
 
 def _costs(ground: np.ndarray, routes: Sequence[Route]) -> list[np.ndarray]:
     """For each way, the cost of a step onto each point."""
     upright, level, labels = (np.zeros(ground.shape) for _ in range(3))
     for route in routes:
-        corners = route.corners()
-        for (x0, y0), (x1, y1) in zip(corners, corners[1:], strict=False):
+        for (x0, y0), (x1, y1) in pairwise(route.corners):
             line = Rect(min(x0, x1), min(y0, y1), max(x0, x1), max(y0, y1))
             (upright if x0 == x1 else level)[line.cells()] = 1
         for label in route.labels.values():
@@ -141,26 +141,33 @@ def _cheapest(route: Route, routes: Sequence[Route], costs: list[np.ndarray]) ->
             starts[0][way, *points[-1]], before[way, *points[-1]] = cost, points
     sums = [_facing(costs[way], way).cumsum(1) for way in _WAYS]
     endings = [*_endings(route, costs)]
-    reached, best = [], (np.inf, 0, 0)
+    ends = tuple(np.array([(way, *line[0]) for way, line, _ in endings]).T)
+    tolls = np.array([cost for *_, cost in endings])
+    moved, best = [], (np.inf, 0, 0)
     for bends in range(_MOST_BENDS + 1):
-        reached.append(np.empty_like(starts[0]))
+        moved.append(np.full_like(starts[0], np.inf))
         for way in _WAYS:
             least = np.minimum.accumulate(_facing(starts[-1][way], way) - sums[way], axis=1)
-            _facing(reached[-1][way], way)[:] = sums[way] + least
-        totals = [reached[-1][way, *line[0]] + cost for way, line, cost in endings]
-        best = min(best, (min(totals), bends, int(np.argmin(totals))))
-        turned = [np.minimum(reached[-1][way], reached[-1][way + 2]) + _BEND for way in (1, 0)]
+            _facing(moved[-1][way], way)[:, 1:] = sums[way][:, 1:] + least[:, :-1]
+        totals = np.minimum(moved[-1][ends], starts[-1][ends]) + tolls
+        best = min(best, (totals.min(), bends, int(totals.argmin())))
+        # A bend follows a step, or else two would make a line turn back on itself.
+        turning = moved[-1] if bends else np.minimum(moved[-1], starts[-1])
+        turned = [np.minimum(turning[way], turning[way + 2]) + _BEND for way in (RIGHT, UP)]
         starts.append(np.stack(turned * 2))
-        if starts[-1].min() > best[0]:
+        if bends >= 3 and best[0] < _ON_ANOTHER:
             break
     way, line, _ = endings[best[2]]
     path = line[::-1]
     for bends in range(best[1], -1, -1):
-        dx, dy = _STEPS[way]
-        while starts[bends][way, *path[-1]] > reached[bends][way, *path[-1]] + 1e-4:
+        (dx, dy), first = _STEPS[way], len(path) if 0 < bends < best[1] else -1
+        while len(path) == first or starts[bends][way, *path[-1]] > moved[bends][way, *path[-1]]:
             path.append((path[-1][0] - dx, path[-1][1] - dy))
         if bends:
-            way = min((way + 1) % 4, (way + 3) % 4, key=lambda w: reached[bends - 1][w, *path[-1]])
+            came = np.minimum(
+                moved[bends - 1][:, *path[-1]], starts[0][:, *path[-1]] if bends == 1 else np.inf
+            )
+            way = min((way + 1) % 4, (way + 3) % 4, key=came.__getitem__)
     return before[way, *path[-1]][:-1] + path[::-1]
 
 
@@ -211,7 +218,7 @@ def _label(
         return
     hidden = np.zeros(size)
     for each in (each for each in routes if each is route or each in alike):
-        hidden[*zip(*each.corners(), strict=True)] = 8
+        hidden[*zip(*each.corners, strict=True)] = 8
     for point in strange:
         hidden[point] = 12
     for point in (point for each in routes for point in each.points[-2:]):

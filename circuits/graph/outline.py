@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import networkx as nx
+import numpy as np
 
 from circuits.core.parts import EMBED, Edge, Node
 from circuits.graph.build import Graph, Record
@@ -36,7 +37,7 @@ class Outline:
         """A selection has the groups that matter and those `named`, or with `whole` all."""
         about = graph.graph
         if "arrows" in about:
-            arrows = sorted(about["arrows"], key=lambda arrow: -weight_of(arrow))
+            arrows = _by_strength(about["arrows"])
             return cls(about["groups"], arrows, about.get("drawn"), about["example"]["names"])
         every = about["groups"]
         groups = [g for g in every if whole or g["id"] in (named or ()) or _matters(g, every)]
@@ -126,6 +127,19 @@ def depth_of(group: Record) -> float:
         return EMBED.depth
     shares = [1 / rank for rank in range(1, len(nodes) + 1)]
     return sum(node.depth * share for node, share in zip(nodes, shares, strict=True)) / sum(shares)
+
+
+def _by_strength(arrows: list[Record]) -> list[Record]:
+    """Copies, the strongest first, whose `weight` is a share of the largest.
+
+    The KL hardly sees an arrow that only chooses between two likely tokens. So an arrow is as
+    strong as its own weight, or as the metric's fall without it, whichever share is greater.
+    """
+    falls = [max(0, -x["removed"]["metric"]["mean"]) if x.get("removed") else 0 for x in arrows]
+    sizes = np.array([[*map(weight_of, arrows)], falls])
+    shares = (sizes / sizes.max(1, initial=1e-9, keepdims=True)).max(0).tolist()
+    weighed = (arrow | {"weight": share} for arrow, share in zip(arrows, shares, strict=True))
+    return sorted(weighed, key=lambda arrow: -arrow["weight"])
 
 
 def _matters(group: Record, groups: list[Record]) -> bool:

@@ -3,13 +3,15 @@
 Each clause is filled from a measurement or an arrow. None names a task, a model or a head.
 """
 
+from collections import defaultdict
+
 from circuits.charts.mechanism_layout import token_runs
 from circuits.charts.mechanism_words import counted
-from circuits.core.parts import INTO
+from circuits.core.parts import INTO, is_head
 from circuits.graph.build import Graph, Record
 from circuits.graph.figure import OUTPUT
-from circuits.graph.outline import Outline, arrow_id, is_input, nodes_of, weight_of
-from circuits.reporting.sentences import figure, listed, number, quoted
+from circuits.graph.outline import Outline, is_input, nodes_of, weight_of
+from circuits.reporting.sentences import figure, listed, quoted
 from circuits.tasks.positions import OTHER
 
 MOST_SENTENCES = 8
@@ -43,61 +45,75 @@ def account(graph: Graph) -> list[str]:
 
     others = [group for group in groups if group not in inputs]
     told = sorted(others, key=importance, reverse=True)[: MOST_SENTENCES - 1 - bool(inputs)]
-    sentences = [_inputs(graph, inputs)] if inputs else []
-    sentences += [_box(graph, outline, group) for group in others if group in told]
+    words = _examples(graph)
+    sentences = [_inputs(outline, inputs, words)] if inputs else []
+    sentences += [_box(outline, group, words) for group in others if group in told]
     return [*sentences, _result(graph, outline, [group for group in others if group not in told])]
 
 
-def _place(graph: Graph, at: str) -> str:
-    """A position, with the example's word if it has just one there."""
-    runs = [run for run in token_runs(graph.graph["example"]) if run["name"] == at]
+def _examples(graph: Graph) -> dict[str, str]:
+    """The example's word at each position where it has just one."""
+    runs = token_runs(graph.graph["example"])
+    once = [run for run in runs if sum(x["name"] == run["name"] for x in runs) == 1]
+    return {run["name"]: run["text"] for run in once if 0 < len(run["text"].strip()) <= 24}
+
+
+def _place(at: str, words: dict[str, str]) -> str:
+    """A position. The first time, it takes its word out of `words`."""
     if at == OTHER:
         return "the unnamed tokens"
-    short = len(runs) == 1 and 0 < len(runs[0]["text"].strip()) <= 24
-    return f"{at} ({quoted(runs[0]['text'])})" if short else at
+    return f"{at} ({quoted(words.pop(at))})" if at in words else at
 
 
-def _inputs(graph: Graph, groups: list[Record]) -> str:
-    order = [run["name"] for run in token_runs(graph.graph["example"])]
-    places = sorted({group["at"] for group in groups}, key=lambda at: [*order, at].index(at))
+def _inputs(outline: Outline, groups: list[Record], words: dict[str, str]) -> str:
+    places = sorted({x["at"] for x in groups}, key=lambda at: [*outline.names, at].index(at))
     nodes = [node for group in groups for node in nodes_of(group)]
     sorts = ["MLPs"] * any(x.is_mlp for x in nodes) + ["heads"] * any(x.is_head for x in nodes)
-    text = f"The circuit starts from the input at {listed([_place(graph, at) for at in places])}"
+    text = f"The circuit starts from the input at {listed([_place(at, words) for at in places])}"
     return text + (f", with the {listed(sorts)} that work on it there." if sorts else ".")
 
 
-def _box(graph: Graph, outline: Outline, group: Record) -> str:
-    members, at = group["members"], "the unnamed tokens" if group["at"] == OTHER else group["at"]
+def _box(outline: Outline, group: Record, words: dict[str, str]) -> str:
+    members = group["members"]
+    if "attends" in group:  # its heads are what attend
+        members = sorted(members, key=lambda name: not is_head(name))
     more = len(members) - _NAMED
     names = members if more <= 1 else [*members[:_NAMED], f"{more} more"]
-    start = f"At {at}, {quoted(group['name'], 80)} ({listed(names)})"
+    start = f"At {_place(group['at'], words)}, {_name(outline, group['id'])} ({listed(names)})"
     if "measured_role" in group:
         return f"{start} has the role that you gave it: {group['role'].rstrip('.')}."
     clauses = []
     if group.get("attends") and group.get("attention") is not None:
         clauses.append(
-            f"attends to {_place(graph, group['attends'])} with weight {number(group['attention'])}"
+            f"pays {group['attention']:.0%} of its attention to {_place(group['attends'], words)}"
         )
-    elif sources := [outline.by_id[arrow["source"]] for arrow in outline.into(group["id"])]:
-        clauses.append(f"reads {_some([quoted(source['name'], 80) for source in sources])}")
+    elif sources := [_name(outline, arrow["source"]) for arrow in outline.into(group["id"])]:
+        clauses.append(f"reads {_some(sources)}")
     clauses += _outputs(outline, group)
     return f"{start} {', and '.join(clauses) or 'is joined to no other box'}."
 
 
+def _name(outline: Outline, box: str) -> str:
+    return quoted(outline.by_id[box]["name"], 80)
+
+
 def _outputs(outline: Outline, group: Record) -> list[str]:
-    """Where its strongest arrow on the main path leads, or else its strongest, and with what."""
-    main = {*map(arrow_id, outline.main_path)}
-    arrows = sorted(outline.out_of(group["id"]), key=lambda arrow: arrow_id(arrow) not in main)
-    if not arrows:
+    """Where its arrows on the main path lead, or else its strongest, and with what."""
+    arrows = outline.out_of(group["id"])
+    if not (arrows := [arrow for arrow in arrows if arrow in outline.main_path] or arrows[:1]):
         return []
-    first, carried = arrows[0], carried_words(arrows[0])
-    if first["target"] == OUTPUT:
-        effect = _WRITES.get(writes := group.get("writes"), writes)
-        passes = f"writes {carried} to the logits" if carried else "writes to the logits"
+    carried = carried_words(arrows[0])
+    if arrows[0]["target"] == OUTPUT:
+        effect = _WRITES.get(group.get("writes", ""), group.get("writes"))
+        passes = f"passes {carried} to the logits" if carried else "writes to the logits"
         return [f"{passes}, where it {effect}" if effect else passes]
-    alike = [x for x in arrows if (x["kinds"], carried_words(x)) == (first["kinds"], carried)]
-    names = [quoted(outline.by_id[x["target"]]["name"], 80) for x in alike if x["target"] != OUTPUT]
-    inputs = f"the {listed([_INPUTS[kind] for kind in first['kinds']])} of {_some(names)}"
+    alike = [x for x in arrows if x["target"] != OUTPUT and carried_words(x) == carried][:_NAMED]
+    by_kinds = defaultdict(list)
+    for arrow in alike:
+        by_kinds[listed([_INPUTS[kind] for kind in arrow["kinds"]])].append(
+            _name(outline, arrow["target"])
+        )
+    inputs = ", and ".join(f"the {kinds} of {listed(names)}" for kinds, names in by_kinds.items())
     return [f"passes {carried} to {inputs}" if carried else f"feeds {inputs}"]
 
 
@@ -121,11 +137,10 @@ def _result(graph: Graph, outline: Outline, untold: list[Record]) -> str:
             f"These are only the strongest links of a circuit that recovers "
             f"{figure(about, 'kl_recovered')} of the KL; they were never run alone."
         )
-    rest = (
-        f"With {_some([quoted(group['name'], 80) for group in untold])}, and" if untold else "With"
-    )
+    rest = _some([_name(outline, group["id"]) for group in untold])
+    whole = f"the figure, which also has {rest}," if rest else "the figure"
     return (
-        f"{rest} everything outside the figure ablated, this recovers "
+        f"With everything else ablated, {whole} recovers "
         f"{figure(outline.drawn, 'kl_recovered')} of the KL, and has the model's top token "
         f"{outline.drawn['agreement']:.0%} of the time."
     )

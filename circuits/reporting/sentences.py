@@ -151,5 +151,5 @@ def limits(about: Record) -> list[str]:
         "interval is a 95% bootstrap over those prompts; it does not cover the choice of circuit.",
         "A role describes attention and direct effects in the whole model. It is built by rule, "
         "and says nothing of what an MLP computes.",
-        "The main path is chosen by attributions, which are estimates. Removals are exact runs.",
+        "Members are ordered by attributions, which are estimates. Removals are exact runs.",
     ]

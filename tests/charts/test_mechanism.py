@@ -42,6 +42,8 @@ def test_each_arrow_joins_its_two_boxes_and_keeps_clear_of_all_else(seed):
         ends = [areas[line.arrow[end]] for end in ("source", "target")]
         for point, area in zip((line.corners[0], line.corners[-1]), ends, strict=True):
             assert min(overlap((*point, *point), area)) == 0
+        level = [a[1] == b[1] for a, b in pairwise(line.corners)]
+        assert all(a != b for a, b in pairwise(level))  # it never turns back on itself
         for segment in segments(line):
             for left, bottom, right, top in areas.values():
                 margin = -0.1 if (left, bottom, right, top) in ends else 6
@@ -81,7 +83,7 @@ def test_the_picture_says_what_was_run_and_every_mark_has_its_id():
     ids += [*map(arrow_id, graph.graph["arrows"]), "L9H9@END", "L8H11@END"]
     assert all(svg.count(f'aria-label="{name}"') == 1 for name in ids)
     text = svg_of(graph)[1]
-    assert "L8H11" not in text and "+3" in text
+    assert "L8H11" not in text and "+5" in text
 
 
 def test_a_selection_from_a_report_with_no_arrows_has_no_number():
