@@ -28,9 +28,9 @@ with frame.page(
     with st.expander("Settings"), st.container(horizontal=True):
         number = partial(address.choose_number, st.number_input)
         searches = defaults.SEARCHES_ON_A_GPU * (model.device.type == "cuda")
-        target, steps = defaults.REPORT_TARGET, defaults.STEPS_BY_POSITION
+        target, steps = defaults.REPORT_TARGET, defaults.STEPS_OF_A_FIGURE
         options: dict = {
-            "target": number("KL recovered and agreement", "report_target", target, 0.01, 1.0),
+            "target": number("KL recovered", "report_target", target, 0.01, 1.0),
             "edges": number("Pairs (0 for that target)", "pairs", 0, 0, 5000, step=50) or None,
             "steps": number("Steps", "report_steps", steps, 0, 5000, step=50),
             "stability": number("Searches for stability", "stability", searches, 0, 20),

@@ -16,7 +16,7 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuits.ablation.circuit import check_can_run_circuits, route
+from circuits.ablation.circuit import check_can_run_circuits
 from circuits.ablation.edits import Edit, parse_edits
 from circuits.ablation.experiment import Experiment
 from circuits.ablation.removal import kept_circuit
@@ -26,7 +26,8 @@ from circuits.core.errors import InputError, check_count
 from circuits.core.parts import Node, parse_parts
 from circuits.core.progress import Progress, portion, silent, track
 from circuits.engine.edits import EditedPass
-from circuits.engine.gates import CircuitPass, FullyAblatedRun, Route
+from circuits.engine.fully_ablated import FullyAblatedRun
+from circuits.engine.gates import CircuitPass, Route
 from circuits.engine.layouts import Continuation, KeptKeys
 from circuits.engine.loop import run
 from circuits.engine.outputs import Outputs
@@ -100,10 +101,10 @@ def generate(
         step: Step = partial(_edited_step, longer, edits)
         writers, names = frozenset(edit.part.writer for edit in edits), None
     else:
-        full_graph, circuit = kept_circuit(experiment, keep, [edit.part for edit in edits])
+        kept = kept_circuit(experiment, keep, [edit.part for edit in edits], as_edges=True)
         check_can_run_circuits(longer, model.plan(longer.task.longest).circuit_bytes * task.longest)
-        step = partial(_circuit_step, longer, route(longer, full_graph, circuit), circuit)
-        writers, names = frozenset(full_graph.writers), full_graph.positions
+        step = partial(_circuit_step, longer, kept.route, kept.circuit)
+        writers, names = frozenset(kept.full_graph.writers), kept.full_graph.positions
     choose = partial(_choose, task.row_seeds(seed) if temperature else [], temperature, tokens)
 
     def write(batch: Batch, _: Plan) -> dict[str, Tensor]:

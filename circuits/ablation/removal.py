@@ -10,22 +10,21 @@ import pandas as pd
 import torch
 from torch import Tensor
 
-from circuits.ablation.circuit import CircuitBatch, full_graph_of, map_circuit_batches, route
+from circuits.ablation.circuit import CircuitBatch, KeptCircuit
 from circuits.ablation.edits import Edit, parse_edits
 from circuits.ablation.experiment import BatchRun, Experiment
 from circuits.core.cluster import cluster
-from circuits.core.computation_graph import Circuit, ComputationGraph
 from circuits.core.devices import verb
 from circuits.core.errors import InputError
 from circuits.core.parts import Edge, Part, parse_parts
 from circuits.core.progress import Progress, silent
 from circuits.core.results import Chart, Result
 from circuits.engine.layouts import Layout
-from circuits.graph.build import check_same_model
+from circuits.graph.build import check_same_model, unit_of
 from circuits.graph.circuit_graphs import CircuitLike, as_graph, circuit_parts
 from circuits.models.loading import ModelLike, load
 from circuits.models.model import Model
-from circuits.tasks.batching import Columns, by_prompt
+from circuits.tasks.batching import Columns
 from circuits.tasks.make_task import TaskLike
 from circuits.tasks.metrics import summarise
 from circuits.tasks.readout import Readout
@@ -44,9 +43,10 @@ class Ablated(Result):
     per_prompt: pd.DataFrame
     notes: tuple[str, ...] = ()
     edits: tuple[str, ...] = ()  # in words, from `intervene`; `removed` then names their parts
+    unit: str = "edge"  # what `kept` counts
 
     def __repr__(self) -> str:
-        parts = [] if self.kept is None else [f"all but {self.kept:,} edges"]
+        parts = [] if self.kept is None else [f"all but {self.kept:,} {self.unit}s"]
         parts += [*self.removed[:4], *["…"] * (len(self.removed) > 4)]
         what = "; ".join([*self.edits[:4], *["…"] * (len(self.edits) > 4)])
         what = what or f"{self.settings['ablation']} ablation of {', '.join(parts) or 'nothing'}"
@@ -140,15 +140,14 @@ def ablate(
     if keep is None:
         with cluster(executor, scheduler) as workers:
             return _result(experiment, parts, measure_edits(experiment, edits, workers), notes)
-    full_graph, circuit = kept_circuit(experiment, keep, parts)
-    steps = route(experiment, full_graph, circuit)
 
-    def work(each: CircuitBatch) -> Columns:
-        return _compare(each.readout, each.window, each.clean, each.run(steps, circuit).final())
+    def work(each: CircuitBatch, final: Tensor) -> Columns:
+        return _compare(each.readout, each.window, each.clean, final)
 
-    columns = by_prompt(map_circuit_batches(experiment, work, full_graph.positions, True))
-    size = len(circuit_parts(as_graph(keep)))
-    return replace(_result(experiment, parts, columns, notes), kept=size)
+    columns = kept_circuit(experiment, keep, parts).measure(work, last=True)
+    graph = as_graph(keep)
+    result = _result(experiment, parts, columns, notes)
+    return replace(result, kept=len(circuit_parts(graph)), unit=unit_of(graph))
 
 
 @verb
@@ -198,9 +197,9 @@ def measure_edits(
 
 
 def kept_circuit(
-    experiment: Experiment, keep: CircuitLike, removed: Sequence[Part]
-) -> tuple[ComputationGraph, Circuit]:
-    """The edges to run, which are by position if any part names one."""
+    experiment: Experiment, keep: CircuitLike, removed: Sequence[Part], as_edges: bool = False
+) -> KeptCircuit:
+    """It is by position if any part names one."""
     graph = as_graph(keep)
     check_same_model(graph, experiment.model.name, experiment.model.fingerprint)
     kept = [experiment.check(part) for part in circuit_parts(graph)]
@@ -208,8 +207,7 @@ def kept_circuit(
         ends = part.what[:2] if isinstance(part.what, Edge) else [part.what]
         if any(node.is_neuron or node.is_resid for node in ends):
             raise InputError(f"A kept circuit is of heads and whole MLPs, so it has no {part}.")
-    full_graph = full_graph_of(experiment, any(part.at for part in (*kept, *removed)), last=True)
-    return full_graph, full_graph.circuit(kept) & ~full_graph.circuit(removed)
+    return KeptCircuit.of(experiment, kept, removed, True, as_edges)
 
 
 def prompt_texts(model: Model, task: Task) -> list[str]:

@@ -45,7 +45,8 @@ def evaluate(args: argparse.Namespace) -> None:
     """Run a circuit with every other edge ablated, and measure how well it does a task."""
     if args.task is None:
         raise InputError("evaluate needs the task to run the circuit on. Add one: --task ioi")
-    from circuits.graph.circuit_graphs import describe_size
+    from circuits.graph.build import unit_of
+    from circuits.graph.circuit_graphs import circuit_parts, describe_size
 
     graph = circuits.load_graph(args.graph)
     with common.progress_bar():
@@ -53,7 +54,10 @@ def evaluate(args: argparse.Namespace) -> None:
         task, options = task_from_args(args, model), ablation_options(args, model)
         result = circuits.evaluate_circuit(model, graph, task, mib=args.mib, **options)
     record = {name: value for name, value in result.graph.graph.items() if name not in _OF_THE_FILE}
-    record["edges"] = result.graph.number_of_edges()
+    if unit_of(result.graph) == "edge":
+        record["edges"] = result.graph.number_of_edges()
+    else:
+        record["nodes"] = len(circuit_parts(result.graph))
     common.write_json(args, record, _summary(describe_size(result.graph), record))
     for note in result.notes:
         print(note, file=sys.stdout if args.output is None else sys.stderr)

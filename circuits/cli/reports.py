@@ -11,10 +11,17 @@ import circuits
 from circuits.cli import common, flags
 from circuits.cli.common import command
 from circuits.cli.discovery import search_flags
-from circuits.cli.flags import count
+from circuits.cli.flags import Flag, count
 from circuits.cli.task_flags import ablation_options, task_from_args
 from circuits.core.system import command_line
-from circuits.discovery.options import REPORT_TARGET, STEPS_BY_POSITION, search_prompts
+from circuits.discovery.options import (
+    MOST_ARROWS,
+    MOST_BOXES,
+    REPORT_TARGET,
+    STEPS_BY_POSITION,
+    STEPS_OF_A_FIGURE,
+    search_prompts,
+)
 
 if TYPE_CHECKING:
     from circuits.reporting.reports import Report
@@ -23,7 +30,10 @@ if TYPE_CHECKING:
 @command(
     ".html is the report, .json its graph, and .svg, .pdf or .png its figure",
     flags.MODEL,
-    search_flags("KL recovered and agreement", REPORT_TARGET, STEPS_BY_POSITION),
+    search_flags(REPORT_TARGET, f"{STEPS_OF_A_FIGURE}, or {STEPS_BY_POSITION} with --edges"),
+    count("--boxes", "the most boxes in the figure (default: %(default)s)").but(default=MOST_BOXES),
+    count("--arrows", "the most arrows (default: %(default)s)").but(default=MOST_ARROWS),
+    Flag("--title", metavar="TEXT", help="the report's title"),
     count(
         "--stability",
         "search N more times, on resampled prompts (default: 5 on a GPU or cluster, else 0)",
@@ -36,7 +46,9 @@ def report(args: argparse.Namespace) -> None:
 
     if args.output is not None:
         check_suffix(args.output)
+    names: tuple[str, ...]
     names = "edges", "target", "stability", "steps", "max_prompts", "seed", "cache", "scheduler"
+    names += "boxes", "arrows", "title"
     drafts = tempfile.TemporaryDirectory(ignore_cleanup_errors=True)  # a viewer may lock the draft
     with common.progress_bar(), drafts as folder:
         model = common.load_model(args)

@@ -52,7 +52,7 @@ class ComputationGraph:
         self.writer_index = {writer: index for index, writer in enumerate(self.writers)}
         self.n_edges = sum(self._sees)
         self.positions: tuple[str, ...] | None = None
-        self._precedes = torch.ones(1, 1, dtype=torch.bool)
+        self.precedes = torch.ones(1, 1, dtype=torch.bool)
 
     def by_position(
         self,
@@ -66,7 +66,7 @@ class ComputationGraph:
         the logits are read there.
         """
         full_graph = copy.copy(self)
-        full_graph.positions, full_graph._precedes = tuple(names), precedes
+        full_graph.positions, full_graph.precedes = tuple(names), precedes
         full_graph.edges = self.edges.repeat(len(names), 1, 1)
         full_graph.edges[~scored, -1] = False
         full_graph.n_edges = int(full_graph.edges.sum())
@@ -153,13 +153,13 @@ class ComputationGraph:
         writers[:, 0] = True
         readers = torch.ones(len(writers), len(self.readers), dtype=torch.bool)
         for stage in self.stages[:-1]:
-            readers[:, stage.readers] = _inputs_of(stage, writers[:, stage.writers], self._precedes)
+            readers[:, stage.readers] = _inputs_of(stage, writers[:, stage.writers], self.precedes)
         return self.edges & (writers[:, None] & readers[:, :, None]).view_as(circuit)
 
     def connected(self, circuit: Circuit) -> Circuit:
         """The edges that lie on a path from the embedding to the logits."""
-        reached = self._reached(self._stacked(circuit), self._precedes, coupling=False)
-        return self._reaching_logits(reached, self._precedes, coupling=False).view_as(circuit)
+        reached = self._reached(self._stacked(circuit), self.precedes, coupling=False)
+        return self._reaching_logits(reached, self.precedes, coupling=False).view_as(circuit)
 
     def effective(self, circuit: Circuit, self_consistent: bool) -> Circuit:
         """The edges that can change the logits, with the positions' axis. A run may skip the rest.
@@ -197,6 +197,37 @@ class ComputationGraph:
             read = read.any(1, True).expand_as(read) if coupling and stage.coupled else read
             circuit[:, stage.readers] &= _inputs_of(stage, read, precedes)[..., None]
         return circuit
+
+
+class NodeGraph(ComputationGraph):
+    """The full graph by position with one edge out of each node, into a stream that all read.
+
+    So its circuits are sets of (node, position) pairs. The embedding is always in the stream.
+    """
+
+    def __init__(self, of_edges: ComputationGraph) -> None:
+        vars(self).update(vars(of_edges))
+        self.of_edges, self.readers = of_edges, [(LOGITS, INTO)]
+        scored = of_edges.edges[:, -1].any(1)
+        self.edges = self.nothing()
+        self.edges[self.precedes[:, scored].any(1), :, 1:] = True
+        self.n_edges = int(self.edges.sum())
+
+    def part(self, index: int) -> Part:
+        position, writer = divmod(index, len(self.writers))
+        return Part(self.writers[writer], self.positions and self.positions[position])  # type: ignore[arg-type]
+
+    def between(self, circuit: Circuit) -> Circuit:
+        return circuit
+
+    def connected(self, circuit: Circuit) -> Circuit:
+        return circuit
+
+    def edges_among(self, nodes: Circuit, embedded: Iterable[int]) -> Circuit:
+        """The edges that join these nodes, the embedding at these positions, and the logits."""
+        writers, graph = nodes.clone(), self.of_edges
+        writers[list(embedded), :, 0] = True
+        return graph.connected(graph.between(writers & graph.edges) & writers)
 
 
 def _inputs_of(

@@ -1,24 +1,33 @@
-"""Prompts made ready for running circuits on."""
+"""Prompts made ready for running many circuits on."""
+
+import copy
+from collections.abc import Callable, Collection, Iterator
+from contextlib import suppress
+from typing import TypeVar
 
 import torch
 from torch import Tensor
 
 from circuits.ablation.circuit import (
+    AnyRoute,
     CircuitBatch,
+    KeptCircuit,
     check_can_run_circuits,
-    map_circuit_batches,
     route,
 )
 from circuits.ablation.experiment import Experiment
-from circuits.core.computation_graph import Circuit, ComputationGraph
+from circuits.core.computation_graph import Circuit, ComputationGraph, NodeGraph
+from circuits.core.devices import halving
 from circuits.core.errors import InputError
 from circuits.core.progress import track
 from circuits.core.statistics import NO_DIFFERENCE
-from circuits.discovery.metrics import ENDS, MEASURED, CircuitMetrics
+from circuits.discovery.metrics import ENDS, MEASURED, CircuitMetrics, copies_in
 from circuits.discovery.sampled_kl import ROWS
-from circuits.engine.gates import Route
 from circuits.engine.plan import Plan
-from circuits.tasks.batching import Batch, Columns, by_prompt
+from circuits.tasks.batching import Batch, Columns, by_prompt, map_batches
+from circuits.tasks.task import Task
+
+T = TypeVar("T")
 
 STEP_TOKENS = 100  # the window tokens in one step of the search, on a CPU
 STEP_TOKENS_BY_POSITION = 165  # of which a step computes only a few
@@ -39,42 +48,91 @@ class Evaluator:
         Prompts that are not `searched` need no gradients, and go in larger batches.
         """
         self.experiment, self.task = experiment, experiment.task
-        self.full_graph = full_graph = full_graph or experiment.model.full_graph
-        plan, self.batches = experiment.model.plan(self.task.longest), []
-        batches, keep = deal(experiment, full_graph, searched)
-        for batch in track(batches, "Running the prompts"):
-            self.batches.append(CircuitBatch(experiment, plan, batch, full_graph.positions))
-            if keep:
-                self.batches[-1].readout.keep_clean()
-        self._ends = by_prompt((each.batch, _ends(each)) for each in self.batches)
-        self.empty_kl = _empty_kl(experiment, self._ends)
+        self.full_graph = full_graph or experiment.model.full_graph
+        count, self._keep = plan_batches(experiment, self.full_graph, searched)
+        self.batches: list[CircuitBatch] = []
+        self.ends = self._hold(count)
+        """By prompt: the measurements of the whole model and of the empty circuit."""
+        self.empty_kl = _empty_kl(self.task, self.ends)
         self._judged: dict[bytes, CircuitMetrics] = {}
 
-    def route(self, support: Circuit) -> Route:
+    def of(self, full_graph: ComputationGraph) -> "Evaluator":
+        """The same prompts, for another graph with the same positions."""
+        other = copy.copy(self)
+        other.full_graph, other._judged = full_graph, {}
+        return other
+
+    @property
+    def embedded(self) -> frozenset[int]:
+        """The positions at which ablation changes the embedding."""
+        return frozenset().union(*(each.empty.changed for each in self.batches))
+
+    def route(self, support: Circuit) -> AnyRoute:
         return route(self.experiment, self.full_graph, support)
 
     def judge(self, circuit: Circuit) -> CircuitMetrics:
-        """Runs the circuit for real, with every other edge ablated."""
+        """Runs the circuit for real, with all else ablated."""
         name = circuit.flatten().nonzero().numpy().tobytes()
         if name not in self._judged:
-            steps = self.route(circuit)
-            runs = ((x.batch, _measure(x, x.run(steps, circuit).final())) for x in self.batches)
-            self._judged[name] = _figures(by_prompt(runs) | self._ends)
+            kept = KeptCircuit(self.experiment, self.full_graph, circuit)
+            found = self.retrying(
+                lambda: by_prompt((x.batch, _measure(x, kept.final(x))) for x in self.batches)
+            )
+            self._judged[name] = _metrics(self.task, found | self.ends)
         return self._judged[name]
 
+    def judge_without(
+        self, circuit: Circuit, removals: Collection[Callable[[], Circuit]], label: str
+    ) -> list[CircuitMetrics]:
+        """A circuit of edges without each of these sets of them. Each is made when it is needed."""
+        kept = KeptCircuit(self.experiment, self.full_graph, circuit)
 
-def judge_once(
-    experiment: Experiment, full_graph: ComputationGraph, circuit: Circuit
-) -> CircuitMetrics:
+        def runs(batch: CircuitBatch) -> Columns:
+            finals = kept.finals_without(batch, (make() for make in track(removals, label)))
+            found = [_measure(batch, final) for final in finals]
+            return {name: torch.stack([each[name] for each in found]) for name in MEASURED}
+
+        if not removals:
+            return []
+        found = self.retrying(lambda: by_prompt((x.batch, runs(x)) for x in track(self.batches)))
+        by_run = ({x: found[x][index] for x in MEASURED} for index in range(len(removals)))
+        return [_metrics(self.task, each | self.ends) for each in by_run]
+
+    def retrying(self, work: Callable[[], T]) -> T:
+        """Work on `batches`, begun again on smaller ones whenever the device runs out of memory."""
+        for attempt, _ in enumerate(halving(0)):
+            if attempt and len(self.batches) < len(self.task):
+                self._hold(min(len(self.task), 2 * len(self.batches)))
+            with suppress(torch.OutOfMemoryError):
+                return work()
+        raise AssertionError("halving ends with an error")
+
+    def _hold(self, count: int) -> Columns:
+        def prepare(batch: Batch, plan: Plan) -> tuple[CircuitBatch, Columns]:
+            ready = CircuitBatch(self.experiment, plan, batch, self.full_graph.positions)
+            if self._keep:
+                ready.readout.keep_clean()
+            return ready, _ends(ready)
+
+        def dealt() -> Iterator[tuple[Batch, Columns]]:
+            model, rows = self.experiment.model, self.task.shuffled_rows()
+            for first in track(range(count)):
+                own = rows[first::count]
+                for batch, (ready, ends) in map_batches(
+                    model, self.task, prepare, rows=own, tokens=lambda _: 2**31, patterns=False
+                ):
+                    self.batches.append(ready)
+                    yield batch, ends
+
+        self.batches.clear()
+        return by_prompt(dealt())
+
+
+def judge_once(kept: KeptCircuit) -> CircuitMetrics:
     """`Evaluator.judge` for a single circuit, holding one batch at a time."""
-    steps = route(experiment, full_graph, circuit)
-
-    def work(batch: CircuitBatch) -> Columns:
-        return _measure(batch, batch.run(steps, circuit).final()) | _ends(batch)
-
-    columns = by_prompt(map_circuit_batches(experiment, work, full_graph.positions))
-    _empty_kl(experiment, columns)
-    return _figures(columns)
+    columns = kept.measure(lambda batch, final: _measure(batch, final) | _ends(batch))
+    _empty_kl(kept.experiment.task, columns)
+    return _metrics(kept.experiment.task, columns)
 
 
 def _measure(batch: CircuitBatch, final: Tensor) -> Columns:
@@ -89,16 +147,17 @@ def _ends(batch: CircuitBatch) -> Columns:
     )
 
 
-def _figures(columns: Columns) -> CircuitMetrics:
-    return CircuitMetrics({name: values.double().numpy() for name, values in columns.items()})
+def _metrics(task: Task, columns: Columns) -> CircuitMetrics:
+    per_prompt = {name: values.double().numpy() for name, values in columns.items()}
+    return CircuitMetrics(per_prompt, copies_in(task))
 
 
-def _empty_kl(experiment: Experiment, ends: Columns) -> float:
+def _empty_kl(task: Task, ends: Columns) -> float:
     if not (kl := float(ends["kl_empty"].double().mean())) > NO_DIFFERENCE:
         raise InputError(
-            f"With every edge ablated, the model predicts the same on {experiment.task.name}, so "
-            "there is nothing for a circuit to explain. Give each prompt a corrupt pair that "
-            "changes the answer."
+            f"With every edge ablated, the model predicts the same on {task.name}, so there is "
+            "nothing for a circuit to explain. Give each prompt a corrupt pair that changes the "
+            "answer."
         )
     return kl
 
@@ -116,16 +175,18 @@ def _gradient_bytes(plan: Plan) -> int:
     return 4 * plan.n_layers * plan.n_heads * (10 * width + 2 * plan.length)
 
 
-def deal(
+def plan_batches(
     experiment: Experiment, full_graph: ComputationGraph, searched: bool
-) -> tuple[list[Batch], bool]:
-    """Even batches, once it is known that all of them fit in memory; and whether there is room
-    to keep the model's own log-probabilities too."""
+) -> tuple[int, bool]:
+    """How many even batches to make, once it is known that all of them fit in memory; and whether
+    there is room to keep the model's own log-probabilities too."""
     model, task, arch = experiment.model, experiment.task, experiment.model.arch
     plan = model.plan(task.longest)
     least = STEP_TOKENS if full_graph.positions is None else STEP_TOKENS_BY_POSITION
     tokens = step_tokens(plan, least) if searched else max(least, plan.circuit_tokens)
     token_bytes = _gradient_bytes(plan) if searched else plan.circuit_bytes
+    if isinstance(full_graph, NodeGraph):  # whose nodes all read one stream
+        token_bytes = 4 * plan.token_bytes
     whole = Batch(task, range(len(task)), torch.device("cpu"))
     inside = experiment.window(whole)
     total = int(inside.sum())
@@ -136,6 +197,4 @@ def deal(
     logits = 4 * len(whole.reading.cells) * arch.d_vocab
     keep = logits <= plan.scratch / 2  # the held-out prompts take as much again
     check_can_run_circuits(experiment, held + working + logits * keep)
-    count = min(len(task), max(1, round(total / tokens)))
-    rows = (range(first, len(task), count) for first in range(count))
-    return [Batch(task, each, model.device) for each in rows], keep
+    return min(len(task), max(1, round(total / tokens))), keep

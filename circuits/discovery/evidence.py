@@ -1,41 +1,33 @@
 """The tests of a circuit, on prompts that the search never saw. Each gives a graph's record."""
 
 import random
-from collections.abc import Sequence
-from concurrent.futures import Executor
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
-import numpy as np
 import torch
-from numpy.typing import ArrayLike
+from torch import Tensor
 
-from circuits.ablation.experiment import BatchRun, Experiment
-from circuits.ablation.readers import final_gradient
-from circuits.ablation.workers import on_workers
+from circuits.ablation.batch_run import BatchRun
+from circuits.ablation.experiment import Experiment
 from circuits.core.computation_graph import Circuit, ComputationGraph
-from circuits.core.parts import Node, Part
+from circuits.core.parts import KINDS, Node, Part
 from circuits.core.progress import track
-from circuits.core.statistics import interval
 from circuits.discovery.evaluator import Evaluator
-from circuits.discovery.metrics import CircuitMetrics, finite
-from circuits.discovery.options import Options
+from circuits.discovery.metrics import CircuitMetrics, estimate
 from circuits.discovery.profiles import Profiles, direct_effects, with_gradient
-from circuits.discovery.ranking import random_circuit
-from circuits.discovery.search import search
+from circuits.engine.layouts import Window
+from circuits.engine.plan import Plan
 from circuits.graph.build import Record
-from circuits.tasks.batching import Columns
+from circuits.tasks.batching import Batch, Columns, by_prompt, map_batches
+from circuits.tasks.readout import Readout
+
+K = TypeVar("K")
 
 RANDOM_CIRCUITS = 5
-MOST_IN_THE_MODEL = 32  # prompts: each removal there runs every node
 LEAST_RISE = 0.01  # of the direct effect that was removed, for a head to count as having risen
-
-
-def estimate(values: ArrayLike) -> Record:
-    """A mean over prompts, with its 95% interval."""
-    array = np.asarray(values, dtype=float)
-    low, high = (finite(end) for end in interval(array))
-    return {"mean": float(np.nanmean(array)), "interval": None if low is None else [low, high]}
 
 
 def necessary(judge: Evaluator, circuit: Circuit) -> Record:
@@ -43,26 +35,53 @@ def necessary(judge: Evaluator, circuit: Circuit) -> Record:
     return judge.judge(judge.full_graph.edges & ~circuit).record()
 
 
-def specific(judge: Evaluator, circuit: Circuit, seed: int) -> list[Record]:
-    """Random circuits of at least its size, each connected from the embedding to the logits."""
-    records = []
-    for number in track(range(RANDOM_CIRCUITS), "Running random circuits"):
-        drawn = random_circuit(
-            judge.full_graph, int(circuit.sum()), seed * RANDOM_CIRCUITS + number
-        )
-        records.append(judge.judge(drawn).record() | {"size": int(drawn.sum())})
+def specific(judge: Evaluator, circuit: Circuit, heads: Sequence[Node], seed: int) -> list[Record]:
+    """Circuits of the same shape and the same MLPs, with other heads of the same layers.
+
+    `heads` are its own, the most important first.
+    """
+    rng, records = random.Random(int(seed)), []
+    for _ in track(range(RANDOM_CIRCUITS), "Running it with other heads"):
+        swaps = draw_swaps(judge.full_graph, heads, rng)
+        about = {"size": int(circuit.sum()), "swapped": len({*swaps.values()} - {*heads})}
+        records.append(judge.judge(swapped(judge.full_graph, circuit, swaps)).record() | about)
     return records
 
 
+def draw_swaps(
+    full_graph: ComputationGraph, heads: Sequence[Node], rng: random.Random
+) -> dict[Node, Node]:
+    """A stand-in for each head. Where a layer has too few others, its slightest heads serve too."""
+    own, others = defaultdict(list), defaultdict(list)
+    for head in heads:
+        own[head.layer].append(head)
+    for node in full_graph.writers:
+        if node.is_head and node not in own[node.layer]:
+            others[node.layer].append(node)
+    swaps: dict[Node, Node] = {}
+    for layer, kept in own.items():
+        drawn = rng.sample(others[layer], len(others[layer]))
+        swaps |= zip(kept, drawn + kept[::-1], strict=False)
+    return swaps
+
+
+def swapped(full_graph: ComputationGraph, circuit: Circuit, swaps: Mapping[Node, Node]) -> Circuit:
+    readers, writers = torch.arange(len(full_graph.readers)), torch.arange(len(full_graph.writers))
+    for old, new in swaps.items():
+        writers[full_graph.writer_index[old]] = full_graph.writer_index[new]
+        for kind in KINDS:
+            readers[full_graph.reader_index[old, kind]] = full_graph.reader_index[new, kind]
+    (at, reader, writer), other = circuit.nonzero().unbind(1), full_graph.nothing()
+    other[at, readers[reader], writers[writer]] = True
+    return other
+
+
 def minimal(
-    judge: Evaluator, circuit: Circuit, removals: dict[str, list[Part]]
-) -> dict[str, Record]:
-    """What the circuit loses without each set of nodes."""
-    whole = judge.judge(circuit)
-    return {
-        name: _change(whole, judge.judge(circuit & ~judge.full_graph.circuit(parts)))
-        for name, parts in track(removals.items(), "Removing each group and head")
-    }
+    judge: Evaluator, circuit: Circuit, removals: Mapping[K, Callable[[], Circuit]], label: str
+) -> dict[K, Record]:
+    """What the circuit loses without each set of edges."""
+    whole, smaller = judge.judge(circuit), judge.judge_without(circuit, removals.values(), label)
+    return {name: _change(whole, each) for name, each in zip(removals, smaller, strict=True)}
 
 
 def _change(before: CircuitMetrics, after: CircuitMetrics) -> Record:
@@ -75,41 +94,43 @@ def _change(before: CircuitMetrics, after: CircuitMetrics) -> Record:
     }
 
 
-def in_the_model(experiment: Experiment, removals: dict[str, list[Part]]) -> dict[str, Record]:
-    """The change in the metric when each set of nodes is removed from the whole model."""
+def in_the_model(
+    experiment: Experiment, groups: Sequence[Record], writer: Record | None
+) -> tuple[list[Record], Record | None]:
+    """Removes each group from the whole model. It gives the change in the metric for each, and
+    what backs up `writer`, which is one of them."""
+    model, removals = experiment.model, [members_of(group) for group in groups]
+    edits = {group["at"]: experiment.removal(members_of(group)) for group in groups}
 
-    def work(run: BatchRun) -> Columns:
-        ablated = run.ablate_each([run.sites(parts) for parts in removals.values()])
-        return {"effects": ablated - run.readout.metric(run.readout.clean)}
+    def work(batch: Batch, plan: Plan) -> Columns:
+        # Each position has a window of its own, since nothing before it can change.
+        windows = [Window(experiment.window(batch, False, own)) for own in edits.values()]
+        ready = experiment.prepare_each(plan, batch, model.full_graph.writers, windows)
+        runs, found, metrics = dict(zip(edits, ready, strict=True)), Columns(), []
+        for group, parts in track([*zip(groups, removals, strict=True)], "Removing each box"):
+            run = runs[group["at"]]
+            done = run.ablate(run.sites(parts), capture=lambda x: (x.layer, x.heads.written))
+            metrics.append(run.metric(done.final()))
+            if group is writer:
+                found = _direct_effects(run, dict(done.captured), done.final())
+        return found | {"effects": torch.stack(metrics) - run.readout.metric(run.readout.clean)}
 
-    writers = [part.writer for parts in removals.values() for part in parts]
-    sample = experiment.on(experiment.task.take(range(len(experiment.task))[:MOST_IN_THE_MODEL]))
-    effects = sample.measure(work, writers, window=True)["effects"]
-    return dict(zip(removals, map(estimate, effects), strict=True))
-
-
-def stable(
-    searched: Evaluator, options: Options, size: int, repeats: int, workers: Executor | None
-) -> list[Circuit]:
-    """The circuits of this size from further searches, each on the search prompts resampled."""
-    rng, experiment, count = random.Random(options.seed), searched.experiment, len(searched.task)
-    samples = [rng.choices(range(count), k=count) for _ in range(repeats)]
-    jobs = [partial(search_again, rows, searched.full_graph, options, size) for rows in samples]
-    if workers is not None:
-        return list(on_workers(workers, experiment, jobs))
-    return [job(experiment) for job in track(jobs)]
+    found = by_prompt(map_batches(model, experiment.task, work, patterns=False))
+    effects = [estimate(each, experiment.task) for each in found.pop("effects")]
+    return effects, writer and _backed_up(experiment, writer, found)
 
 
-def search_again(
-    rows: Sequence[int],
-    full_graph: ComputationGraph,
-    options: Options,
-    size: int,
-    experiment: Experiment,
-) -> Circuit:
-    """One whole search, on these of the experiment's prompts."""
-    evaluator = Evaluator(experiment.on(experiment.task.take(rows)), full_graph)
-    return search(evaluator, options).circuit(size)[1]
+def _direct_effects(run: BatchRun, written: dict[int, Tensor], final: Tensor) -> Columns:
+    """Of every head, before a removal and after it, with the metric that they are effects on."""
+    batch = Batch(with_gradient(run.batch.whole), run.batch.rows, run.batch.device)
+    last = run.clean.resids[run.model.arch.n_layers]
+    readout = Readout(batch, run.readout.unembedding, run.layout.read(last, batch.read))
+    run, (clean, gradient) = replace(run, batch=batch, readout=readout), readout.gradient()
+    each = (direct_effects(run, x, gradient) for x in (run.clean.heads, run.clean.heads | written))
+    direct = torch.stack([*each])
+    owners = batch.owners[batch.read[0]]
+    direct = direct.new_zeros(*direct.shape[:-1], len(batch)).index_add(-1, owners, direct)
+    return {"metric_clean": clean, "metric_removed": run.metric(final), "direct": direct}
 
 
 def members_of(group: Record) -> list[Part]:
@@ -127,37 +148,25 @@ def strongest_writer(groups: Sequence[Record], profiles: Profiles) -> Record | N
     return max(writers, key=direct, default=None)
 
 
-def backed_up(experiment: Experiment, group: Record) -> Record:
-    """Removes a group from the whole model, and finds whose direct effect on the metric rises.
+def _backed_up(experiment: Experiment, group: Record, found: Columns) -> Record:
+    """Whose direct effect on the metric rises once a group is removed from the whole model.
 
     A head that rises is a backup, unless it opposed the answer by more than it now favours it: then
     it mostly has less to suppress.
     """
-    experiment, removed = with_gradient(experiment), members_of(group)
-    heads = experiment.model.arch.heads
-
-    def work(run: BatchRun) -> Columns:
-        clean, gradient = final_gradient(run)
-        done = run.ablate(
-            run.sites(removed), capture=lambda state: (state.layer, state.heads.written)
-        )
-        runs = run.clean.heads, run.clean.heads | dict(done.captured)
-        direct = torch.stack([direct_effects(run, each, gradient).sum(-1) for each in runs])
-        metrics = {"metric_clean": clean, "metric_removed": run.metric(done.final())}
-        return metrics | {"direct": run.batch.by_prompt(direct)}
-
-    found = experiment.measure(work, heads)
+    task, removed = with_gradient(experiment.task), members_of(group)
+    heads, mean = experiment.model.arch.heads, partial(estimate, task=task)
     before, after = found.pop("direct")
-    gone = [heads.index(part.writer) for part in removed]
+    gone = [heads.index(part.writer) for part in removed if part.writer.is_head]
     lost, rose = (before - after)[gone].sum(0), []
     for index in (after - before).mean(-1).argsort(descending=True).tolist():
-        head, rise = heads[index], estimate(after[index] - before[index])
+        head, rise = heads[index], mean(after[index] - before[index])
         sure = rise["interval"] is None or rise["interval"][0] > 0
         if index in gone or not sure or rise["mean"] < LEAST_RISE * abs(float(lost.mean())):
             continue
         suppresses = (before[index] + after[index]).mean() < 0
-        ends = {"before": estimate(before[index]), "after": estimate(after[index]), "rise": rise}
+        ends = {"before": mean(before[index]), "after": mean(after[index]), "rise": rise}
         rose.append({"head": str(head), "suppresses": bool(suppresses)} | ends)
-    record: dict[str, Any] = {name: estimate(values) for name, values in found.items()}
-    about = {"group": group["id"], "metric": experiment.task.metric, "direct_lost": estimate(lost)}
+    record: dict[str, Any] = {name: mean(values) for name, values in found.items()}
+    about = {"group": group["id"], "metric": task.metric, "direct_lost": mean(lost)}
     return record | about | {"rose": rose}

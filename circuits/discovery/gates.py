@@ -1,4 +1,4 @@
-"""Learns one order of the shortlisted edges whose every prefix is a good circuit.
+"""Learns one order of the shortlisted edges, or nodes, whose every prefix is a good circuit.
 
 Each edge has a priority. A step draws a budget of edges, opens the gates of the highest
 priorities until they add up to it, and lowers the KL from the model by moving the priorities near
@@ -13,17 +13,20 @@ import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from circuits.ablation.circuit import AnyRoute
+from circuits.core.computation_graph import ComputationGraph, NodeGraph
 from circuits.core.progress import track
 from circuits.discovery.evaluator import Evaluator
+from circuits.discovery.metrics import METRIC_WEIGHT
 from circuits.discovery.ranking import Ranking, as_circuit
-from circuits.discovery.sampled_kl import SampledKL
-from circuits.engine.gates import Route
+from circuits.discovery.sampled_kl import SampledKL, SampledLoss
 
 PerCandidate = Float[Tensor, "candidate"]
 
 LEARNING_RATE = 0.15
 FULL_CREDIT = 300  # above this budget, an edge's credit shrinks as the KL's slopes do
-_GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly over 0 to 1, from the first few on
+LEAST_BUDGET = 64  # of nodes, for a model that has fewer
+GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly over 0 to 1, from the first few on
 
 
 @dataclass(frozen=True)
@@ -31,14 +34,15 @@ class Schedule:
     trust: float  # in the shortlist's order: a priority starts at this times minus its rank's log
     ramps: tuple[float, float]  # first and last: a gate opens over this much priority
     budgets: tuple[int, int]  # the least and, from a third of the way on, the greatest
+    span: int = 150  # the least is at most the shortlist over this
 
     def budget(self, step: int, steps: int, count: int, wanted: int) -> float:
         """The first ones reach half of the shortlist, and all can pass the `wanted` size."""
         first = count / 2
         last = min(first, max(self.budgets[1], 1.5 * wanted))
         largest = first * (last / first) ** min(1, 3 * step / steps)
-        smallest = min(largest, max(2.0, min(self.budgets[0], count / 150)))
-        return largest * (smallest / largest) ** (step * _GOLDEN % 1)
+        smallest = min(largest, max(2.0, min(self.budgets[0], count / self.span)))
+        return largest * (smallest / largest) ** (step * GOLDEN % 1)
 
     def ramp(self, done: float) -> float:
         return self.ramps[0] * (self.ramps[1] / self.ramps[0]) ** done
@@ -47,6 +51,37 @@ class Schedule:
 PLAIN = Schedule(trust=1.0, ramps=(2.0, 0.7), budgets=(10, 1500))
 # Slopes by position are mostly noise from the prompts. A wide ramp lets more steps move each edge.
 BY_POSITION = Schedule(trust=0.6, ramps=(2.5, 1.6), budgets=(40, 900))
+
+
+def node_budget(full_graph: ComputationGraph) -> int:
+    """As many (node, position) pairs as the model has nodes: more would be no explanation."""
+    return max(LEAST_BUDGET, len(full_graph.writers) - 1)
+
+
+def schedule_of(full_graph: ComputationGraph) -> Schedule:
+    if isinstance(full_graph, NodeGraph):
+        most = node_budget(full_graph)
+        return Schedule(trust=0.6, ramps=(2.5, 1.2), budgets=(most // 8, most), span=24)
+    return PLAIN if full_graph.positions is None else BY_POSITION
+
+
+class Priorities:
+    """Of some candidates, which start in their given order."""
+
+    def __init__(self, count: int, trust: float, device: torch.device) -> None:
+        self._values = -trust * torch.arange(1.0, count + 1, device=device).log()
+        self._optimiser = torch.optim.Adam([self._values], betas=(0.7, 0.99), eps=1e-10, fused=True)
+
+    def gates(self, budget: float, ramp: float) -> PerCandidate:
+        return open_gates(self._values, budget, ramp)
+
+    def step(self, gates: PerCandidate, slope: Tensor, credit: Tensor | float, done: float) -> None:
+        self._values.grad = _within_budget(slope, credit, gates)
+        self._optimiser.param_groups[0]["lr"] = LEARNING_RATE * min(1, 2 * (1 - done))
+        self._optimiser.step()
+
+    def order(self) -> Ranking:
+        return self._values.argsort(descending=True, stable=True).cpu()
 
 
 def learn_order(
@@ -62,25 +97,33 @@ def learn_order(
     itself.
     """
     device, count = evaluator.experiment.model.device, len(shortlist)
-    schedule = PLAIN if evaluator.full_graph.positions is None else BY_POSITION
-    candidates, generator = shortlist.to(device), torch.Generator(device).manual_seed(0)
-    credit = (torch.zeros(count) if credit is None else credit).to(device)
-    losses = [SampledKL(batch, generator) for batch in evaluator.batches[:steps]]
+    schedule, candidates = schedule_of(evaluator.full_graph), shortlist.to(device)
+    worth = (torch.zeros(count) if credit is None else credit).to(device)
     route = fixed_route(evaluator, shortlist)
-    priority = -schedule.trust * torch.arange(1.0, count + 1, device=device).log()
-    optimiser = torch.optim.Adam([priority], betas=(0.7, 0.99), eps=1e-10, fused=True)
-    for step in track(range(steps), "Learning gates"):
-        done = step / steps
-        budget = schedule.budget(step, steps, count, wanted)
-        gates = open_gates(priority, budget, schedule.ramp(done))
-        slope = _slope(evaluator, losses[step % len(losses)], route, candidates, gates)
-        priority.grad = _within_budget(slope, credit * min(1, FULL_CREDIT / budget), gates)
-        optimiser.param_groups[0]["lr"] = LEARNING_RATE * min(1, 2 * (1 - done))
-        optimiser.step()
-    return shortlist[priority.argsort(descending=True, stable=True).cpu()]
+
+    def learn() -> Ranking:
+        losses = step_losses(evaluator, steps, isinstance(evaluator.full_graph, NodeGraph))
+        priorities = Priorities(count, schedule.trust, device)
+        for step in track(range(steps), "Learning gates"):
+            budget = schedule.budget(step, steps, count, wanted)
+            gates = priorities.gates(budget, schedule.ramp(step / steps))
+            slope = loss_slope(evaluator, losses[step % len(losses)], route, candidates, gates)
+            priorities.step(gates, slope, worth * min(1, FULL_CREDIT / budget), step / steps)
+        return shortlist[priorities.order()]
+
+    return evaluator.retrying(learn)
 
 
-def fixed_route(evaluator: Evaluator, shortlist: Ranking) -> Route | None:
+def step_losses(evaluator: Evaluator, steps: int, with_metric: bool) -> list[SampledKL]:
+    """One for each batch that so many steps can use."""
+    generator = torch.Generator(evaluator.experiment.model.device).manual_seed(0)
+    batches, weight = evaluator.batches[:steps], METRIC_WEIGHT * evaluator.empty_kl
+    if with_metric and evaluator.task.metric != "kl":
+        return [SampledLoss(batch, generator, weight) for batch in batches]
+    return [SampledKL(batch, generator) for batch in batches]
+
+
+def fixed_route(evaluator: Evaluator, shortlist: Ranking) -> AnyRoute | None:
     """A CPU computes only what each step's open gates need. Asking a GPU which those are would
     stall it, so it computes all that the shortlist needs. The slopes are the same, except that
     where a pair's lengths differ, a node with no open input is run in place of being recorded.
@@ -89,7 +132,7 @@ def fixed_route(evaluator: Evaluator, shortlist: Ranking) -> Route | None:
     return None if on_cpu else whole_route(evaluator, shortlist)
 
 
-def whole_route(evaluator: Evaluator, shortlist: Ranking) -> Route:
+def whole_route(evaluator: Evaluator, shortlist: Ranking) -> AnyRoute:
     return evaluator.route(as_circuit(evaluator.full_graph, shortlist))
 
 
@@ -104,10 +147,14 @@ def open_gates(priority: PerCandidate, budget: float, ramp: float) -> PerCandida
     return ((priority - low - width) / ramp).clamp(0, 1)
 
 
-def _slope(
-    evaluator: Evaluator, loss: SampledKL, route: Route | None, edges: Tensor, gates: PerCandidate
+def loss_slope(
+    evaluator: Evaluator,
+    loss: SampledKL,
+    route: AnyRoute | None,
+    edges: Tensor,
+    gates: PerCandidate,
 ) -> PerCandidate:
-    """Of the KL, as a share of the empty circuit's."""
+    """As a share of the empty circuit's KL."""
     matrix = gates.new_zeros(evaluator.full_graph.edges.shape)
     matrix.view(-1)[edges] = gates
     route = route or evaluator.route(matrix > 0)
@@ -116,7 +163,9 @@ def _slope(
         return run.gradient(loss(run.final()) / evaluator.empty_kl).view(-1)[edges].to(gates)
 
 
-def _within_budget(slope: PerCandidate, credit: PerCandidate, gates: PerCandidate) -> PerCandidate:
+def _within_budget(
+    slope: PerCandidate, credit: Tensor | float, gates: PerCandidate
+) -> PerCandidate:
     """The priorities' gradient, at unit size so that all budgets count alike.
 
     Only half-open gates move, and opening one shuts the others a little.

@@ -4,13 +4,18 @@ from dataclasses import dataclass
 from numbers import Real
 from typing import Any
 
-from circuits.core.errors import InputError, check_count
+from circuits.core.errors import InputError, check_choice, check_count
 from circuits.tasks.registry import TASKS, built_in_name
 
 TARGET = 0.8
-REPORT_TARGET = 0.85
+REPORT_TARGET = 0.95
+MOST_BOXES, MOST_ARROWS = 12, 25
+LARGEST_FIGURE = 40, 200  # the boxes and arrows that may be asked for
+UNITS = ("edge", "node")
 STEPS = 100
 STEPS_BY_POSITION = 400
+STEPS_BY_NODE = 60
+STEPS_OF_A_FIGURE = 70
 SEARCHES_ON_A_GPU = 5  # for stability
 MOST_SEARCHES = 100
 MAX_STEPS = 100_000
@@ -31,22 +36,47 @@ class Options:
     seed: int = 0
     positions: bool = False
     cache: bool = True
+    unit: str = "edge"
+    nodes: int | None = None
+    boxes: int = MOST_BOXES
+    arrows: int = MOST_ARROWS
 
     def __post_init__(self) -> None:
+        check_choice("unit", self.unit, UNITS)
         if self.edges is not None:
             check_count("The number of edges", self.edges)
+        if self.nodes is not None:
+            check_count("The number of nodes", self.nodes)
+        if self.unit == "edge" and self.nodes is not None:
+            raise InputError(
+                "A number of nodes is the size of a circuit of nodes, and the unit is edge. Choose "
+                "the unit node, or give a number of edges."
+            )
+        if self.unit != "edge" and self.edges is not None:
+            raise InputError(
+                "A number of edges is the size of a circuit of edges, and the unit is "
+                f"{self.unit}. Give a number of nodes, or leave the unit out."
+            )
         if not (isinstance(self.target, Real) and 0 < float(self.target) <= 1):
             raise InputError(
                 f"The target is a share of the KL, above 0 and at most 1, not {self.target!r}."
             )
         check_count("The number of steps", self.steps, 0, MAX_STEPS)
         check_count("The most prompts", self.max_prompts, 2)
+        check_count("The most boxes", self.boxes, 2, LARGEST_FIGURE[0])
+        check_count("The most arrows", self.arrows, 2, LARGEST_FIGURE[1])
         check_count("The seed", self.seed, 0)
+
+    @property
+    def size(self) -> int | None:
+        """The one that was asked for, in the search's unit."""
+        return self.edges or self.nodes
 
     def record(self) -> dict[str, Any]:
         """The settings that decide which circuit is found, but for the seed."""
-        names = "edges", "target", "steps", "max_prompts"
+        names = "edges", "nodes", "target", "steps", "max_prompts"
         chosen = {name: getattr(self, name) for name in names if getattr(self, name) is not None}
+        chosen |= {} if self.unit == "edge" else {"unit": self.unit}
         return chosen | ({"positions": True} if self.positions else {})
 
 
@@ -57,5 +87,6 @@ def search_prompts(task: object, positions: bool = False) -> int | None:
     return None if name is None else (8 if positions else 2) * TASKS[name].n_prompts
 
 
-def default_steps(steps: int | None, positions: bool) -> int:
-    return (STEPS_BY_POSITION if positions else STEPS) if steps is None else steps
+def default_steps(steps: int | None, positions: bool, unit: str = "edge") -> int:
+    usual = STEPS_BY_NODE if unit != "edge" else STEPS_BY_POSITION if positions else STEPS
+    return usual if steps is None else steps

@@ -7,14 +7,16 @@ from jaxtyping import Bool, Float
 from torch import Tensor
 
 from circuits.ablation.experiment import BatchRun, Experiment
-from circuits.ablation.readers import final_gradient
 from circuits.core.parts import Node
-from circuits.engine.loop import LayerState, layer_state
-from circuits.engine.weights import widen
+from circuits.discovery.prompts import distinct_sample
+from circuits.engine.attention import PerHead, pattern, project_all
+from circuits.engine.weights import Attention
+from circuits.explain.direct import centred_logit, direct_effect
 from circuits.tasks.batching import Batch, Columns
-from circuits.tasks.task import tokens_of
+from circuits.tasks.task import Task, tokens_of
 
-MOST_PROMPTS = 32
+MOST_PROMPTS, MOST_TOKENS = 32, 800
+LEAST_PROMPTS = 8
 
 SINK, ANSWER = "the first token", "the answer"
 RELATIONS = (
@@ -37,6 +39,8 @@ class Profiles:
         Tensor, "head position prompt"
     ]  # what it adds to the tokens it attends to
     direct: Float[Tensor, "head position prompt"]  # its effect on the metric, through the logits
+    even: Float[Tensor, "position target prompt"]  # the attention of a head with no preference
+    lies: Float[Tensor, "position relation position prompt"]  # where those tokens are, as shares
 
     @property
     def targets(self) -> tuple[str, ...]:
@@ -46,62 +50,77 @@ class Profiles:
     def cell(self, head: Node, position: str) -> tuple[int, int]:
         return head.layer * self.n_heads + head.index, self.positions.index(position)
 
-    def looks(self, head: Node, position: str) -> dict[str, float]:
-        means = self.attention[self.cell(head, position)].nanmean(-1).nan_to_num()
+    def looks(self, head: Node | None, position: str) -> dict[str, float]:
+        """The mean attention to each target. With no head, that of even attention."""
+        at = self.positions.index(position)
+        paid = self.even[at] if head is None else self.attention[self.cell(head, position)]
+        means = paid.nanmean(-1).nan_to_num()
         return dict(zip(self.targets, means.tolist(), strict=True))
 
 
 def measure_profiles(experiment: Experiment, positions: tuple[str, ...]) -> Profiles:
-    """On the task's first `MOST_PROMPTS` prompts."""
-    model, sample = experiment.model, with_gradient(experiment, MOST_PROMPTS)
+    """On a sample of the prompts, which is smaller if they are long."""
+    model, task = experiment.model, experiment.task
+    count = max(LEAST_PROMPTS, min(MOST_PROMPTS, MOST_TOKENS // task.longest))
+    sample = experiment.on(with_gradient(distinct_sample(task, count)))
 
     def work(run: BatchRun) -> Columns:
-        batch, network = run.batch, model.network
-        names = batch.name_indices(positions)[..., None] == torch.arange(
-            len(positions), device=batch.device
-        )
-        names &= batch.after_first[..., None]
+        batch = run.batch
+        names = batch.name_indices(positions)[..., None]
+        names = names == torch.arange(len(positions), device=batch.device)
+        names = (names & batch.after_first[..., None]).float()
         queries = names / names.sum(1, keepdim=True)
         masks, readers = _target_masks(batch), _logit_readers(run)
-        direct = direct_effects(run, run.clean.heads, final_gradient(run)[1])
-        direct = batch.by_prompt(torch.einsum("hsq,sqn->hns", direct, names.float()))
+        direct = direct_effects(run, run.clean.heads, run.readout.gradient()[1])
+        owners = torch.eye(len(batch), device=batch.device)[batch.owners[batch.read[0]]]
+        direct = torch.einsum("hr,rn,rp->hnp", direct, names[batch.read], owners)
+
+        def by_position(paid: Tensor, *more: Tensor) -> Tensor:
+            places = paid @ names[:, None], torch.einsum("shqk,sqkt->shqt", paid, masks)
+            found = torch.einsum("shqt,sqn->hnts", torch.cat([*places, *more], -1), queries)
+            return found[..., : len(batch)]
+
         layers = []
-        for layer in range(network.n_layers):
-            state = layer_state(network, layer, run.clean.resids[layer])
-            pattern = state.pattern()
-            paid = [
-                pattern @ names[:, None].float(),
-                torch.einsum("shqk,sqkt->shqt", pattern, masks),
-            ]
-            logit = _attended_logit(state, pattern, readers)[..., None]
-            layers.append(torch.einsum("shqt,sqn->hnts", torch.cat([*paid, logit], -1), queries))
-        found = torch.cat(layers)[..., : len(batch)]
-        return {"attention": found[:, :, :-1], "attended_logit": found[:, :, -1], "direct": direct}
+        for layer in range(model.arch.n_layers):
+            attention = model.attention(layer)
+            q, k, _ = project_all(attention, run.clean.resids[layer], run.layout.positions)
+            paid = pattern(attention, q, k)
+            logit = _attended_logit(attention, run.clean.heads[layer], paid, readers)
+            layers.append(by_position(paid, logit[..., None]))
+        found, seen = torch.cat(layers), torch.ones_like(masks[:, None, :, :, 0]).tril()
+        related = torch.einsum("sqkt,skm->sqtm", masks[..., : len(RELATIONS)], names)
+        lies = torch.einsum("sqtm,sqn->ntms", related, names)[..., : len(batch)]
+        return {
+            "attention": found[:, :, :-1],
+            "attended_logit": found[:, :, -1],
+            "direct": direct,
+            "even": by_position(seen / seen.sum(-1, keepdim=True))[0],
+            "lies": lies / lies.sum(2, keepdim=True),
+        }
 
-    found = sample.measure(work, model.arch.heads)
-    return Profiles(model.arch.n_heads, positions, **found)
+    return Profiles(model.arch.n_heads, positions, **sample.measure(work, model.arch.heads))
 
 
-def with_gradient(experiment: Experiment, most: int | None = None) -> Experiment:
+def with_gradient(task: Task) -> Task:
     """The KL has no gradient on the clean run, so the answer's log-probability stands in for it."""
-    task = experiment.task.take(range(len(experiment.task))[:most])
-    if task.metric == "kl":
-        task = replace(task, metric="next-token" if task.answers is None else "log-probability")
-    return experiment.on(task)
+    if task.metric != "kl":
+        return task
+    return replace(task, metric="next-token" if task.answers is None else "log-probability")
 
 
 def direct_effects(
-    run: BatchRun, written: dict[int, Tensor], gradient: Float[Tensor, "sequence pos d_model"]
-) -> Float[Tensor, "head sequence pos"]:
+    run: BatchRun, written: dict[int, Tensor], gradient: Float[Tensor, "row d_model"]
+) -> Float[Tensor, "head row"]:
     """What each head's output, less its replacement, adds to the metric through the logits alone.
 
-    The last norm and the metric are linearised about the clean run.
+    It is at the tokens that the metric reads, and is linearised about the clean run.
     """
-    effects = []
+    effects, cells = [], run.batch.read
     for layer in range(run.model.arch.n_layers):
-        slope = torch.einsum("spd,hmd->shpm", gradient, run.model.attention(layer).output_weights())
-        change = written[layer] - run.replacement.heads[layer]
-        effects.append((change * slope).sum(-1).transpose(0, 1) * run.where)
+        change = (written[layer] - run.replacement.heads[layer]).transpose(-2, -3)
+        change = run.layout.read((change * run.where[..., None, None]).flatten(-2), cells)
+        rows = run.model.attention(layer).output_weights()
+        effects.append(direct_effect(change.unflatten(1, (len(rows), -1)), rows, gradient).T)
     return torch.cat(effects)
 
 
@@ -133,19 +152,19 @@ def _answers(batch: Batch) -> Bool[Tensor, "sequence query key"]:
 def _logit_readers(run: BatchRun) -> tuple[Tensor, Tensor]:
     """Each token's row of the unembedding, less the mean row, and the last norm's scale."""
     model = run.model
-    norm, weight = model.network.unembedding.norm, model.network.unembedding.linear.weight
-    mean = weight[: model.vocabulary.size].mean(0, dtype=torch.float32)
-    rows = norm.fold(widen(weight[run.batch.tokens]) - mean)
+    norm = model.network.unembedding.norm
+    rows = centred_logit(model, run.batch.tokens).direction(norm)
     return rows, norm.scale(run.clean.resids[model.arch.n_layers])
 
 
 def _attended_logit(
-    state: LayerState,
-    pattern: Float[Tensor, "sequence head query key"],
+    attention: Attention,
+    written: PerHead,
+    paid: Float[Tensor, "sequence head query key"],
     readers: tuple[Tensor, Tensor],
 ) -> Float[Tensor, "sequence head query"]:
     """The head's direct share of each key's own logit, averaged under its pattern after token 0."""
     rows, scale = readers
-    by_key = torch.einsum("skd,hmd->shkm", rows[:, 1:], state.block.attention.output_weights())
-    weights = pattern[..., 1:] / pattern[..., 1:].sum(-1, keepdim=True).clamp(min=1e-30)
-    return (state.heads.written * (weights @ by_key)).sum(-1) / scale[:, None, :, 0]
+    by_key = torch.einsum("skd,hmd->shkm", rows[:, 1:], attention.output_weights())
+    weights = paid[..., 1:] / paid[..., 1:].sum(-1, keepdim=True).clamp(min=1e-30)
+    return (written * (weights @ by_key)).sum(-1) / scale[:, None, :, 0]

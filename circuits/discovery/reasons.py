@@ -8,6 +8,7 @@ norms' scales held, the lift is linear in the stream, so one gradient gives ever
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -16,14 +17,15 @@ from torch import Tensor
 
 from circuits.ablation.experiment import BatchRun, Experiment
 from circuits.core.parts import Part
-from circuits.discovery.evidence import estimate
-from circuits.engine.attention import pattern, project_all, raw_scores, visible
+from circuits.discovery.metrics import estimate
+from circuits.discovery.prompts import distinct_sample
+from circuits.engine.attention import pattern, project_each, raw_scores, visible
 from circuits.engine.outputs import to_stream
 from circuits.engine.weights import Attention, Norm
 from circuits.graph.build import Record
 from circuits.tasks.batching import Columns
 
-MOST_PROMPTS = 16
+MOST_PROMPTS, MOST_TOKENS = 16, 400
 LISTED = 3
 
 
@@ -50,13 +52,16 @@ def leading_parts(experiment: Experiment, roles: Sequence[Part]) -> dict[Part, R
             queries = [(run.batch.at(role.at) & run.batch.after_first)[:n] for role in own]
             heads = [role.writer.index for role in own]
             slopes |= dict(zip(own, _slopes(attention, resid, heads, queries), strict=True))
-        stacked, lifts = torch.stack([slopes[role] for role in roles]), []
-        for writer in writers:
-            output = to_stream(model.network, writer, run.clean.of(writer)[:n])
-            lifts.append(torch.einsum("rspx,px->rsp", stacked.flatten(-2), output.flatten(1)))
-        return {"lifts": torch.stack(lifts, 2)}
+        stacked = torch.stack([slopes.pop(role).transpose(0, 1) for role in roles], 1).flatten(-2)
+        lifts = []
+        for _, own_writers in groupby(writers, key=lambda node: node.layer):
+            outputs = [to_stream(model.network, x, run.clean.of(x)[:n]) for x in own_writers]
+            stream = torch.stack(outputs, 1).flatten(-2)
+            lifts.append(torch.einsum("prsx,pwx->rswp", stacked, stream))
+        return {"lifts": torch.cat(lifts, 2)}
 
-    sample = experiment.on(task.take(range(len(task))[:MOST_PROMPTS]))
+    count = max(4, min(MOST_PROMPTS, MOST_TOKENS // task.longest))
+    sample = Experiment(model, distinct_sample(task, count), "zero")  # which needs no second run
     found, records = sample.measure(work, writers)["lifts"], {}
     for role, sides in zip(roles, found, strict=True):
         seen = len(model.full_graph.sources(role.writer, "Q"))
@@ -78,23 +83,21 @@ def _slopes(
     norms: dict[str, Any] = {
         name: _HeldNorm(**vars(getattr(attention, name))) for name in ("norm", "q_norm", "k_norm")
     }
-    length, slopes = resid.shape[1], []
-    with torch.enable_grad():
-        stream = resid.detach().requires_grad_()
-        qkv = project_all(
-            replace(attention, **norms), stream, torch.arange(length, device=resid.device)
-        )
-        for head, rows in zip(heads, queries, strict=True):
-            q, k = qkv.q[:, head], qkv.k[:, head]
-            paid, even = (
-                pattern(attention, q.detach(), k.detach()),
-                visible(attention, length, q.device),
+    held, length = replace(attention, **norms), resid.shape[1]
+    positions, slopes = torch.arange(length, device=resid.device), []
+    even = _after_first(visible(attention, length, resid.device).float())
+    for head, rows in zip(heads, queries, strict=True):
+        one = torch.tensor([head], device=resid.device)
+        with torch.enable_grad():
+            streams = [resid[:, None].detach().requires_grad_() for _ in "QK"]
+            q, k = (
+                project_each(held, kind, one, x, positions)[:, 0]
+                for kind, x in zip("QK", streams, strict=True)
             )
-            weights = (_after_first(paid) - _after_first(even.float())) * rows[..., None]
-            sides = (q, k.detach()), (q.detach(), k)
-            lifts = [(raw_scores(attention, *side) * weights).sum() for side in sides]
-            found = [torch.autograd.grad(lift, stream, retain_graph=True)[0] for lift in lifts]
-            slopes.append(torch.stack(found) / rows.sum(1)[:, None, None])  # NaN with no such row
+            paid = _after_first(pattern(attention, q.detach(), k.detach()))
+            lift = (raw_scores(attention, q, k) * (paid - even) * rows[..., None]).sum()
+            found = torch.stack(torch.autograd.grad(lift, streams))[:, :, 0]
+        slopes.append(found / rows.sum(1)[:, None, None])  # NaN with no such row
     return slopes
 
 

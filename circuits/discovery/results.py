@@ -7,7 +7,8 @@ import pandas as pd
 
 from circuits.core.results import Chart, Result
 from circuits.discovery.metrics import figure_table
-from circuits.graph.build import Graph
+from circuits.discovery.records import node_table
+from circuits.graph.build import Graph, unit_of
 from circuits.graph.circuit_graphs import describe_size
 from circuits.graph.queries import edge_table
 from circuits.tasks.task import Task
@@ -63,8 +64,8 @@ class Evaluation(Result):
         return tuple(self.graph.graph.get("notes", ()))
 
     def frame(self) -> pd.DataFrame:
-        """The circuit's edges, the strongest first."""
-        return edge_table(self.graph)
+        """The circuit's edges, or its nodes, the strongest first."""
+        return edge_table(self.graph) if unit_of(self.graph) == "edge" else node_table(self.graph)
 
     def chart(self) -> Chart:
         from circuits.charts.figures import chart
@@ -88,6 +89,9 @@ class Discovery(Evaluation):
     search: Task
     held_out: Task | None  # None if the task has only one distinct prompt
     reference: Task | None  # the prompts whose means replaced the edges outside the circuit
+    whole: Task | None = (
+        None  # the task as it was given, whose means did so if there is no reference
+    )
 
     @property
     def judged_on(self) -> Task:
@@ -100,4 +104,4 @@ class Discovery(Evaluation):
     def chart(self) -> Chart:
         from circuits.charts.discovery import curve_chart
 
-        return curve_chart(self.curve, self.graph.graph["size"])
+        return curve_chart(self.curve, self.graph.graph["size"], unit_of(self.graph))

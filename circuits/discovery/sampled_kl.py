@@ -12,6 +12,7 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits.ablation.circuit import CircuitBatch
+from circuits.core.statistics import NO_DIFFERENCE
 
 LEAST_TOKENS = 2048
 TOKENS_A_ROW = 64
@@ -51,3 +52,25 @@ class SampledKL:
             (few(x) + stands_for).log_softmax(-1) for x in (self._clean, read[self._rows])
         )
         return (own.exp() * (own - theirs)).sum(-1) @ self._weights.to(own)
+
+
+class SampledLoss(SampledKL):
+    """The KL, and with it the square of how far the metric is from the model's own.
+
+    The KL alone hardly sees what chooses between two likely tokens. The metric is linearised about
+    the clean run, so that a step computes no logits for it.
+    """
+
+    def __init__(self, batch: CircuitBatch, generator: torch.Generator, weight: float) -> None:
+        """The second term is `weight` for the empty circuit."""
+        super().__init__(batch, generator)
+        self._slope = batch.readout.gradient()[1]
+        empty = self._error(batch.empty.resid)
+        self._scale = torch.where(empty > NO_DIFFERENCE**2, weight / empty, 0.0)
+
+    def __call__(self, final: Float[Tensor, "token d_model"]) -> Float[Tensor, ""]:
+        return super().__call__(final) + self._scale * self._error(final)
+
+    def _error(self, final: Float[Tensor, "token d_model"]) -> Float[Tensor, ""]:
+        change = self.batch.read(final) - self.batch.readout.clean
+        return (change * self._slope).sum(-1).square().mean()

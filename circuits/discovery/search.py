@@ -1,25 +1,24 @@
-"""The search: shortlist edges, learn one order of them, and grow circuits of any size from it."""
+"""The search: shortlist edges or nodes, learn one order of them, and grow circuits from it."""
 
-import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import pandas as pd
+import torch
 from torch import Tensor
 
 from circuits.core.cache import cached
-from circuits.core.computation_graph import Circuit
+from circuits.core.computation_graph import Circuit, NodeGraph
 from circuits.core.progress import portion
 from circuits.core.statistics import NO_DIFFERENCE
-from circuits.discovery.attribution import Attribution, attribute
+from circuits.discovery.attribution import EAP_IG, NODE_POINTS, Attribution, attribute
 from circuits.discovery.evaluator import Evaluator
-from circuits.discovery.gates import learn_order
+from circuits.discovery.gates import learn_order, node_budget
 from circuits.discovery.metrics import CircuitMetrics
 from circuits.discovery.options import SHORTLIST, SHORTLIST_BY_POSITION, Options
 from circuits.discovery.ranking import Ranking, grow, main_edges, rank
 from circuits.discovery.records import ranking_table
-from circuits.tasks.task import Task
 
 CREDIT = 0.035  # the KL recovered that would be given up for all of the metric's attribution
 ANY_SEARCH_COVERS = 600  # edges, so that smaller sizes share one stored search
@@ -30,7 +29,7 @@ PRUNED_LOSS = 0.002  # of the KL recovered, over all the pairs that are pruned
 class Found(NamedTuple):
     source: str  # the ranking that it was grown from
     circuit: Circuit
-    figures: CircuitMetrics
+    metrics: CircuitMetrics
 
 
 @dataclass(frozen=True)
@@ -76,8 +75,9 @@ def search(
     `on_attribution` gets the search as it stands before any gate is learnt.
     """
     by_position, full_graph = evaluator.full_graph.positions is not None, evaluator.full_graph
+    by_node = isinstance(full_graph, NodeGraph)
     key = [
-        "search",
+        "nodes" if by_node else "edges",
         evaluator.experiment.cache_key(),
         full_graph.positions,
         len(evaluator.batches),
@@ -86,12 +86,17 @@ def search(
 
     def attribution() -> dict:
         with portion(0, 0.27):
-            return vars(attribute(evaluator, sampled=by_position))
+            return vars(
+                attribute(evaluator, NODE_POINTS if by_node else EAP_IG, sampled=by_position)
+            )
 
     scores = Attribution(**cached(key, attribution, cache))
-    ranking = shortlist(evaluator, scores)
+    ranking = rank(full_graph, scores.sizes())
     wanted = max(options.edges or 0, ANY_SEARCH_COVERS)
     length = max(SHORTLIST_BY_POSITION if by_position else SHORTLIST, 3 * wanted)
+    if by_node:
+        wanted = max(options.nodes or 0, 2 * node_budget(full_graph) // 3)
+        length = 3 * max(wanted, node_budget(full_graph))
     if on_shortlist is not None:
         on_shortlist(ranking_table(full_graph, ranking[:length], scores))
     if on_attribution is not None:
@@ -99,7 +104,7 @@ def search(
 
     def learn() -> dict:
         edges = ranking[:length]
-        credit = _credit(evaluator, scores, edges) if by_position else None
+        credit = credit_of(evaluator, scores, edges) if by_position else None
         with portion(0.27, 1):
             return {"order": learn_order(evaluator, edges, options.steps, wanted, credit)}
 
@@ -110,43 +115,20 @@ def search(
     return Search(evaluator, scores, rankings | plain)
 
 
-def split(task: Task, most: int, seed: int, turns: Sequence[int] = (0, 1)) -> list[Task | None]:
-    """Deals the prompts at random to the parts that `turns` numbers, in that order, over and over.
-
-    Copies of a prompt stay together, and a part that gets no prompt is None. Of more than `most`
-    prompts, a sample is used.
-    """
-    rng = random.Random(int(seed))
-    copies: dict[tuple[int, ...], list[int]] = {}
-    for row in rng.sample(range(len(task)), min(most, len(task))):
-        copies.setdefault(task.clean[row], []).append(row)
-    parts: list[list[int]] = [[] for _ in set(turns)]
-    for number, rows in enumerate(copies.values()):
-        parts[turns[number % len(turns)]] += rows
-    return [task.take(sorted(rows)) if rows else None for rows in parts]
-
-
-def shortlist(evaluator: Evaluator, scores: Attribution) -> Ranking:
-    """Every edge, by its share of all attribution to the metric plus its share of all to the KL."""
-    sizes = scores.metric.abs(), scores.kl.abs()
-    metric, kl = (size / size.sum().clamp(min=1e-30) for size in sizes)
-    return rank(evaluator.full_graph, metric + kl)
-
-
-def _credit(evaluator: Evaluator, scores: Attribution, edges: Ranking) -> Tensor:
-    """What each head's main edges are worth beyond the KL, by their attribution to the metric.
+def credit_of(evaluator: Evaluator, scores: Attribution, edges: Ranking) -> Tensor:
+    """What a head, or each of its main edges, is worth beyond the KL, by its effect on the metric.
 
     The KL alone keeps one of several heads that do the same job, and drops those that oppose the
     answer along with some that favour it. A mechanism should show the heads that the model uses.
     """
-    sizes, ends = (
-        scores.metric.view(-1)[edges].abs(),
-        evaluator.judge(evaluator.full_graph.nothing()),
-    )
-    gaps = ends.per_prompt["metric_full"] - ends.per_prompt["metric_empty"]
+    full_graph, sizes = evaluator.full_graph, scores.metric.view(-1)[edges].abs()
+    gaps = evaluator.ends["metric_full"] - evaluator.ends["metric_empty"]
     # Where the prompts' gaps cancel, their mean is no measure of the metric's scale.
-    gap = max(abs(gaps.mean()), abs(gaps).mean() / 2, NO_DIFFERENCE)
-    return CREDIT * main_edges(evaluator.full_graph, edges, sizes) * sizes / float(gap)
+    gap = max(float(gaps.mean().abs()), float(gaps.abs().mean()) / 2, NO_DIFFERENCE)
+    if isinstance(full_graph, NodeGraph):
+        heads = torch.tensor([node.is_head for node in full_graph.writers])
+        return CREDIT * heads[edges % len(heads)] * sizes / gap
+    return CREDIT * main_edges(full_graph, edges, sizes) * sizes / gap
 
 
 def plain_rankings(evaluator: Evaluator, scores: Attribution) -> dict[str, Ranking]:
@@ -164,4 +146,4 @@ def best_of(evaluator: Evaluator, rankings: Mapping[str, Ranking], size: int) ->
         name: grow(evaluator.full_graph, ranking, size) for name, ranking in rankings.items()
     }
     tried = (Found(name, circuit, evaluator.judge(circuit)) for name, circuit in circuits.items())
-    return max(tried, key=lambda each: each.figures.kl_recovered)
+    return max(tried, key=lambda each: each.metrics.kl_recovered)

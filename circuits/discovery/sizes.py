@@ -1,29 +1,28 @@
 """A search's circuits at every size, judged on held-out prompts beside the baselines."""
 
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Mapping
 
 import pandas as pd
 import torch
 from torch import Tensor
 
-from circuits.ablation.circuit import full_graph_of
 from circuits.ablation.experiment import Experiment
 from circuits.core.computation_graph import Circuit
 from circuits.core.progress import portion, track
-from circuits.discovery.evaluator import Evaluator, deal
+from circuits.discovery.evaluator import Evaluator, plan_batches
 from circuits.discovery.metrics import CircuitMetrics
 from circuits.discovery.options import SIZES, SIZES_IF_SHORT, Options
 from circuits.discovery.profiles import measure_profiles
+from circuits.discovery.prompts import Split
 from circuits.discovery.ranking import composition_ranking, random_ranking
 from circuits.discovery.records import caveats, circuit_graph, prompt_table
 from circuits.discovery.results import Discovery
-from circuits.discovery.search import Found, Search, best_of, plain_rankings, search, split
+from circuits.discovery.search import Found, Search, best_of, plain_rankings, search
 from circuits.discovery.task_roles import add_roles
-from circuits.tasks.task import Task
 
 CONTROL_SIZES = (10, 30, 100, 300, 1000)
 MOST_ORDERED = 50_000
+MOST_NODES = 300  # larger circuits of nodes are run only until one reaches the target
 
 
 def discover_sizes(
@@ -33,99 +32,99 @@ def discover_sizes(
     on_shortlist: Callable[[pd.DataFrame], None] | None,
 ) -> Discovery:
     """`composition` is every edge's excess score, for the baseline that is chosen by it."""
-    task, full_graph = experiment.task, full_graph_of(experiment, options.positions)
-    seen, held_out = split(task, options.max_prompts, options.seed)
-    assert seen is not None
-    if held_out is not None:  # refused now if they cannot fit, but not held during the search
-        deal(experiment.on(held_out), full_graph, searched=False)
-    with portion(0, 0.02):
-        judge = searched = Evaluator(experiment.on(seen), full_graph)
-    with portion(0.02, 0.7):
-        learnt = search(searched, options, on_shortlist)
-    if held_out is not None:
-        with portion(0.7, 0.72):
-            judge = Evaluator(experiment.on(held_out), full_graph, searched=False)
+    prompts = Split(experiment, options)
+    full_graph = prompts.full_graph
+    with portion(0, 0.72):
+        learnt, judge = search_prompts_of(prompts, on_shortlist)
     with portion(0.72, 0.88):
-        found = dict(_circuits(learnt, judge, options))
-    chosen = _choose(found, options)
-    if options.positions:
+        found, chosen = _circuits(learnt, judge, options)
+    if full_graph.positions is not None:
         circuit = learnt.pruned(found[chosen].circuit)
-        found[chosen] = found[chosen]._replace(circuit=circuit, figures=judge.judge(circuit))
+        found[chosen] = found[chosen]._replace(circuit=circuit, metrics=judge.judge(circuit))
     rows = [curve_row("discovered", size, *each[1:]) for size, each in found.items()]
     if options.baselines:
-        with portion(0.88, 1):
+        with portion(0.88, 0.98):
             rows += _baselines(learnt, judge, composition, [*found], chosen, options.seed)
-    profiles = full_graph.positions and measure_profiles(searched.experiment, full_graph.positions)
-    order = (
-        {} if options.positions else {"order": _order(learnt, found), "n_edges": full_graph.n_edges}
-    )
+    about, profiles = prompts.record(), None
+    if full_graph.positions is None:
+        about |= {"order": _order(learnt, found), "n_edges": full_graph.n_edges}
+    elif options.unit == "edge":
+        with portion(0.98, 1):
+            profiles = measure_profiles(prompts.search, full_graph.positions)
     graphs = {}
     for size, each in found.items():
-        graph = graphs[size] = circuit_graph(judge, each.circuit, each.figures, learnt.scores)
+        graph = graphs[size] = circuit_graph(judge, each.circuit, each.metrics, learnt.scores)
         notes = _outcome(each, options) if size == chosen else []
-        notes += split_notes(task, held_out, options)
-        notes += caveats(experiment, each.figures, options.target)
-        about = provenance(task, seen, held_out, options) | order
+        notes += prompts.warnings() + prompts.notes()
+        notes += caveats(experiment, each.metrics, options.target)
         graph.graph.update(about, ranking=each.source, size=size, notes=notes)
         if profiles:
             add_roles(graph, profiles)
-    prompts = prompt_table(judge.experiment, found[chosen].figures)
-    curve = pd.DataFrame(rows)
-    return Discovery(graphs[chosen], prompts, graphs, curve, seen, held_out, experiment.reference)
+    table, curve = prompt_table(prompts.test, found[chosen].metrics), pd.DataFrame(rows)
+    parts = prompts.search.task, prompts.held_out, experiment.reference, experiment.task
+    return Discovery(graphs[chosen], table, graphs, curve, *parts)
+
+
+def search_prompts_of(
+    prompts: Split,
+    on_shortlist: Callable[[pd.DataFrame], None] | None = None,
+    on_attribution: Callable[[Search], None] | None = None,
+) -> tuple[Search, Evaluator]:
+    """How `discover` and `report` both begin: the search, and the prompts that choose a size."""
+    full_graph = prompts.full_graph
+    plan_batches(prompts.choice, full_graph, searched=False)  # refused now if they cannot fit
+    with portion(0, 0.12):
+        choice = searched = Evaluator(prompts.search, full_graph)
+    with portion(0.12, 0.95):
+        learnt = search(searched, prompts.options, on_shortlist, on_attribution)
+    if prompts.held_out is not None:
+        with portion(0.95, 1):
+            choice = Evaluator(prompts.choice, full_graph, searched=False)
+    return learnt, choice
+
+
+def run_sizes(
+    circuit_of: Callable[[int], tuple[str, Circuit]],
+    judge: Evaluator,
+    sizes: Iterable[int],
+    enough: Callable[[Mapping[int, Found]], bool],
+) -> dict[int, Found]:
+    """Each size's circuit and its metrics, from the smallest up, until there are `enough`."""
+    found: dict[int, Found] = {}
+    for size in track(sorted(set(sizes)), "Running circuits"):
+        if not (found and enough(found)):
+            source, circuit = circuit_of(size)
+            found[size] = Found(source, circuit, judge.judge(circuit))
+    return found
 
 
 def curve_row(
-    method: str, size: int, circuit: Circuit, figures: CircuitMetrics
+    method: str, size: int, circuit: Circuit, metrics: CircuitMetrics
 ) -> dict[str, object]:
     names = "kl_recovered", "faithfulness", "kl", "agreement", "accuracy"
     row = {"method": method, "size": size, "edges": int(circuit.sum())}
-    return row | {name: figures.means[name] for name in names}
+    return row | {name: metrics.means[name] for name in names}
 
 
-def provenance(task: Task, seen: Task, held_out: Task | None, options: Options) -> dict[str, Any]:
-    counts = {"n_search": len(seen), "n_held_out": 0 if held_out is None else len(held_out)}
-    seeds = {"task_seed": task.seed, "seed": options.seed}
-    return task.record() | counts | seeds | {"selection": options.record()}
+def _circuits(learnt: Search, judge: Evaluator, options: Options) -> tuple[dict[int, Found], int]:
+    """Each size's circuit is picked on the search prompts, then judged on the held-out ones.
 
+    The chosen size is the one asked for, or else the first to reach the target, or else the best.
+    """
+    most = judge.full_graph.n_edges
+    usual = [size for size in SIZES if options.unit == "edge" or size <= MOST_NODES]
+    larger = [size for size in (*SIZES, *SIZES_IF_SHORT) if size not in usual]
+    sizes = [min(size, most) for size in (*usual, *([options.size] if options.size else larger))]
 
-def split_notes(task: Task, held_out: Task | None, options: Options) -> list[str]:
-    notes = []
-    if held_out is None:
-        notes.append(
-            "With one distinct prompt, none can be held out: the figures are on the prompt that "
-            "was searched, and flatter the circuit. Add prompts."
-        )
-    elif len(held_out) < 4:
-        count = f"{len(held_out)} held-out prompt{'s' * (len(held_out) > 1)}"
-        notes.append(f"The figures rest on only {count}. Add prompts.")
-    if len(task) > options.max_prompts:
-        notes.append(
-            f"A random {options.max_prompts:,} of the {len(task):,} prompts were used. Raise the "
-            "most prompts to use them all."
-        )
-    return notes
+    def reaching(found: Mapping[int, Found]) -> list[int]:
+        return [size for size in found if found[size].metrics.kl_recovered >= options.target]
 
+    def enough(found: Mapping[int, Found]) -> bool:
+        return not options.size and max(found) >= usual[-1] and bool(reaching(found))
 
-def _circuits(learnt: Search, judge: Evaluator, options: Options) -> Iterator[tuple[int, Found]]:
-    """Each size's circuit is picked on the search prompts, then judged on the held-out ones."""
-    n_edges, best = judge.full_graph.n_edges, -float("inf")
-    wanted = [*SIZES, *(SIZES_IF_SHORT if options.edges is None else [options.edges])]
-    sizes = sorted({min(size, n_edges) for size in wanted})
-    for size in track(sizes, "Running circuits"):
-        if options.edges is None and size > SIZES[-1] and best >= options.target:
-            continue
-        source, circuit = learnt.circuit(size)
-        figures = judge.judge(circuit)
-        best = max(best, figures.kl_recovered)
-        yield size, Found(source, circuit, figures)
-
-
-def _choose(found: Mapping[int, Found], options: Options) -> int:
-    if options.edges is not None:
-        return min(options.edges, max(found))
-    recovered = {size: each.figures.kl_recovered for size, each in found.items()}
-    enough = (size for size in found if recovered[size] >= options.target)
-    return next(enough, max(recovered, key=recovered.__getitem__))
+    found = run_sizes(learnt.circuit, judge, sizes, enough)
+    best = max(found, key=lambda size: found[size].metrics.kl_recovered)
+    return found, min(options.size, most) if options.size else min(reaching(found), default=best)
 
 
 def _order(learnt: Search, found: Mapping[int, Found]) -> list[int]:
@@ -164,6 +163,6 @@ def _baselines(
 
 
 def _outcome(found: Found, options: Options) -> list[str]:
-    if options.edges is not None or found.figures.kl_recovered >= options.target:
+    if options.size or found.metrics.kl_recovered >= options.target:
         return []
     return [f"No circuit recovered {options.target:g} of the KL. This is the best one found."]

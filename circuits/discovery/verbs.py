@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable
 
 import pandas as pd
 
-from circuits.ablation.circuit import full_graph_of
+from circuits.ablation.circuit import KeptCircuit, full_graph_of
 from circuits.ablation.experiment import Experiment
-from circuits.core.computation_graph import ComputationGraph
+from circuits.core.computation_graph import ComputationGraph, NodeGraph
 from circuits.core.devices import verb
 from circuits.core.errors import InputError
-from circuits.core.parts import Part, PartLike
+from circuits.core.parts import Edge, Node, Part, PartLike, parse_parts
 from circuits.core.progress import Progress, portion, silent
 from circuits.discovery.evaluator import judge_once
 from circuits.discovery.mib import mib_figures
@@ -22,17 +22,17 @@ from circuits.discovery.options import (
     search_prompts,
 )
 from circuits.discovery.profiles import measure_profiles
-from circuits.discovery.records import caveats, circuit_record, prompt_table
+from circuits.discovery.records import caveats, circuit_record, graph_of_units, prompt_table
 from circuits.discovery.results import Discovery, Evaluation
 from circuits.discovery.sizes import discover_sizes
 from circuits.discovery.task_roles import add_roles
-from circuits.graph.build import Graph, Key, Record, check_same_model, new_graph
+from circuits.graph.build import Graph, Record, check_same_model, unit_of
 from circuits.graph.circuit_graphs import (
     CircuitLike,
     as_graph,
     circuit_parts,
-    edge_records,
     parse_edges,
+    with_every_edge,
 )
 from circuits.graph.eap_scores import import_notes, ranking_record
 from circuits.models.loading import ModelLike, load
@@ -47,6 +47,8 @@ def discover(
     *,
     positions: bool = False,
     edges: int | None = None,
+    unit: str = "edge",
+    nodes: int | None = None,
     target: float = TARGET,
     ablation: str | None = None,
     reference: TaskLike = None,
@@ -69,12 +71,15 @@ def discover(
         positions: Keeps each edge only at the named positions where it is needed, and gives each
             head its roles there. Sizes then count (edge, position) pairs.
         edges: The most edges to keep. Without it, `target` decides.
+        unit: `node` finds a circuit of heads and MLPs, each at some named positions, with every
+            edge between them on. It is far cheaper than one of edges on a deep model.
+        nodes: The most (node, position) pairs to keep, if that is the unit.
         target: The share of the KL that the smallest circuit must recover.
         ablation: What an edge outside the circuit carries: `resample` (the default where the task
             has pairs), `mean` or `zero`.
         reference: The prompts whose mean it carries, in place of the task's own.
-        steps: Of gate learning: by default 100, or 400 by position. 0 gives a quick answer from
-            the shortlist alone.
+        steps: Of gate learning: by default 100, 400 by position, or 60 for nodes. 0 gives a quick
+            answer from the shortlist alone.
         max_prompts: Of a larger task, a random sample of this many is used.
         baselines: Whether to run EAP-IG's, the composition scores' and random circuits too.
         seed: Draws a built-in task's prompts, and which prompts are held out.
@@ -86,13 +91,16 @@ def discover(
     options = Options(
         edges,
         target,
-        default_steps(steps, positions),
+        default_steps(steps, positions, unit),
         max_prompts,
         baselines,
         seed,
         positions,
         cache,
+        unit,
+        nodes,
     )
+    positions = positions or unit != "edge"
     model = load(model)
     task = make_task(model, task, seed=seed, bos=bos, n_prompts=search_prompts(task, positions))
     experiment, composition = Experiment.of(model, task, ablation, reference, seed, bos), None
@@ -126,8 +134,9 @@ def evaluate_circuit(
             not changed.
         task: A task, or anything that `make_task` takes. For the result of `discover` it defaults
             to the held-out prompts, with the search's own ablation.
-        add: Edges to add, such as `L4H11:L5H1:K`, `embed:MLP0` or `L9H9:logits@END`.
-        remove: Edges to leave out, at one position or at all.
+        add: Edges to add, such as `L4H11:L5H1:K`, `embed:MLP0` or `L9H9:logits@END`; or nodes,
+            if the circuit is of nodes.
+        remove: Those to leave out, at one position or at all.
         ablation: `resample` (the default where the task has pairs), `mean` or `zero`.
         reference: The prompts whose mean an ablated edge carries, in place of the task's own.
         mib: Whether to add the MIB benchmark's `cpr` and `cmd` to the result's `graph.graph`.
@@ -135,60 +144,83 @@ def evaluate_circuit(
         bos: Whether prompts begin with the start token.
         progress: Called with a label and the share that is done.
     """
+    whole = None
     if task is None:
         if not isinstance(circuit, Discovery):
             raise InputError("Name the task to run this circuit on, as in task='induction'.")
-        task = circuit.judged_on
+        task, whole = circuit.judged_on, circuit.whole
         if ablation is None and reference is None:
             ablation, reference = circuit.graph.graph["ablation"], circuit.reference
-    given, added, removed = as_graph(circuit), parse_edges(add), parse_edges(remove)
+    given = as_graph(circuit)
+    by_node = unit_of(given) != "edge"
+    added, removed = map(_parse_nodes if by_node else parse_edges, (add, remove))
     model = load(model)
     check_same_model(given, model.name, model.fingerprint)
     experiment = Experiment.of(model, task, ablation, reference, seed, bos)
-    full_graph, kept = _edited(experiment, circuit_parts(given), added, removed)
-    share = 0.05 if mib else 1
-    with portion(0, share):
-        figures = judge_once(experiment, full_graph, full_graph.circuit(kept))
-    names = ("measure", "baseline")
-    record = {name: given.graph[name] for name in names if name in given.graph}
-    record |= circuit_record(experiment, full_graph, figures) | ranking_record(
-        given, bool(added or removed)
-    )
-    record["notes"] = import_notes(given) + caveats(experiment, figures)
-    edges = edge_records(kept).items()
-    graph = new_graph(record, ((key, _data(given, key) | data) for key, data in edges))
-    graph.add_nodes_from(
-        (name, copy.deepcopy(given.nodes[name])) for name in [*graph] if name in given
-    )
-    if full_graph.positions is not None:
-        add_roles(graph, measure_profiles(experiment, full_graph.positions))
+    if whole is not None:
+        experiment = Experiment(model, whole, ablation, experiment.reference).on(experiment.task)
+    full_graph, kept = _edited(experiment, circuit_parts(given), added, removed, by_node)
+    with portion(0, 0.05 if mib else 0.8):
+        metrics = judge_once(KeptCircuit(experiment, full_graph, full_graph.circuit(kept)))
+    record = {name: given.graph[name] for name in ("measure", "baseline") if name in given.graph}
+    record |= circuit_record(experiment, full_graph, metrics)
+    record |= ranking_record(given, bool(added or removed))
+    record["notes"] = [*import_notes(given), *experiment.warn_of_leak()]
+    record["notes"] += caveats(experiment, metrics)
+    graph = graph_of_units(record, _units(given, kept))
+    if not by_node:
+        graph.add_nodes_from((x, copy.deepcopy(given.nodes[x])) for x in [*graph] if x in given)
+    if full_graph.positions is not None and not by_node:
+        with portion(0.05, 0.05) if mib else portion(0.8, 1):
+            add_roles(graph, measure_profiles(experiment, full_graph.positions))
     if mib:
-        with portion(share, 1):
-            areas = mib_figures(experiment, graph)
+        with portion(0.05, 1):
+            areas = mib_figures(experiment, with_every_edge(graph) if by_node else graph)
         graph.graph.update(areas, notes=record["notes"] + areas["notes"])
-    return Evaluation(graph, prompt_table(experiment, figures))
+    return Evaluation(graph, prompt_table(experiment, metrics))
+
+
+def _parse_nodes(names: Iterable[PartLike]) -> list[Part]:
+    for part in (parts := parse_parts(names)):
+        if not (isinstance(part.what, Node) and (part.what.is_head or part.what.is_mlp)):
+            raise InputError(
+                f"{part} is not a head or an MLP, and this circuit is made of those. Name one, as "
+                "in L9H9@END; or run the circuit with ablate, which can remove any part."
+            )
+    return parts
 
 
 def _edited(
-    experiment: Experiment, given: list[Part], added: list[Part], removed: list[Part]
+    experiment: Experiment, given: list[Part], added: list[Part], removed: list[Part], by_node: bool
 ) -> tuple[ComputationGraph, list[Part]]:
-    """If any part has a position, then every edge is listed at each of its positions."""
-    full_graph = full_graph_of(experiment, any(part.at for part in (*given, *added, *removed)))
+    """If any part has a position, then every part is listed at each of its positions."""
+    by_position = by_node or any(part.at for part in (*given, *added, *removed))
+    full_graph = full_graph_of(experiment, by_position)
+    everywhere = full_graph.positions or [None]
 
     def spelt_out(part: Part) -> list[Part]:
         part = experiment.check(part)
-        return (
-            [part] if part.at else [part._replace(at=at) for at in full_graph.positions or [None]]
-        )
+        return [part] if part.at else [part._replace(at=at) for at in everywhere]
 
     kept = dict.fromkeys(each for part in (*added, *given) for each in spelt_out(part))
     for part in removed:
         if not (present := [each for each in spelt_out(part) if each in kept]):
-            raise InputError(f"The circuit has no edge {part} to remove. Check its name.")
+            unit = "node" if by_node else "edge"
+            raise InputError(f"The circuit has no {unit} {part} to remove. Check its name.")
         for each in present:
             del kept[each]
-    return full_graph, list(kept)
+    return NodeGraph(full_graph) if by_node else full_graph, list(kept)
 
 
-def _data(graph: Graph, key: Key) -> Record:
-    return copy.deepcopy(graph.get_edge_data(*key, default={}))
+def _units(given: Graph, kept: list[Part]) -> dict[Node | Edge, Record]:
+    """What the given graph holds on each edge or node that is kept, with its positions now."""
+    units: dict[Node | Edge, Record] = {}
+    for what, at in kept:
+        if what not in units:
+            own = (
+                given.edges.get(what.key) if isinstance(what, Edge) else given.nodes.get(str(what))
+            )
+            units[what] = copy.deepcopy(own or {}) | ({"at": []} if at else {})
+        if at:
+            units[what]["at"].append(at)
+    return units

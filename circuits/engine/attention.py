@@ -77,7 +77,7 @@ def project_each(
     attention: Attention,
     kind: str,
     heads: Heads,
-    inputs: Float[Tensor, "... chosen token d_model"],
+    inputs: Float[Tensor, "... chosen token d_model"] | Float[Tensor, "token d_model"],
     positions: Positions,
 ) -> PerHead:
     """Each of `heads` reads an input of its own, even where a group of heads shares its weights."""

@@ -7,7 +7,7 @@ stage by stage: autograd would copy all writers' changes at every stage.
 """
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property
 
 import torch
@@ -24,50 +24,16 @@ from circuits.engine.attention import (
     Resid,
     project_each,
     put_heads,
-    rewrite,
     some_heads,
     write,
 )
-from circuits.engine.layouts import Window
-from circuits.engine.loop import Fetched, Network, Pass, Source, run
-from circuits.engine.outputs import Outputs
+from circuits.engine.fully_ablated import FullyAblatedRun
+from circuits.engine.loop import Fetched, Network, Pass, run
 from circuits.engine.weights import Attention, FeedForward
 
 EdgeValues = Float[Tensor, "... reader writer"]
 """With an axis in front, there is a value for each named position."""
 Weights = Attention | FeedForward | None  # of one stage; the logits' stage has none
-
-
-class FullyAblatedRun(Pass):
-    """The run in which every node writes its replacement, recorded for circuits to start from."""
-
-    def __init__(
-        self,
-        source: Source,
-        window: Window,
-        embed: Float[Tensor, "token d_model"],
-        replacement: Outputs,
-        where: Bool[Tensor, "token"],
-    ) -> None:
-        """`embed` is the clean embedding. Outside `where`, nodes write what they compute."""
-        self.window, self._where, self._everywhere = window, where[:, None], bool(where.all())
-        self._replacement = replacement
-        self.embed = torch.where(self._where, replacement.resids[0], embed)
-        self.embed_change = embed - self.embed
-        super().__init__(self.embed, window, capture=lambda state: (state.heads, state.mlp_out))
-        run(source, [self])
-        del self._replacement
-
-    def heads(self, layer: int, attention: Attention, resid: Resid) -> HeadStates:
-        states = super().heads(layer, attention, resid)
-        written = torch.where(self._where, self._replacement.heads[layer], states.written)
-        states = rewrite(attention, states, None, written)
-        # Only a norm after the sum of heads reads `z` again.
-        return replace(states, z=written) if attention.post_norm.kind == "none" else states
-
-    def mlp(self, layer: int, mlp: FeedForward, resid: Resid) -> Resid:
-        value = self._replacement.mlps[layer].expand_as(resid)
-        return value if self._everywhere else torch.where(self._where, value, mlp(resid))
 
 
 @dataclass(frozen=True)
@@ -162,6 +128,13 @@ class _Computed:
     outputs: Sequence[Tensor] | None  # the read nodes' changes, unless they must be run again
 
 
+def runs_again(network: Network, weights: Weights, dtype: torch.dtype) -> bool:
+    """Where autograd would hold every fetched layer, or a widened copy of every head."""
+    if isinstance(weights, Attention) and weights.q.weight.dtype != dtype:
+        return True
+    return weights is not None and isinstance(network.blocks, Fetched)
+
+
 class CircuitPass(Pass):
     """One run of a circuit. Under `torch.enable_grad()` it keeps what `gradient` needs.
 
@@ -181,12 +154,8 @@ class CircuitPass(Pass):
         self._network, self._route, self._empty = network, route, empty
         self._gates = [each.to(empty.embed.dtype) for each in route.pack(gates)]
         self._tokens = [empty.window.group(at) for at in range(len(self._gates))]
-        self.changes: list[Tensor] = []
+        self.changes = self._start(alpha)
         """By position: a (live writer, token, d_model) tensor."""
-        for each, tokens in zip(self._gates, self._tokens, strict=True):
-            embed = empty.embed_change[tokens]
-            self.changes.append(embed.new_empty(each.shape[1], *embed.shape))
-            self.changes[-1][0] = embed * alpha
         self._graph: list[_Computed] = []
         run(network, [self])
 
@@ -216,6 +185,14 @@ class CircuitPass(Pass):
             packed[rows.position][rows.readers, : rows.sees] = at_inputs @ seen.T
         return self._route.unpack(packed)
 
+    def _start(self, alpha: float) -> list[Tensor]:
+        changes = []
+        for gates, tokens in zip(self._gates, self._tokens, strict=True):
+            embed = self._empty.embed_change[tokens]
+            changes.append(embed.new_empty(gates.shape[1], *embed.shape))
+            changes[-1][0] = embed * alpha
+        return changes
+
     def _compute(self, step: Step, resid: Resid, weights: Weights) -> Sequence[Tensor]:
         inputs = []
         for rows in step.rows:
@@ -225,7 +202,7 @@ class CircuitPass(Pass):
             )
             read = torch.addmm(base.flatten(), self._open(rows), seen.flatten(1))
             inputs.append(read.view(len(read), *base.shape).requires_grad_(torch.is_grad_enabled()))
-        keep = torch.is_grad_enabled() and not self._runs_again(weights)
+        keep = torch.is_grad_enabled() and not runs_again(self._network, weights, resid.dtype)
         with torch.set_grad_enabled(keep):
             outputs = self._change(step, resid, weights, inputs)
         for rows, output in zip(step.rows, outputs, strict=True):
@@ -234,12 +211,6 @@ class CircuitPass(Pass):
         if torch.is_grad_enabled():
             self._graph.append(_Computed(step, resid, inputs, outputs if keep else None))
         return outputs
-
-    def _runs_again(self, weights: Weights) -> bool:
-        """Where autograd would hold every fetched layer, or a widened copy of every head."""
-        if isinstance(weights, Attention) and weights.q.weight.dtype != self.resid.dtype:
-            return True
-        return weights is not None and isinstance(self._network.blocks, Fetched)
 
     def _outputs(self, done: _Computed) -> Sequence[Tensor]:
         if done.outputs is not None:
@@ -286,10 +257,14 @@ class CircuitPass(Pass):
         outputs = weights(torch.cat(read)).split([len(x) for x in read])
         return [(x - recorded[at])[None] for x, at in zip(outputs, spans, strict=True)]
 
+    def _states(self, step: Step) -> list[Tensor]:
+        """The computed heads' q, k and v where no open edge enters them, to be written over."""
+        recorded = self._empty.captured[step.stage.node.layer][0]
+        return [x.index_select(0, step.computed) for x in recorded.qkv]
+
     def _heads_change(self, step: Step, attention: Attention, inputs: list[Tensor]) -> list[Tensor]:
         layer = step.stage.node.layer
-        recorded = self._empty.captured[layer][0]
-        qkv = [x.index_select(0, step.computed) for x in recorded.qkv]
+        recorded, qkv = self._empty.captured[layer][0], self._states(step)
         for rows, read in zip(step.rows, inputs, strict=True):
             at, own = self._tokens[rows.position], read.split([len(each) for each in rows.gated])
             for kind, heads, x, states in zip(KINDS, rows.gated, own, qkv, strict=True):

@@ -61,6 +61,7 @@ class Window:
         order = labels[inside].argsort(stable=True)
         self.prompts, self.positions = inside.nonzero()[order].unbind(1)
         self._counts = labels[inside].bincount().tolist()
+        self.n_groups = len(self._counts)
         self._index = torch.zeros_like(labels)
         self._index[self.prompts, self.positions] = torch.arange(len(order), device=order.device)
         starts, counts = inside.long().argmax(1, keepdim=True), inside.sum(1, keepdim=True)

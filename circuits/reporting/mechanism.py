@@ -1,51 +1,54 @@
-"""From prompts to a tested mechanism: the search, its size, the roles and the evidence."""
+"""From prompts to a tested figure: the steps of a report, and of measuring an edited one again."""
 
+import copy
+import math
+import random
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass
+from dataclasses import replace
+from functools import partial
+from itertools import product
 from typing import Any
 
+import numpy as np
 import torch
 
-from circuits.ablation.circuit import full_graph_of
 from circuits.ablation.experiment import Experiment
-from circuits.ablation.removal import prompt_texts
-from circuits.core.computation_graph import Circuit
+from circuits.ablation.workers import on_workers
+from circuits.core.computation_graph import Circuit, ComputationGraph, NodeGraph
 from circuits.core.errors import InputError
-from circuits.core.parts import KINDS, Edge, Node, Part
 from circuits.core.progress import portion, track
-from circuits.discovery import evidence
+from circuits.discovery.arrows import figure_circuit
+from circuits.discovery.attribution import Attribution, attribute
 from circuits.discovery.evaluator import Evaluator
+from circuits.discovery.figure_search import (
+    EDGE_POINTS,
+    Drawn,
+    FigureSearch,
+    count_nodes,
+    figure_of,
+    node_steps,
+)
 from circuits.discovery.metrics import CircuitMetrics, finite
-from circuits.discovery.options import SIZES, Options
+from circuits.discovery.options import TARGET, Options
 from circuits.discovery.profiles import Profiles, measure_profiles
-from circuits.discovery.reasons import leading_parts
-from circuits.discovery.records import caveats, circuit_graph
-from circuits.discovery.search import Search, search, split
-from circuits.discovery.sizes import provenance, split_notes
-from circuits.discovery.task_roles import add_roles
-from circuits.graph.build import Graph, Record
+from circuits.discovery.prompts import Split
+from circuits.discovery.records import LEAST_FAITHFULNESS, caveats, circuit_graph
+from circuits.discovery.search import Search, search
+from circuits.discovery.sizes import run_sizes, search_prompts_of
+from circuits.graph.build import Graph, Record, check_same_model
 from circuits.graph.circuit_graphs import circuit_parts
+from circuits.graph.figure import Figure
 from circuits.models.model import Model
-from circuits.scores.scoring import score
-from circuits.scores.table import cell_of
+from circuits.reporting.measurements import add_composition, add_evidence, add_figure, add_reasons
+from circuits.tasks.check import check_task
 from circuits.tasks.positions import token_names
-from circuits.tasks.task import Task, tokens_of
+from circuits.tasks.task import Task
+from circuits.tasks.token_ids import tokens_of
 
-DRAFT_SIZE = 400
-NEARLY = 0.02  # of the best size's figures, where none reaches the target
-_SHOWN_PROMPTS = 5
-_SEARCH, _CHOICE, _TEST = range(3)
-
-
-@dataclass(frozen=True)
-class _Parts:
-    """Half of the prompts are searched, a quarter choose the size, and a quarter test it."""
-
-    search: Task
-    choice: Task
-    test: Task
+SURELY_ABLE = 0.5  # a model whose first choice is right this often needs no check of the task
+_OWN_WORDS = ("name", "role")
 
 
 def find_mechanism(
@@ -55,178 +58,269 @@ def find_mechanism(
     workers: Executor | None,
     on_draft: Callable[[Graph], None] | None,
 ) -> Graph:
-    """The circuit's graph, with all of a report. `repeats` more searches test stability."""
-    task, full_graph = experiment.task, full_graph_of(experiment, by_position=True)
-    parts = _split(task, options)
-    with portion(0, 1 / (1 + 0.6 * repeats)), portion(0, 0.05):
-        searched = Evaluator(experiment.on(parts.search), full_graph)
-    with portion(0, 1 / (1 + 0.6 * repeats)), portion(0.05, 0.08):
-        profiles = measure_profiles(searched.experiment, full_graph.positions or ())
-
-    def drawn(learnt: Search, judge: Evaluator, circuit: Circuit) -> Graph:
-        graph = circuit_graph(judge, circuit, judge.judge(circuit), learnt.scores)
-        add_roles(graph, profiles)
-        graph.graph["example"] = _example(experiment.model, task)
-        return graph
-
-    def draft(rough: Search) -> None:
-        if on_draft is not None:
-            graph = drawn(rough, searched, rough.circuit(DRAFT_SIZE)[1])
-            graph.graph["draft"] = True
-            on_draft(graph)
-
-    with portion(0, 1 / (1 + 0.6 * repeats)), portion(0.08, 0.65):
-        learnt = search(searched, options, None, draft)
-    with portion(0, 1 / (1 + 0.6 * repeats)), portion(0.65, 0.67):
-        choice = Evaluator(experiment.on(parts.choice), full_graph, searched=False)
-    with portion(0, 1 / (1 + 0.6 * repeats)), portion(0.67, 0.73):
-        size, curve, notes = _choose_size(learnt, choice, options)
-    del choice
-    with portion(0, 1 / (1 + 0.6 * repeats)), portion(0.73, 0.75):
-        judge = Evaluator(experiment.on(parts.test), full_graph, searched=False)
-    source, circuit = learnt.circuit(size)
-    circuit = learnt.pruned(circuit)
-    graph = drawn(learnt, judge, circuit)
-    notes += split_notes(task, parts.test, options)
-    notes += caveats(experiment, judge.judge(circuit), options.target)
-    graph.graph.update(provenance(task, parts.search, parts.test, options))
-    graph.graph.update(n_choice=len(parts.choice), ranking=source, size=size, notes=notes)
-    with portion(0, 1 / (1 + 0.6 * repeats)), portion(0.75, 0.97):
-        tested = _test(graph, judge, circuit, profiles, options.seed)
-    graph.graph["evidence"] = tested | {"sizes": curve}
-    with portion(0, 1 / (1 + 0.6 * repeats)), portion(0.97, 0.99):
-        _add_reasons(graph, searched.experiment, profiles)
-    _add_composition(graph, experiment.model, options.cache)
-    if repeats:
-        with portion(1 / (1 + 0.6 * repeats), 1):
-            found = evidence.stable(searched, options, size, repeats, workers)
-        _add_stability(graph, searched, found)
+    """The graph of a whole report. `repeats` more searches test its stability."""
+    prompts, share = Split(experiment, _first_search(options), choice=True), 1 + 0.7 * repeats
+    with portion(0, 0.03 / share):
+        profiles = measure_profiles(prompts.search, prompts.full_graph.positions or ())
+    with portion(0.03 / share, 0.6 / share):
+        drawn, circuit, check, full_graph = _search(prompts, options, profiles, on_draft)
+    with portion(0.6 / share, 1 - 0.4 / share):
+        others = _search_again(prompts, options, profiles, repeats, workers)
+    with portion(1 - 0.4 / share, 1):
+        size = options.edges or count_nodes(drawn.figure)
+        about = prompts.record() | check | {"selection": _selection(options), "size": size}
+        about["ranking"] = "gates" if options.steps else "shortlist"
+        with portion(0, 0.1):
+            judge = Evaluator(prompts.test, full_graph, searched=False)
+        with portion(0.1, 1):
+            graph = _tested(prompts, judge, drawn.figure, circuit, drawn.scores, profiles, about)
+    names = "kl_recovered", "agreement", "faithfulness"
+    graph.graph["evidence"]["sizes"] = [
+        {"size": size} | {name: finite(each.metrics.means[name]) for name in names}
+        for size, each in drawn.sizes.items()
+    ]
+    if others:
+        _add_stability(graph, full_graph, others)
     return graph
 
 
-def _split(task: Task, options: Options) -> _Parts:
-    turns = _SEARCH, _TEST, _CHOICE, _SEARCH
-    searched, choice, test = split(task, options.max_prompts, options.seed, turns)
-    if searched is None or choice is None or test is None:
+def measure_figure(graph: Graph, figure: Figure, experiment: Experiment) -> Graph:
+    """A report again, with this figure in place of its own and no search.
+
+    `experiment` is on the report's whole task. Boxes keep their ids, and the user's own words. A
+    report of so many edges keeps its circuit, less the nodes that have left the figure.
+    """
+    old = graph.graph
+    check_same_model(graph, experiment.model.name, experiment.model.fingerprint)
+    held_out(graph, experiment.task)
+    options = Options(max_prompts=old["selection"]["max_prompts"], seed=old["seed"], positions=True)
+    prompts, before = Split(experiment, options, choice=True), Figure.of(old)
+    full_graph = prompts.full_graph
+    had, circuit = full_graph.circuit(circuit_parts(graph)), figure_circuit(full_graph, figure)
+    if "edges" in old["selection"]:
+        was, now = ({part for box in x.boxes for part in box.parts} for x in (before, figure))
+        circuit = had & ~full_graph.circuit(was - now)
+    with portion(0, 0.1):
+        profiles = measure_profiles(prompts.search, full_graph.positions or ())
+    with portion(0.1, 0.2):
+        judge = Evaluator(prompts.test, full_graph, searched=False)
+    scores = _stored_scores(graph, full_graph)
+    if (circuit & ~had).any():
+        with portion(0.2, 0.25):
+            new = attribute(judge, EDGE_POINTS, sampled=True, within=circuit)
+        scores = Attribution(scores.metric.where(had, new.metric), scores.kl.where(had, new.kl))
+    kept = ("able", "check", "selection", "ranking", "size")
+    about = prompts.record() | {name: old[name] for name in kept}
+    about |= {} if "edges" in old["selection"] else {"size": count_nodes(figure)}
+    with portion(0.25, 1):
+        found = _tested(prompts, judge, figure, circuit, scores, profiles, about, renumber=False)
+    _carry_over(graph, found, same=torch.equal(circuit, had))
+    return found
+
+
+def held_out(graph: Graph, task: Task) -> Task:
+    """The prompts that a report was tested on, from its whole task."""
+    about = graph.graph
+    if "test_rows" not in about:
         raise InputError(
-            f"A report needs at least three different prompts from {task.name}: to search on, to "
-            "choose the size on, and to test on. Add prompts; 64 or more give useful intervals."
+            "This report is of an earlier release, and does not say which prompts it was tested "
+            "on. Make it again."
         )
-    return _Parts(searched, choice, test)
+    if task.digest != about["task_digest"] and task.cacheable:
+        raise InputError(
+            f"This report was made from other prompts ({about['task']}, {about['n_prompts']:,} of "
+            f"them) than {task.name} has ({len(task):,}). Give the same task, with the same "
+            "options, seed and number of prompts."
+        )
+    rows = about["test_rows"]
+    if not (rows and all(isinstance(row, int) and 0 <= row < len(task) for row in rows)):
+        raise InputError(f"This report's test_rows are not rows of {task.name}. Make it again.")
+    return task.take(rows)
 
 
-def _choose_size(
-    learnt: Search, choice: Evaluator, options: Options
-) -> tuple[int, list[Record], list[str]]:
-    """The smallest size at which KL recovered and agreement both reach the target."""
-    wanted = SIZES if options.edges is None else (options.edges,)
-    tried: dict[int, CircuitMetrics] = {}
-    notes: list[str] = []
+def _first_search(options: Options) -> Options:
+    if options.edges is not None:
+        return options
+    return replace(options, unit="node", steps=node_steps(options.steps))
 
-    def lesser(size: int) -> float:
-        return min(tried[size].kl_recovered, tried[size].means["agreement"])
 
-    for size in track(
-        sorted({min(n, choice.full_graph.n_edges) for n in wanted}), "Running circuits"
-    ):
-        tried[size] = choice.judge(learnt.circuit(size)[1])
-        if options.edges is not None or lesser(size) >= options.target:
-            break
+def _selection(options: Options) -> Record:
+    return options.record() | {"boxes": options.boxes, "arrows": options.arrows}
+
+
+def _search(
+    prompts: Split, options: Options, profiles: Profiles, on_draft: Callable[[Graph], None] | None
+) -> tuple[Drawn, Circuit, Record, ComputationGraph]:
+    """The figure, the circuit, the task's check and the graph of edges. No prompts stay held."""
+    check = Record()
+
+    def draft(rough: Search) -> None:
+        with portion(0.27, 0.27):
+            check.update(_check(prompts.task, rough.evaluator))
+            if on_draft is not None:
+                on_draft(_draft(rough, options, profiles, check["able"]))
+
+    with portion(0, 0.6 if options.edges is None else 0.97):
+        learnt, choice = search_prompts_of(prompts, on_attribution=draft)
+    with portion(0.6 if options.edges is None else 0.97, 1):
+        drawn, circuit = _figure(learnt, choice, profiles, options)
+    if options.edges is None and not drawn.figure.arrows:
+        raise InputError(
+            f"No figure of at most {options.boxes} boxes and {options.arrows} arrows was found "
+            "that leads from the prompt to the logits. Allow more of them, or more steps."
+        )
+    return drawn, circuit, check, _edge_graph(prompts.full_graph)
+
+
+def _figure(
+    learnt: Search, choice: Evaluator, profiles: Profiles, options: Options
+) -> tuple[Drawn, Circuit]:
+    if options.edges is None:
+        drawn = FigureSearch(learnt, choice, profiles, options).find()
+        return drawn, figure_circuit(_edge_graph(choice.full_graph), drawn.figure)
+    sizes = run_sizes(learnt.circuit, choice, [min(options.edges, choice.full_graph.n_edges)], bool)
+    circuit = learnt.pruned(sizes[max(sizes)].circuit)
+    figure = figure_of(choice.full_graph, circuit, learnt.scores, profiles, options)
+    return Drawn(figure, learnt.scores, sizes), circuit
+
+
+def _edge_graph(full_graph: ComputationGraph) -> ComputationGraph:
+    return full_graph.of_edges if isinstance(full_graph, NodeGraph) else full_graph
+
+
+def _draft(rough: Search, options: Options, profiles: Profiles, able: bool) -> Graph:
+    """A figure from attributions alone, with its metrics on the searched prompts."""
+    searched, scores = rough.evaluator.of(_edge_graph(rough.evaluator.full_graph)), rough.scores
+    if options.edges is None:
+        figure, scores, _ = FigureSearch(rough, rough.evaluator, profiles, options).draft()
     else:
-        sums = {n: each.kl_recovered + each.means["agreement"] for n, each in tried.items()}
-        size = next(n for n in tried if sums[n] >= max(sums.values()) - 2 * NEARLY)
-        notes.append(
-            f"No size reached {options.target:g} in both KL recovered and agreement. This is the "
-            f"smallest whose mean of the two is within {NEARLY:g} of the best."
-        )
-        if (most := max(each.kl_recovered for each in tried.values())) < options.target:
-            notes.append(
-                f"No circuit of up to {max(tried):,} pairs recovers over {most:.2f} of the KL, so "
-                "this is only part of the mechanism. Ask for a larger one, as with --edges "
-                f"{3 * max(tried)} (edges={3 * max(tried)})."
-            )
-    names = "kl_recovered", "agreement", "faithfulness"
-    curve = [{"size": n} | {x: finite(each.means[x]) for x in names} for n, each in tried.items()]
-    return size, curve, notes
+        circuit = rough.circuit(options.edges)[1]
+        figure = figure_of(searched.full_graph, circuit, scores, profiles, options)
+    circuit = figure_circuit(searched.full_graph, figure)
+    graph = circuit_graph(searched, circuit, metrics := searched.judge(circuit), scores)
+    add_figure(graph, figure, profiles, able)
+    example = _example(searched.experiment.model, searched.task)
+    graph.graph.update(drawn=metrics.record(), example=example, draft=True)
+    return graph
 
 
-def _test(
-    graph: Graph, judge: Evaluator, circuit: Circuit, profiles: Profiles, seed: int
-) -> Record:
-    """Also gives each group and head the effect of its removal, and the graph its `backups`."""
-    groups, experiment = graph.graph["groups"], judge.experiment
-    by_group = {group["id"]: evidence.members_of(group) for group in groups}
-    by_head = {name: [Part(node)] for name in graph if (node := Node.parse(name)).is_head}
-    with portion(0, 0.5):
-        removed = evidence.minimal(judge, circuit, by_group | by_head)
-    with portion(0.5, 0.75):
-        in_model = evidence.in_the_model(experiment, by_group) if groups else {}
-    for group in groups:
-        group["removed"] = removed[group["id"]] | {"metric_in_model": in_model[group["id"]]}
-    for name in by_head:
-        graph.nodes[name]["removed"] = removed[name]
-    writer = evidence.strongest_writer(groups, profiles)
-    backed_up = writer and evidence.backed_up(experiment, writer)
-    rose = backed_up["rose"] if backed_up else []
-    graph.graph["backups"] = [each["head"] for each in rose if not each["suppresses"]]
-    figures, texts = judge.judge(circuit), prompt_texts(experiment.model, judge.task)
-    failures = [
-        {"prompt": texts[row]}
-        | {name: float(figures.per_prompt[name][row]) for name in ("kl", "metric", "metric_full")}
-        for row in figures.failing()[:_SHOWN_PROMPTS]
+def _tested(
+    prompts: Split,
+    judge: Evaluator,
+    figure: Figure,
+    circuit: Circuit,
+    scores: Attribution,
+    profiles: Profiles,
+    about: Record,
+    renumber: bool = True,
+) -> Graph:
+    model, metrics = judge.experiment.model, judge.judge(circuit)
+    graph = circuit_graph(judge, circuit, metrics, scores)
+    add_figure(graph, figure, profiles, about["able"], renumber)
+    warnings = [*about["check"], *_partial(metrics, about["selection"]), *prompts.warnings()]
+    notes = [*warnings, *prompts.notes(), *caveats(prompts.used, metrics, math.inf)]
+    graph.graph.update(about, example=_example(model, prompts.used.task))
+    graph.graph.update(warnings=warnings, notes=notes)
+    with portion(0, 0.9):
+        add_evidence(graph, judge, circuit, profiles)
+    with portion(0.9, 0.97):
+        add_reasons(graph, prompts.search, profiles)
+    with portion(0.97, 1):
+        add_composition(graph, model, prompts.options.cache)
+    return graph
+
+
+def _check(task: Task, searched: Evaluator) -> Record:
+    """Whether the model can do the task, and the warnings of the task's check."""
+    ends = searched.ends
+    gaps = (ends["metric_full"] - ends["metric_empty"]).double()
+    clear = gaps.mean() > 2 * gaps.std(correction=0) / len(gaps) ** 0.5
+    if ends["accuracy_full"].mean() >= SURELY_ABLE and clear and not task.unread:
+        return {"able": True, "check": []}
+    found = check_task(searched.experiment.model, task)
+    return {"able": found.able, "check": list(found.warnings)}
+
+
+def _partial(metrics: CircuitMetrics, selection: Record) -> list[str]:
+    faithful = not metrics.faithfulness < LEAST_FAITHFULNESS
+    if metrics.kl_recovered >= min(TARGET, selection["target"]) and faithful:
+        return []
+    more = "" if faithful else f", with a faithfulness of {metrics.faithfulness:.2f}"
+    larger = "more edges" if "edges" in selection else "more boxes and arrows"
+    return [
+        f"This is only part of the mechanism: it recovers {metrics.kl_recovered:.2f} of the "
+        f"KL{more}. Allow {larger}, or find a larger circuit with discover and the unit node."
     ]
-    with portion(0.8, 1):
-        return {
-            "failures": failures,
-            "necessary": evidence.necessary(judge, circuit),
-            "specific": evidence.specific(judge, circuit, seed),
-            "backed_up": backed_up,
-        }
 
 
-def _add_reasons(graph: Graph, experiment: Experiment, profiles: Profiles) -> None:
-    roles = {
-        Part(Node.parse(name), role["at"]): role
-        for name, own in graph.nodes(data="roles")
-        for role in own or ()
-    }
-    for part, lifts in leading_parts(experiment, [*roles]).items() if roles else ():
-        role, cell = roles[part], profiles.cell(part.writer, part.at or "")
-        attention = profiles.attention[cell][profiles.targets.index(role["attends"])]
-        measured = {"attention_paid": attention, "attended_logit": profiles.attended_logit[cell]}
-        measured["direct"] = profiles.direct[cell]
-        role.update(lifts, n=int((~attention.isnan()).sum()))
-        role.update({name: evidence.estimate(values) for name, values in measured.items()})
+def _search_again(
+    prompts: Split, options: Options, profiles: Profiles, repeats: int, workers: Executor | None
+) -> list[Circuit]:
+    """The circuits of further searches, each on the searched prompts resampled."""
+    rng, rows = random.Random(int(options.seed)), prompts.search.task.shuffled_rows()
+    samples = [rng.choices(rows, k=len(rows)) for _ in range(repeats)]
+    jobs = [partial(_one_more, rows, prompts.full_graph, options, profiles) for rows in samples]
+    if workers is not None and jobs:
+        return list(on_workers(workers, prompts.search, jobs))
+    return [job(prompts.search) for job in track(jobs)]
 
 
-def _add_composition(graph: Graph, model: Model, cache: bool) -> None:
-    """Each edge between heads gets its Frobenius score, and that score's rank among its kind."""
-    edges = [edge for edge in map(Edge.parse, graph.edges(keys=True)) if edge.between_heads]
-    if not edges:
-        return
-    scores = score(model, cache=cache)
-    for edge in edges:
-        value = scores.values[cell_of(edge, scores.n_heads)]
-        rank = 1 + int((scores.values[..., KINDS.index(edge.kind)] > value).sum())
-        graph.edges[edge.key]["composition"] = {"score": float(value), "rank": rank}
-    graph.graph["composition"] = {"baseline": scores.baseline, "edges": model.arch.n_edges // 3}
+def _one_more(
+    rows: Sequence[int],
+    full_graph: ComputationGraph,
+    options: Options,
+    profiles: Profiles,
+    experiment: Experiment,
+) -> Circuit:
+    with portion(0, 0.6):
+        searched = Evaluator(experiment.on(experiment.task.take(rows)), full_graph)
+        learnt = search(searched, _first_search(options))
+    with portion(0.6, 1):
+        return _figure(learnt, searched, profiles, options)[1]
 
 
-def _add_stability(graph: Graph, searched: Evaluator, circuits: list[Circuit]) -> None:
-    full_graph, stacked = searched.full_graph, torch.stack(circuits)
-    cells = stacked.flatten(1).nonzero()[:, 1].tolist()
-    pairs = Counter(map(full_graph.part, cells))
+def _add_stability(graph: Graph, full_graph: ComputationGraph, circuits: list[Circuit]) -> None:
+    stacked = torch.stack(circuits)
+    pairs = Counter(map(full_graph.part, stacked.flatten(1).nonzero()[:, 1].tolist()))
     for part in circuit_parts(graph):
         data = graph.edges[part.what.key]  # type: ignore[union-attr]
         data.setdefault("stability", {})[part.at] = pairs[part] / len(circuits)
-    kept = stacked.flatten(1, 2).any(1).float().mean(0).tolist()
-    heads = {
-        str(node): share
-        for node, share in zip(full_graph.writers, kept, strict=True)
-        if node.is_head
-    }
-    heads = {name: share for name, share in heads.items() if share or name in graph}
+    kept = zip(
+        full_graph.writers, stacked.flatten(1, 2).any(1).float().mean(0).tolist(), strict=True
+    )
+    heads = {str(x): share for x, share in kept if x.is_head and (share or str(x) in graph)}
     graph.graph["evidence"]["stable"] = {"searches": len(circuits), "heads": heads}
+
+
+def _stored_scores(graph: Graph, full_graph: ComputationGraph) -> Attribution:
+    scores, names = np.zeros((2, *full_graph.edges.shape), np.float32), full_graph.positions or ()
+    for edge, at in circuit_parts(graph):
+        data, cell = graph.edges[edge.key], full_graph.locate(edge)  # type: ignore[union-attr,arg-type]
+        scores[:, names.index(at), *cell] = [
+            data.get(x, {}).get(at, 0) for x in ("scores", "kl_shares")
+        ]
+    return Attribution(*torch.from_numpy(scores))
+
+
+def _carry_over(old: Graph, new: Graph, same: bool) -> None:
+    """What no run measures again. With the `same` circuit, that includes its stability."""
+    new.graph.update(copy.deepcopy({x: v for x, v in old.graph.items() if x not in new.graph}))
+    names = ("sizes", "stable") if same else ("sizes",)
+    new.graph["evidence"] |= copy.deepcopy(
+        {x: v for x, v in old.graph["evidence"].items() if x in names}
+    )
+    for *key, data in new.edges(keys=True, data=True):
+        before = old.get_edge_data(*key, default={})
+        own = {x: v for x, v in before.items() if x not in data and (same or x != "stability")}
+        data.update(copy.deepcopy(own))
+    for name, data in new.nodes(data=True):
+        data.update(
+            copy.deepcopy({x: v for x, v in old.nodes.get(name, {}).items() if x not in data})
+        )
+    groups = {group["id"]: group for group in old.graph["groups"]}
+    for group, word in product(new.graph["groups"], _OWN_WORDS):
+        if f"measured_{word}" in (before := groups.get(group["id"], {})):
+            group |= {f"measured_{word}": group[word], word: before[word]}
 
 
 def _example(model: Model, task: Task) -> Record:

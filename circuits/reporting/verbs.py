@@ -9,15 +9,18 @@ from typing import Any
 from circuits.ablation.experiment import Experiment
 from circuits.core.cluster import cluster
 from circuits.core.devices import verb
-from circuits.core.errors import check_count
+from circuits.core.errors import InputError, check_count
 from circuits.core.progress import Progress, silent
 from circuits.core.results import Chart
 from circuits.discovery.options import (
     MAX_PROMPTS,
+    MOST_ARROWS,
+    MOST_BOXES,
     MOST_SEARCHES,
     REPORT_TARGET,
     SEARCHES_ON_A_GPU,
     STEPS_BY_POSITION,
+    STEPS_OF_A_FIGURE,
     Options,
     search_prompts,
 )
@@ -33,12 +36,15 @@ def report(
     model: ModelLike,
     task: TaskLike = "induction",
     *,
+    boxes: int = MOST_BOXES,
+    arrows: int = MOST_ARROWS,
+    title: str | None = None,
     edges: int | None = None,
     target: float = REPORT_TARGET,
     stability: int | None = None,
     ablation: str | None = None,
     reference: TaskLike = None,
-    steps: int = STEPS_BY_POSITION,
+    steps: int | None = None,
     max_prompts: int = MAX_PROMPTS,
     seed: int = 0,
     bos: bool = True,
@@ -48,21 +54,25 @@ def report(
     on_draft: Callable[[Chart], None] | None = None,
     progress: Progress = silent,
 ) -> Report:
-    """Finds a task's circuit by position, measures its heads' roles, and tests it.
+    """Finds a small figure of boxes and arrows that does a task, and tests exactly that.
 
-    Half of the prompts are searched, a quarter choose the circuit's size, and all the evidence is
+    Half of the prompts are searched, a quarter choose the figure's size, and all the evidence is
     from the last quarter.
 
     Args:
         model: A loaded model, or anything that `load` takes.
         task: A task of at least three prompts, or anything that `make_task` takes.
-        edges: The most (edge, position) pairs to keep. Without it, `target` decides.
-        target: What both the KL recovered and the agreement must reach.
+        boxes: The most boxes. There are fewer where fewer will do.
+        arrows: The most arrows.
+        title: Of the report, in place of the model's name and the task's.
+        edges: Finds a circuit of at most this many (edge, position) pairs instead. The figure is
+            then a summary of it, with metrics of its own.
+        target: The KL recovered at which the figure needs no more nodes.
         stability: How many further searches to run on resampled prompts. The default is 5 on a GPU
             or a cluster, and otherwise none.
         ablation: `resample` (the default where the task has pairs), `mean` or `zero`.
         reference: The prompts whose mean an ablated edge carries, in place of the task's own.
-        steps: Of gate learning.
+        steps: Of gate learning: by default 70, or 400 with `edges`.
         max_prompts: Of a larger task, a random sample of this many is used.
         seed: Draws a built-in task's prompts, and deals the prompts into the three parts.
         bos: Whether prompts begin with the start token.
@@ -72,10 +82,15 @@ def report(
         on_draft: Called with a first figure, while the search goes on.
         progress: Called with a label and the share that is done.
     """
-    options = Options(edges, target, steps, max_prompts, False, seed, True, cache)
+    usual = STEPS_OF_A_FIGURE if edges is None else STEPS_BY_POSITION
+    how = target, usual if steps is None else steps, max_prompts, False, seed, True, cache
+    options = Options(edges, *how, boxes=boxes, arrows=arrows)
+    if title is not None and not (isinstance(title, str) and title.strip()):
+        raise InputError(f"The title must be some text, not {title!r}.")
     if stability is not None:
         check_count("The number of searches for stability", stability, 0, MOST_SEARCHES)
-    given = {"edges": edges, "target": target, "stability": stability, "ablation": ablation}
+    given: dict[str, Any] = {"boxes": boxes, "arrows": arrows, "title": title}
+    given |= {"edges": edges, "target": target, "stability": stability, "ablation": ablation}
     given |= {"steps": steps, "max_prompts": max_prompts, "seed": seed, "bos": bos}
     model = load(model)
     made = make_task(model, task, seed=seed, bos=bos, n_prompts=search_prompts(task, True))
@@ -92,6 +107,7 @@ def report(
     with cluster(executor, scheduler) as workers:
         graph = find_mechanism(experiment, options, repeats, workers, on_draft and draft)
     graph.graph["repeat"] = _python_lines(model.name, task, reference, given)
+    graph.graph.update({"title": title.strip()} if title else {})
     return Report(graph, experiment)
 
 

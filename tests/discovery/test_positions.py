@@ -169,7 +169,7 @@ def test_attention_and_lifts_are_those_of_the_models_own_scores(family, small):
     seen = own[1:] > 0  # a sliding window hides some keys
     weights = own[1:] / own[1:].sum() - seen / seen.sum()
     terms = split.scale * torch.einsum("am,bjm,j->ab", split.q[:, -1], split.k[:, 1:], weights)
-    (found,) = leading_parts(experiment, [Part(head, "END")], lambda *_: None).values()
+    (found,) = leading_parts(experiment, [Part(head, "END")]).values()
     for side, lifts in (("query", terms.sum(1)), ("key", terms.sum(0))):
         expected = dict(zip(split.parts, lifts.tolist(), strict=True))
         expected["embed"] += expected.pop("pos", 0)

@@ -7,8 +7,8 @@ import torch
 
 import circuits
 from circuits.discovery.gates import open_gates
+from circuits.discovery.prompts import split
 from circuits.discovery.ranking import composition_ranking, grow, random_ranking
-from circuits.discovery.search import split
 from circuits.graph.files import graph_bytes
 from tests.support import circuit_oracle
 from tests.support.small_models import small_model
@@ -81,9 +81,13 @@ def test_learnt_gates_beat_the_shortlist_on_the_prompts_they_saw(small, paired):
 def test_without_pairs_edges_are_mean_ablated(small, unpaired):
     found = circuits.discover(small("gemma2"), unpaired, edges=50, steps=4, baselines=False)
     hf = small_model("gemma2").double()
-    expected = circuit_oracle.figures(hf, found.held_out, edges_of(found.graph))
+    expected = circuit_oracle.figures(hf, found.held_out, edges_of(found.graph), unpaired)
     assert (found.faithfulness, found.kl_recovered) == pytest.approx(expected, 2e-4, 2e-4)
     assert found.graph.graph["ablation"] == "mean"
+    again = circuits.evaluate_circuit(small("gemma2"), found)
+    assert again.kl_recovered == pytest.approx(found.kl_recovered, abs=1e-5)
+    for result in (found, again):
+        assert any("only these 3 prompts" in note for note in result.notes)
 
 
 def test_the_shortlist_is_offered_before_gates_are_learnt(toy):
@@ -187,9 +191,9 @@ def test_copies_of_a_prompt_are_never_on_both_sides_and_a_large_task_is_sampled(
     for seed in range(5):
         search, held_out = split(task, 100, seed)
         assert len(search) + len(held_out) == 7
-        assert not set(search.clean) & set(held_out.clean)
+        assert not set(task.take(search).clean) & set(task.take(held_out).clean)
     assert sum(map(len, split(task, 4, 0))) == 4
-    assert split(paired.take([1, 1]), 100, 0)[1] is None
+    assert split(paired.take([1, 1]), 100, 0)[1] == []
 
 
 @pytest.mark.parametrize("size", [1, 4, 25, 150])

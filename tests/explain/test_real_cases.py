@@ -8,7 +8,7 @@ import pytest
 import circuits
 from circuits.ablation.experiment import Experiment, LeakWarning
 from circuits.core.devices import analysis_mode
-from circuits.discovery.evidence import backed_up
+from circuits.discovery.evidence import in_the_model
 from tests.support.observed import observe
 
 pytestmark = pytest.mark.real
@@ -85,6 +85,7 @@ def test_a_negative_name_mover_with_less_to_suppress_is_no_backup(gpt2):
     movers = {"id": "G1", "at": "END", "members": ["L9H6", "L9H9", "L10H0"]}
 
     with analysis_mode():
-        rose = {each["head"]: each["suppresses"] for each in backed_up(experiment, movers)["rose"]}
+        _, backed_up = in_the_model(experiment, [movers], movers)
+    rose = {each["head"]: each["suppresses"] for each in backed_up["rose"]}
 
     assert rose["L10H7"] and not rose["L10H10"] and not rose["L10H2"]  # as in Wang et al. (2022)

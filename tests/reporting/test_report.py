@@ -11,6 +11,7 @@ import circuits
 from circuits import InputError, Task
 from circuits.cli import main
 from circuits.graph.circuit_graphs import circuit_parts
+from circuits.graph.figure import Figure
 from tests.support.planted import planted_model
 
 HOSTILE = '</script><img src=x onerror="alert(1)">\x0b&'
@@ -54,6 +55,15 @@ def test_the_positions_and_roles_are_the_planted_ones(report):
         "embed:L0H0:V@key",
         "embed:L1H0:V@value",
     ]
+    figure = Figure.of(report.graph.graph)
+    boxes = {box.id: " ".join(map(str, box.parts)) for box in figure.boxes} | {"logits": "logits"}
+    assert {(boxes[x.source], boxes[x.target], *x.kinds) for x in figure.arrows} == {
+        ("embed@key", "L0H0@value", "V"),
+        ("embed@value", "L1H0@END", "V"),
+        ("L0H0@value", "L1H0@END", "K"),
+        ("L1H0@END", "logits", "in"),
+    }
+    assert len(figure.boxes) == 4 and report.notes == ()
     roles = {
         name: [role["role"] for role in own]
         for name, own in report.graph.nodes(data="roles")
@@ -98,7 +108,7 @@ def test_the_page_stands_alone_and_keeps_users_text_as_text(report):
     Reader().feed(report.rename({"G1": HOSTILE}, {"G2": HOSTILE}).html())
     assert "script" not in [tag for tag, _ in tags]
     addresses = [own[name] for _, own in tags for name in ("src", "href") if name in own]
-    assert all(re.match("data:image/svg|#G[12]$", address) for address in addresses)
+    assert all(re.match("data:image/svg|#G[1-4]$", address) for address in addresses)
     assert {"#G1", "#G2"} <= set(addresses) and not any("onerror" in own for _, own in tags)
     assert "".join(texts).count('<img src=x onerror="alert(1)">') >= 4
     for claim in ("Sufficient", "Necessary", "Specific", "Minimal", "Stable", "Backed up"):

@@ -5,12 +5,13 @@ import torch
 from tests.support.patched import PatchedRun
 
 
-def ablated_outputs(hf, task):
+def ablated_outputs(hf, task, whole=None):
     """For each prompt, what each node's edges carry when they are left out."""
     if task.corrupt is not None:
         return [PatchedRun(hf, prompt).outputs for prompt in task.corrupt]
     runs = [PatchedRun(hf, prompt).outputs for prompt in task.clean]
-    means = {node: torch.cat([run[node][1:] for run in runs]).mean(0) for node in runs[0]}
+    averaged = runs if whole is None else [PatchedRun(hf, x).outputs for x in whole.clean]
+    means = {node: torch.cat([run[node][1:] for run in averaged]).mean(0) for node in runs[0]}
     return [
         {node: torch.cat([x[:1], means[node].expand_as(x[1:])]) for node, x in run.items()}
         for run in runs
@@ -29,10 +30,13 @@ def kl(task, full, logits):
     return rows[task.first_scored : -1].mean() if task.metric == "next-token" else rows[-1]
 
 
-def figures(hf, task, circuit):
-    """(faithfulness, KL recovered) of a set of (source, target, key) edges."""
+def figures(hf, task, circuit, whole=None):
+    """(faithfulness, KL recovered) of a set of (source, target, key) edges.
+
+    A mean is over the prompts of `whole`, if the task is a part of that.
+    """
     totals = torch.zeros(2, 3, dtype=torch.float64)
-    for row, ablated in enumerate(ablated_outputs(hf, task)):
+    for row, ablated in enumerate(ablated_outputs(hf, task, whole)):
         full = hf(torch.tensor([task.clean[row]])).logits[0]
         runs = [run_circuit(hf, task.clean[row], edges, ablated) for edges in (circuit, set())]
         totals[0] += torch.stack([metric(task, row, logits) for logits in (*runs, full)])
