@@ -140,6 +140,8 @@ def _tokenised(
     notes = skip_or_refuse(rows.source, problems, origins, options.skip) + rows.notes
     clean, corrupt, answers, wrong, positions, donors = zip(*made, strict=True)
     variables, left_out = gather_variables(origins, donors)
+    labels, as_text = gather_labels([row.labels for row in kept])
+    notes += (*left_out, *as_text, *_metric_notes(rows, options))
     start = model.vocabulary.start(options.bos)
     typed = (ids for ids, row in zip(clean, kept, strict=True) if not isinstance(row.clean, tuple))
     written = (each for row in kept for each in row.answer or () if isinstance(each, str))
@@ -153,12 +155,12 @@ def _tokenised(
         first_scored=max(0, min(tokeniser.preamble(row.clean) for row in whole) - 1) if chat else 0,
         start_token=any([ids[0]] == start for ids in typed),
         positions=positions if any(row.positions for row in whole) else None,
-        notes=(*notes, *left_out, *_metric_notes(rows, options), *(chat.notes() if chat else ())),
+        notes=(*notes, *(chat.notes() if chat else ())),
         origins=origins,
         skipped_rows=count_rows(problem.where for problem in problems),
         unread=rows.unread,
         variables=variables,
-        labels=gather_labels([row.labels for row in kept]),
+        labels=labels,
         chat=chat is not None,
         date=chat.date if chat else None,
         guessed_spaces=not options.verbatim and any(each[:1] != " " for each in written),

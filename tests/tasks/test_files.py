@@ -453,9 +453,11 @@ def test_a_known_header_is_never_read_as_a_row_of_numbered_columns():
     [
         ({"label": ["1", "2"], "text": ["x", "y"]}, [1, "0"], ["2", "1"]),
         ({"label": ["A", "2"], "text": ["x", "y"]}, ["A", "2"], ["A", "2"]),
-        (["x", "y"], [0, 1], ["x", "y"]),
+        (["x", "y"], [0, "n/a", 1], ["x", "y"]),
     ],
 )
 def test_a_key_counts_the_choices_from_0_unless_the_keys_are_labels(choices, keys, answers):
     lines = [json.dumps({"prompt": "a b", "choices": choices, "answerKey": key}) for key in keys]
-    assert [row.answer for row in read("\n".join(lines), "t.jsonl").rows] == list(zip(answers))
+    assert [row.answer for row in read("\n".join(lines), "t.jsonl", skip=True).rows] == list(
+        zip(answers)
+    )

@@ -131,12 +131,14 @@ def test_a_donor_that_is_missing_equal_or_too_long_is_a_bad_row(model):
         (["0.5", "2", "1e2"], (0.5, 2.0, 100.0)),
         (["07", "7", "8"], ("07", "7", "8")),
         (["1", "nan", "2"], ("1", "nan", "2")),
+        (["1,5", "2,5", "3"], ("1,5", "2,5", "3")),
         ([True, False, True], ("true", "false", "true")),
     ],
 )
 def test_a_label_is_all_numbers_or_all_text(model, cells, values):
     task = circuits.make_task(model, {"clean": ["a b", "a c", "a d"], "label:x": cells})
     assert repr(task.labels["x"]) == repr(values)
+    assert ("is no plain number" in str(task.notes)) == bool({"nan", "1,5"} & {*cells})
 
 
 def test_each_slot_is_a_variable_whose_donor_changes_that_slot_alone(model):

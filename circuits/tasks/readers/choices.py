@@ -25,8 +25,10 @@ def with_chosen_answers(table: Table, named: Named) -> Table:
         if column in table.columns and f"{prefix}answer" not in table.columns
     }
     # A key counts from 0, unless the keys are the labels themselves, such as "A".
-    keys = [record.cells.get(_KEY) for record in table.records]
-    counted = all(cells.is_blank(key) or cells.whole_number(key) is not None for key in keys)
+    pairs = ((row.cells.get(lists.get("", "")), row.cells.get(_KEY)) for row in table.records)
+    counted = not any(
+        cells.whole_number(key) is None and _choice(choices, key, False) for choices, key in pairs
+    )
     taken = {role.removesuffix("_id") for role in (*roles, *named)}
     sources = {f"{prefix}answer": prefix for prefix in lists if prefix or "answer" not in taken}
     pair = roles.get("corrupt", "").removesuffix("prompt")

@@ -23,6 +23,7 @@ RESERVED = ("zero", "mean", "resample")  # an edit takes these where it takes a 
 _ASKED = re.compile(r"variable:(.+?)(?: ?[.:] ?(?:prompt|clean|(answer)))?", re.I)
 _COUNTERFACTUAL = re.compile(r"(\w+)_counterfactual(?:_prompt|_(answer))?")
 _NUMBER = re.compile(r"[-+]?(\d{1,15}(\.\d*)?|\.\d+)([eE][-+]?\d{1,2})?", re.ASCII)
+_WRITTEN_NUMBER = re.compile(r"[-+]?\d[\d., ]*")  # as with a decimal comma
 
 
 class Donor(NamedTuple):
@@ -112,17 +113,26 @@ def gather_variables(
     return variables, tuple(notes)
 
 
-def gather_labels(rows: Sequence[Mapping[str, str]]) -> dict[str, tuple[Label, ...]]:
-    """A label is of numbers if every value is one, and no two spellings are the same number."""
+def gather_labels(
+    rows: Sequence[Mapping[str, str]],
+) -> tuple[dict[str, tuple[Label, ...]], tuple[str, ...]]:
+    """A label is of numbers if every value is one, and no two spellings are the same number.
+
+    One that is mostly numbers, but not all, gets a note.
+    """
     labels: dict[str, tuple[Label, ...]] = {}
+    notes = []
     for name in rows[0]:
         labels[name] = texts = tuple(row[name] for row in rows)
-        if all(map(_NUMBER.fullmatch, distinct := set(texts))):
+        words = [text for text in texts if not _NUMBER.fullmatch(text)]
+        if not words:
             numbers = tuple(map(float, texts))
             whole = all(number.is_integer() for number in numbers)
-            if len(set(numbers)) == len(distinct):
+            if len(set(numbers)) == len(set(texts)):
                 labels[name] = tuple(map(int, numbers)) if whole else numbers
-    return labels
+        elif 2 * len(words) < len(texts) or all(map(_WRITTEN_NUMBER.fullmatch, words)):
+            notes.append(f"The label {name} is text, since {words[0][:40]!r} is no plain number.")
+    return labels, tuple(notes)
 
 
 def _donor(record: Record, name: str, columns: VariableColumns, verbatim: bool) -> Donor:
