@@ -120,7 +120,7 @@ def show_task(task: Task, source: TaskSource, ablation: str | None = None) -> No
 def show_prompts(task: Task) -> None:
     """The first prompts as the task holds them, with their positions and how pairs line up."""
     shown = task.take(range(min(len(task), SHOWN_PROMPTS))).frame()
-    for name in shown.columns.intersection(["answer", "wrong"]):
+    for name in shown.filter(regex="^(answer|wrong|variable:.*:answer)$").columns:
         shown[name] = [cell if isinstance(cell, str) else " | ".join(cell) for cell in shown[name]]
     config = {
         "named_tokens": st.column_config.TextColumn("positions"),

@@ -162,9 +162,8 @@ def _likelier_joins(model: Model, tried: Task, prompts: pd.DataFrame) -> Iterato
     """The space before an answer is a guess, which the model can judge."""
     others = other_joins(model, tried)
     others["ours"] = prompts["answer_probability"]
-    likelier = others[
-        others["probability"] > (FAR_LIKELIER * others["ours"]).clip(REAL_PROBABILITY)
-    ]
+    least = FAR_LIKELIER * others["ours"].clip(1 / model.vocabulary.size)  # than a blind guess too
+    likelier = others[others["probability"] > least]
     if len(likelier):
         row, (written, probability, ours) = likelier.index[0], likelier.iloc[0]
         read = show(model.vocabulary, tried.clean[row][-1:]) + prompts["answer"][row]
