@@ -1,6 +1,6 @@
 """The one heatmap, and the tables that are drawn with it: of heads, tokens, means and matrices."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -145,6 +145,23 @@ def mean_heatmap(
     cells = table.assign(id=table[rows] + ":" + pd.factorize(table[columns])[0].astype(str))
     scale = style.scale_for(table[value].to_numpy()) if signed else style.sequential()
     return heatmap(cells, Side(rows, step=16), Side(columns), value, scale, value, caption)
+
+
+def label_heatmap(matrices: Mapping[str, pd.DataFrame], caption: str) -> style.Chart:
+    """For each part, a panel with a label's values down and output tokens across."""
+    labels, outputs = next(iter(matrices.values())).axes
+    numbered = {
+        part: pd.DataFrame(matrix.to_numpy()).stack().rename("logit")
+        for part, matrix in matrices.items()
+    }
+    cells = pd.concat(numbered, names=["part", "label", "output"]).dropna().reset_index()
+    down = Side("label", str(labels.name), 20, 330, [str(value) for value in labels])
+    across = Side("output", "Output token", 20, 330, list(outputs))
+    reach = cells["logit"].abs().quantile(0.99)  # a few extremes would wash out the rest
+    panel = heatmap(
+        cells, down, across, "logit", style.diverging(reach), ["Logit, less", "row mean"]
+    )
+    return side_by_side(panel, "part", list(matrices), 2).properties(title=style.title(caption))
 
 
 def token_cells(values: np.ndarray, queries: range, keys: range) -> pd.DataFrame:

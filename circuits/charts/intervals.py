@@ -72,6 +72,38 @@ def grouped_bars(
     return layers.properties(**size, title=style.title(caption), autosize="pad")
 
 
+def mean_points(
+    table: pd.DataFrame,
+    label: str,
+    value: str,
+    caption: str,
+    series: str | None = None,
+    title: str | None = None,
+) -> style.Chart:
+    """Means with their intervals, along a label: a number, or names in the table's order.
+
+    Each of any `series` has a colour, and a line through its points.
+    """
+    heading, count = style.drawable(title or style.heading(label)), table[label].nunique()
+    if pd.api.types.is_numeric_dtype(table[label]):
+        x = alt.X(f"{label}:Q", title=heading, scale=alt.Scale(zero=False))
+    else:
+        order = [style.drawable(name) for name in table[label].unique()]
+        axis = alt.Axis(labelAngle=-45, labelOverlap=count > 48, labelLimit=220)
+        x = alt.X(f"{label}:N", title=heading, sort=order, axis=axis)
+    names = [f"{name}:N" for name in (label, series) if name]
+    base = alt.Chart(style.rows(table)).encode(x=x, tooltip=[*names, *style.numbers(table, value)])
+    y, colour = alt.Y(f"{value}:Q", title=style.heading(value)), alt.value(style.BLUE)
+    if series is not None:
+        scale = alt.Scale(domain=table[series].unique().tolist(), range=style.PALETTE)
+        colour = alt.Color(f"{series}:N", scale=scale, title=None)  # type: ignore[assignment]
+    marks = base.mark_line(point=True) if series else base.mark_circle(size=45, opacity=1)
+    errors = base.mark_rule(color=style.GREY).encode(y="low:Q", y2="high:Q")
+    size = {"width": min(640, max(240, 32 * count)), "height": 260}
+    layers = errors + marks.encode(y=y, color=colour)
+    return layers.properties(**size, title=style.title(caption), autosize="pad")
+
+
 def attention_and_logit(table: pd.DataFrame, keys: Sequence[str], caption: str) -> style.Chart:
     """A point for each token of each prompt, coloured by its position."""
     shown = table.nlargest(_MOST_POINTS, "attention")[::-1]

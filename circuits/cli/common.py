@@ -102,6 +102,12 @@ def write_json(args: argparse.Namespace, record: dict[str, Any], summary: str) -
         warn_if_misnamed(args.output, "JSON")
 
 
+def write_figure(args: argparse.Namespace, chart: Any) -> None:
+    from circuits.charts.export import chart_bytes
+
+    write_file(args.figure, chart_bytes(chart, args.figure.suffix.lower()[1:]))
+
+
 def preview(table: "pd.DataFrame", rows: int = 10) -> str:
     """A table's first rows, for a summary."""
     if table.empty:

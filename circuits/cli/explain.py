@@ -185,6 +185,45 @@ def patch(args: argparse.Namespace) -> None:
     _write(args, result, table, ends, common.preview(_quoted(largest), 16))
 
 
+@command(
+    "CSV with a row for each part and prompt",
+    flags.MODEL,
+    flags.PARTS.but(
+        required=False,
+        help="MLP10@END, L10N7, resid9; resid or MLP alone is every layer's (default: resid)",
+    ),
+    Flag("--variable", metavar="NAME", help="whose donors' answers are read (default: the first)"),
+    Flag("--label", metavar="NAME", help="set this label against the output"),
+    flags.FIGURE,
+    TASK,
+)
+def lens(args: argparse.Namespace) -> None:
+    """Read what heads, MLPs, neurons or the stream say about the output. A neuron gets a card."""
+    import pandas as pd
+
+    with common.progress_bar():
+        model = common.load_model(args)
+        task = task_from_args(args, model)
+        result = circuits.lens(model, args.part or "resid", task, variable=args.variable)
+    table, summary = result.frame(), result.summary()
+    first = table[table["row"] == table["row"].min()]
+    ends = (f"{row.part} raises {row.raises}, lowers {row.lowers}" for row in first.itertuples())
+    lines = [common.preview(summary, 60), f"\nOn {first['prompt'].iloc[0]!r}:", *ends]
+    for card in result.cards.values():
+        tables = [card.frame(), card.top_texts(5).drop(columns="prompt"), card.writes]
+        tables += [card.scores.frame(3)] + ([card.by_label(args.label)] if args.label else [])
+        lines += [f"\n{repr(card)[1:-1]}", *(f"{common.preview(_quoted(x), 20)}\n" for x in tables)]
+    if args.figure is not None:
+        common.write_figure(args, result.chart(args.label))
+    elif args.label is not None:
+        tops = {
+            part: result.by_label(args.label, part).idxmax(axis=1).map(repr)
+            for part in result.parts
+        }
+        lines += ["\nThe answer raised most:", common.preview(pd.DataFrame(tops).reset_index(), 40)]
+    _write(args, result, table, *lines)
+
+
 def _explain(
     args: argparse.Namespace, verb: Callable[..., Any], *given: Any, **options: Any
 ) -> Any:

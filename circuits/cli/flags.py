@@ -140,6 +140,8 @@ CALIBRATION = Flag("--calibration", metavar="FILE", help="your own text, for cal
 DISTANCE = count("--distance", "from key to query, if rotary", 0)
 
 GRAPH = graph_file("graph")
+FIGURE = Flag("--figure", metavar="FILE", help="draw it, as .svg, .png, .pdf or .html")
+PARTS = Flag("--part", action="extend", nargs="+", required=True, metavar="PART")
 HEAD = Flag("--head", required=True, metavar="H", help="such as L5H1")
 EDGE = Flag("--edge", required=True, metavar="E", help="such as L4H11:L5H1:K")
 HEADS_ONLY = switch("--heads-only", "leave out every part that is not a head")

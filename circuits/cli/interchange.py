@@ -14,14 +14,7 @@ from circuits.core.parts import parse_parts
 
 @command(
     "CSV with a row for each variable",
-    Flag(
-        "--part",
-        action="extend",
-        nargs="+",
-        required=True,
-        metavar="PART",
-        help="a node or an edge, such as L8H6@END; repeat for several, which change together",
-    ),
+    flags.PARTS.but(help="a node or an edge, such as L8H6@END; several change together"),
     Flag("--variable", action="extend", nargs="+", metavar="NAME", help="default: all"),
     OneOf(
         Flag("--directions", metavar="VARIABLE", help="also find how many directions carry it"),

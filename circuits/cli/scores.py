@@ -3,10 +3,12 @@
 import argparse
 from typing import TYPE_CHECKING
 
+import circuits
 from circuits.cli import common, flags
 from circuits.cli.common import command
 from circuits.cli.flags import Flag, Flags, count, number, switch
 from circuits.cli.task_flags import TASK, ablation_options, task_from_args
+from circuits.core.parts import Node
 from circuits.core.progress import report_progress
 from circuits.scores.measures import MEASURES
 
@@ -18,9 +20,21 @@ if TYPE_CHECKING:
 _SCORING = Flags(flags.MODEL, flags.MEASURE, flags.DISTANCE, flags.CALIBRATION, flags.CACHE)
 
 
-@command("CSV of every edge", _SCORING)
+@command(
+    "CSV of every edge, or of a part's leading ones",
+    _SCORING,
+    flags.PARTS.but(
+        action="store",
+        nargs=None,
+        required=False,
+        help="score this head with every neuron, or this neuron with every head",
+    ),
+)
 def scores(args: argparse.Namespace) -> None:
-    """Score how every pair of heads composes, through Q, K and V."""
+    """Score how every pair of heads composes, through Q, K and V, or one part with neurons."""
+    if args.part is not None:
+        _score_part(args)
+        return
     with common.progress_bar():
         result = _score(args, load_weights(args, MEASURES[args.measure].needs_text))
     table = result.frame()
@@ -98,6 +112,14 @@ def load_weights(args: argparse.Namespace, must_run: bool) -> "Weights":
     weights = open_weights(args.model, **options)
     report_progress(f"Running on {describe_device(weights.device)}", 0.0)
     return weights
+
+
+def _score_part(args: argparse.Namespace) -> None:
+    options = {"part": Node.parse(args.part), "distance": args.distance, "text": args.calibration}
+    with common.progress_bar():
+        result = circuits.score(common.load_model(args), args.measure, **options)
+    summary = f"{repr(result)[1:-1]}\n{common.preview(result.frame(5), 20)}"
+    common.write_table(args, result.frame(100), summary)
 
 
 def _score(args: argparse.Namespace, weights: "Weights") -> "Scores":

@@ -1,9 +1,11 @@
 """What the explanations of a task share: its named positions, and means over its prompts."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from numbers import Integral
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -29,6 +31,8 @@ Position = str | int
 
 FIRST_TOKEN = "first token"
 _ROWS, _NUMBERS = 4096, 2**24  # the most that are bootstrapped at once
+_MOST_VALUES = 128
+_NO_LABELS = "It has none. Give each prompt one, in a column label:NAME."
 
 
 class NotATextError(InputError, AttributeError):
@@ -119,12 +123,35 @@ def key_indices(batch: Batch, names: Sequence[str]) -> Int[Tensor, "sequence pos
     return indices
 
 
+def check_room(task: Task, numbers: int) -> None:
+    what = f"Keeping {numbers:,} numbers for each of {len(task):,} prompts"
+    check_memory(4 * numbers * len(task), torch.device("cpu"), what, "Use fewer prompts.")
+
+
 def empty_values(task: Task, *shape: int) -> Tensor:
     """NaNs of this shape for each prompt, with the prompts' axis last."""
-    size = torch.Size([*shape, len(task)])
-    what = f"Keeping {size[:-1].numel():,} numbers for each of {len(task):,} prompts"
-    check_memory(4 * size.numel(), torch.device("cpu"), what, "Use fewer prompts.")
-    return torch.full(size, torch.nan)
+    check_room(task, math.prod(shape))
+    return torch.full([*shape, len(task)], torch.nan)
+
+
+def label_groups(task: Task, label: str) -> tuple[str, dict[Any, list[int]]]:
+    """The label as the task spells it, and the rows that have each of its values, in order.
+
+    If there are too many values to draw, numbers are put in even bins, each named by its middle.
+    """
+    names = {name.casefold(): name for name in task.labels}
+    if (name := names.get(str(label).strip().casefold())) is None:
+        known = f"Its labels are: {', '.join(task.labels)}." if names else _NO_LABELS
+        raise InputError(f"The task {task.name} has no label {label!r}. {known}")
+    values = pd.Series(task.labels[name])
+    if values.nunique() > _MOST_VALUES:
+        if not pd.api.types.is_numeric_dtype(values):
+            raise InputError(
+                f"The label {name} has {values.nunique():,} values, and at most {_MOST_VALUES} can "
+                "be set side by side. Choose another label, or fewer prompts."
+            )
+        values = pd.cut(values, _MOST_VALUES // 2).map(lambda span: span.mid).astype(float)
+    return name, {value: rows.index.tolist() for value, rows in values.groupby(values)}
 
 
 def means(values: Tensor, name: str, **axes: Sequence) -> pd.DataFrame:

@@ -1,13 +1,14 @@
 """`score`: every edge's composition score."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import TYPE_CHECKING, Any, overload
 
 import torch
 
 from circuits.core.cache import Entry, cached
 from circuits.core.devices import verb
 from circuits.core.errors import InputError, check_choice, check_count
+from circuits.core.parts import Node
 from circuits.core.progress import Progress, report_progress, silent
 from circuits.models.loading import Device, ModelLike, load, open_weights
 from circuits.models.model import Model, Weights, precision_record
@@ -18,14 +19,24 @@ from circuits.scores.result import Scores
 from circuits.tasks.metrics import with_metric
 from circuits.tasks.task import Task
 
+if TYPE_CHECKING:
+    from circuits.scores.neurons import NeuronScores
+
 MAX_HEADS = 16_384
 
 
-@verb
+@overload
+def score(model: ModelLike, measure: str = ..., *, part: None = ..., **options: Any) -> Scores: ...
+@overload
+def score(
+    model: ModelLike, measure: str = ..., *, part: str | Node, **options: Any
+) -> "NeuronScores": ...
+@verb  # type: ignore[misc]
 def score(
     model: ModelLike,
     measure: str = DEFAULT_MEASURE,
     *,
+    part: str | Node | None = None,
     distance: int = 0,
     text: Any = None,
     bos: bool = True,
@@ -33,7 +44,7 @@ def score(
     precision: str | None = None,
     cache: bool = True,
     progress: Progress = silent,
-) -> Scores:
+) -> "Scores | NeuronScores":
     """The Q, K and V composition scores of every pair of heads, with their baseline.
 
     Given a name or a folder, it reads the checkpoint's files and does not load the model.
@@ -41,6 +52,8 @@ def score(
     Args:
         model: A loaded model, or anything that `load` takes.
         measure: How composition is measured, such as `frobenius` or `calibrated`.
+        part: In place of all pairs of heads: this head's scores with every neuron, or this
+            neuron's with every head. It loads the model.
         distance: The distance from key to query, for rotary models.
         text: What `calibrated` is calibrated on: prompts or a file, in place of the built-in prose.
         bos: Whether those prompts begin with the start token.
@@ -53,6 +66,14 @@ def score(
     chosen = MEASURES[measure]
     if text is not None and not chosen.needs_text:
         raise InputError(f"The measure {measure} reads no text. Use calibrated, or give no text.")
+    if part is not None:
+        from circuits.scores.neurons import score_part  # and with it, pandas
+
+        if measure != DEFAULT_MEASURE:
+            raise InputError(f"Neurons are scored by {DEFAULT_MEASURE} alone. Leave {measure} out.")
+        node, model = Node.parse(part), load(model, device=device, precision=precision)
+        check_distance(model, distance)
+        return score_part(model, node, distance)
     opened = load if chosen.needs_text else open_weights
     weights = opened(model, device=device, precision=precision)
     arch = weights.arch

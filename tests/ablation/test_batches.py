@@ -47,6 +47,9 @@ VERBS = {
     "decompose": lambda m, t: circuits.decompose(m, "L2H1", t, key="X1").matrix(),
     "attribute_logits": lambda m, t: circuits.attribute_logits(m, t).shares.mean(-1),
     "head_writes": lambda m, t: circuits.head_writes(m, "L1H1", t).tokens()["logit"],
+    "lens": lambda m, t: (
+        circuits.lens(m, ["L1N2", "resid2@X1"], t).summary()["logit"].sort_values()
+    ),
     "head_roles": lambda m, t: circuits.head_roles(m).scores["induction"],
     "calibrated": lambda m, t: circuits.score(m, "calibrated", text=t, cache=False).values,
 }

@@ -1,3 +1,6 @@
+from functools import partial
+from types import SimpleNamespace
+
 import pandas as pd
 import pytest
 
@@ -59,6 +62,7 @@ ON_A_TASK = {
     "ablate-heads --heads L0H0 L1H1 --heads L2H0 --reference text": lambda m, t: (
         circuits.ablate_heads(m, [["L0H0", "L1H1"], ["L2H0"]], t, reference="text").frame()
     ),
+    "lens --part L1N3@word MLP": lambda m, t: circuits.lens(m, ["L1N3@word", "MLP"], t).frame(),
     "patch --by V --direction corrupt --positions": lambda m, t: circuits.patch_activations(
         m, t, by="V", direction="corrupt", positions=True
     ).frame(),
@@ -76,6 +80,9 @@ FROM_WEIGHTS = {
     ),
     "channels --edge L0H0:L1H0:K": lambda m: circuits.edge_channels(m, "L0H0:L1H0:K"),
     "paths --reader L2H0 --writer L0H1": lambda m: circuits.rank_paths(m, "L2H0", "L0H1"),
+    "scores --part L1H1": lambda m: SimpleNamespace(
+        frame=partial(circuits.score(m, part="L1H1").frame, 100)
+    ),
     "erasers": circuits.find_erasers,
 }
 

@@ -11,9 +11,9 @@ import circuits
 from circuits.ablation.experiment import LeakWarning
 from circuits.charts.export import chart_bytes
 from circuits.tasks.task import Task
+from tests.support.direct import direct_logits
 from tests.support.hooked import Hooked
 from tests.support.observed import observe
-from tests.support.patched import PatchedRun
 from tests.support.small_models import small_native
 from tests.support.small_tasks import LINED_UP, NAMES, PAIRED, PLAIN, UNEVEN
 
@@ -94,29 +94,6 @@ def test_without_the_first_token_every_statistic_leaves_key_0_out(small, twin, f
     assert result.cell(3, 2)["lead"].sum() == pytest.approx(centred[..., 2, 1].sum(), abs=1e-5)
     pooled = circuits.decompose(small(family), "L1H2", task=result.text.as_task())
     np.testing.assert_allclose(pooled.matrix(), lift, atol=1e-5)
-
-
-def final_norm(hf, stream):
-    """Hugging Face's last norm as a linear map of one part, with its scale held."""
-    norm = [module for name, module in hf.named_modules() if "norm" in name or "ln_f" in name]
-    norm = norm[-1]
-    layer = isinstance(norm, torch.nn.LayerNorm)
-    eps = norm.eps if hasattr(norm, "eps") else norm.variance_epsilon
-    gain = norm.weight + (hf.config.model_type == "gemma2")
-
-    def centre(x):
-        return x - x.mean(-1, keepdim=True) if layer else x
-
-    return lambda x: (
-        centre(x) * gain / (centre(stream).square().mean(-1, keepdim=True) + eps).sqrt()
-    )
-
-
-def direct_logits(hf, ids, node):
-    """The run's logits before any cap, and the part of them that one node writes."""
-    run = PatchedRun(hf, ids)
-    stream, head = sum(run.outputs.values()) + run.bias, hf.get_output_embeddings()
-    return run.logits, final_norm(hf, stream)(run.outputs[node]) @ head.weight.T
 
 
 @pytest.mark.parametrize("part", ["L1H2", "MLP2"])

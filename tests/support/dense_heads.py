@@ -42,6 +42,14 @@ class Dense:
     def qk(self, layer, head):
         return self._input(layer, head, "Q") @ self._input(layer, head, "K").T
 
+    def neuron(self, layer, index):
+        """What it reads, as one or two columns, and the row that it writes."""
+        mlp = self.model.network.blocks[layer].mlp
+        reads = np.stack([_array(each.weight[index]) for each in (mlp.up, mlp.gate) if each], 1)
+        centring = np.eye(self.d) - (mlp.norm.kind == "layer") / self.d
+        row = _array(mlp.down.weight).T[None, index] @ _linear_part(mlp.post_norm, self.d)
+        return _linear_part(mlp.norm, self.d) @ reads, row @ centring
+
     def reading(self, layer, head, kind):
         qk = self.qk(layer, head)
         return {"Q": qk, "K": qk.T, "V": self.ov(layer, head)}[kind]
