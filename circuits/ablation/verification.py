@@ -145,9 +145,9 @@ def verify_edge(
     position: str | None = None,
     scope: Scope = "edge",
     cutoffs: Cutoffs | None = None,
-    through: Float[Tensor, "d_head d_head"] | None = None,
+    through: Float[Tensor, "width width"] | None = None,
 ) -> Verification:
-    """`through` ablates only `change @ through` of a head's output: one channel, say."""
+    """`through` ablates only `change @ through` of the writer's values: one channel, say."""
     model, first = experiment.model, experiment.task.clean[0]
     cutoffs, patterns = cutoffs or Cutoffs(), dict[str, Tensor]()
 
@@ -155,9 +155,9 @@ def verify_edge(
         reader = Reader(run, edge.reader)
         sites = run.sites([Part(edge if scope == "edge" else edge.writer, position)])
         if through is not None:
-            layer = edge.writer.layer
-            own, other = run.clean.heads[layer], run.replacement.heads[layer]
-            run.replacement.heads[layer] = own + (other - own) @ through.to(own)
+            layer, kind = edge.writer.layer, "heads" if edge.writer.is_head else "mlps"
+            own, other = (getattr(each, kind)[layer] for each in (run.clean, run.replacement))
+            getattr(run.replacement, kind)[layer] = own + (other - own) @ through.to(own)
         new, final = reader.after(run.ablations(sites))
         clean, ablated = run.readout.metric(run.readout.clean), run.metric(final)
         columns = {"metric_clean": clean, "metric_ablated": ablated, "effect": ablated - clean}

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     import pandas as pd
 
 
+_NEURONS = count("--neurons", "set so many of the leading neurons apart from their MLPs", 0)
 _TEXT_OR_TASK = Flags(
     flags.MODEL,
     Flag("--text", metavar="T", help="one text, in place of a task"),
@@ -77,10 +78,11 @@ def attention(args: argparse.Namespace) -> None:
         action=argparse.BooleanOptionalAction,
         help="count position 0, the attention sink (default: on a text, but not on a task)",
     ),
+    _NEURONS,
 )
 def decompose(args: argparse.Namespace) -> None:
     """Split one head's attention scores by the parts of its query and key."""
-    options = {"query": args.query, "key": args.key, "first_token": args.first_token}
+    options = {name: getattr(args, name) for name in ("query", "key", "first_token", "neurons")}
     result = _explain(args, circuits.decompose, parse_head(args.head), **options)
     lifts, lines = result.part_lifts(), []
     if result.on_text:
@@ -102,13 +104,15 @@ def decompose(args: argparse.Namespace) -> None:
     Flag("--target", choices=("metric", "prediction"), help="default: a task's metric"),
     Flag("--token", metavar="TEXT", help="explain this token's logit, with any leading space"),
     flags.HEADS_ONLY,
+    _NEURONS,
 )
 def attribute(args: argparse.Namespace) -> None:
     """Split a task's metric, or the model's next prediction, by head and MLP."""
     target = args.target or ("prediction" if args.text is not None else None)
     if args.text is None and args.task is None:
         args.task = "induction"
-    result = _explain(args, circuits.attribute_logits, target=target, token=args.token)
+    options = {"target": target, "token": args.token, "neurons": args.neurons}
+    result = _explain(args, circuits.attribute_logits, **options)
     table, lines = result.frame(args.heads_only), [common.preview(result.summary())]
     if len(result.task) == 1:
         lines.append(common.preview(_quoted(result.predictions()[["token", "probability"]])))

@@ -32,6 +32,7 @@ _EXTENDED = switch("--extended", "count the first MLP as part of the embedding")
     Flag("--token", metavar="TEXT", help="list both ends of this token's row"),
     _EXTENDED,
     flags.DISTANCE,
+    TASK,
 )
 def weights(args: argparse.Namespace) -> None:
     """Say what a head's or an edge's weights do to tokens: copy, suppress or match them."""
@@ -43,6 +44,8 @@ def weights(args: argparse.Namespace) -> None:
     options = {"query": args.query, "extended": args.extended, "distance": args.distance}
     with common.progress_bar():
         model = common.load_model(args)
+        if isinstance(of, Edge) and of.writer.is_mlp:
+            options["task"] = task_from_args(args, model)
         result = circuits.weight_circuit(model, of, args.circuit, **options)
     table = result.frame()
     shown = table.drop(columns=["circuit", "reading"], errors="ignore").dropna(axis="columns")
@@ -69,7 +72,7 @@ def channels(args: argparse.Namespace) -> None:
     options = {"ablate": args.ablate, "extended": args.extended, "distance": args.distance}
     with common.progress_bar():
         model = common.load_model(args)
-        if args.ablate:
+        if args.ablate or edge.writer.is_mlp:
             options |= {"task": task_from_args(args, model), **ablation_options(args, model)}
         result = circuits.edge_channels(model, edge, **options)
     table = result.frame()

@@ -4,7 +4,7 @@ A part writes to the logits, and its share of a metric is that, weighted by the 
 A logit difference is linear in the logits, so there this is direct logit attribution, and exact.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -19,6 +19,7 @@ from circuits.core.progress import Progress, silent
 from circuits.core.results import Chart
 from circuits.engine.weights import soft_cap
 from circuits.explain import pooling
+from circuits.explain.leading_neurons import Neurons, choose_neurons
 from circuits.explain.pooling import TaskResult
 from circuits.explain.shares import METRIC, PREDICTION, TOKENS, Target, split_target
 from circuits.explain.stream import part_index
@@ -167,6 +168,7 @@ def attribute_logits(
     task: TaskLike = None,
     target: str | None = None,
     token: str | int | None = None,
+    neurons: Neurons = 0,
     seed: int = 0,
     bos: bool = True,
     progress: Progress = silent,
@@ -185,6 +187,8 @@ def attribute_logits(
             On a task the default is the metric, unless it is one prompt with no answer or its
             metric is `kl`. With `target` or `token`, a text counts as a task of one prompt.
         token: A token's text or id. Its logit is explained in place of the top token's.
+        neurons: So many neurons, those with the largest mean shares, become parts of their own;
+            or the named ones. What is left of their MLP is then the part `MLP10 (rest)`.
         seed: Which random tokens, or which prompts of a built-in task, are drawn.
         bos: Whether prompts begin with the start token.
         progress: Called with a label and the share that is done.
@@ -193,7 +197,10 @@ def attribute_logits(
     made, on_text = read_text_or_task(model, text, task, seed, bos, (target, token) != (None, None))
     name = TOKENS if on_text else _choose_target(made, target, token)
     chosen = Target(model, name, None if token is None else find_token(model.vocabulary, token))
-    parts, found = split_target(chosen, made)
+    apart = choose_neurons(
+        model, chosen.prompts(made), neurons, model.arch.n_layers, chosen.directions
+    )
+    parts, found = split_target(replace(chosen, neurons=apart), made)
     centred, common = found["centred"], found.get("common", 0)
     shares, explained = centred + common, found["explained"]
     if on_text:  # its one prompt's tokens are the columns

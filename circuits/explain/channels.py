@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 import pandas as pd
+import torch
 from jaxtyping import Float
 from torch import Tensor
 
@@ -16,13 +17,16 @@ from circuits.core.progress import Progress, silent, track
 from circuits.core.results import Chart, Result
 from circuits.engine.folding import fold
 from circuits.engine.weights import map_tensors
+from circuits.explain.mlp_writer import open_edge, read_mlp
+from circuits.explain.pooling import describe_task
 from circuits.explain.tokens import Table, Tables
 from circuits.models.loading import ModelLike, load
 from circuits.models.vocabulary import Vocabulary
 from circuits.scores.channels import EdgeChannels, bandwidth
 from circuits.scores.channels import edge_channels as channel_svd
 from circuits.scores.scoring import check_distance
-from circuits.tasks.make_task import TaskLike
+from circuits.tasks.make_task import TaskLike, make_task
+from circuits.tasks.task import Task
 
 _LISTED = 6  # tokens at each end of a channel
 
@@ -33,13 +37,17 @@ class Channels(Result):
 
     edge: Edge
     svd: EdgeChannels
-    responses: Table  # how much each token that the writer attends to excites each channel
+    responses: Table  # how much each token that the writer reads excites each channel, or NaN
     effects: Table  # what each channel does to each token's logit (V), or to its score (Q, K)
     vocabulary: Vocabulary
+    source: str | None  # the prompts on which an MLP was read
     ablations: pd.DataFrame | None = None
 
     def __repr__(self) -> str:
-        return f"<Channels of {self.edge}: score {self.score:.4f}, bandwidth {self.bandwidth:.1f}>"
+        on = "" if self.source is None else f" on {self.source}"
+        return (
+            f"<Channels of {self.edge}{on}: score {self.score:.4f}, bandwidth {self.bandwidth:.1f}>"
+        )
 
     @property
     def score(self) -> float:
@@ -59,8 +67,9 @@ class Channels(Result):
     def tokens(self, top: int = 5) -> pd.DataFrame:
         """The tokens at both ends of the top channels: a channel works with either sign.
 
-        When the writer attends to a token in `responds_to`, the reader favours those in
-        `promotes`: as next tokens (V), as keys to attend to (Q), or as queries to be seen by (K).
+        If the writer attends to a token in `responds_to`, or is an MLP there, the reader
+        favours those in `promotes`: as next tokens (V), as keys to attend to (Q), or as queries to
+        be seen by (K).
         """
         check_count("top", top)
         rows = [
@@ -87,7 +96,8 @@ class Channels(Result):
         return matrix_heatmap(self.matrix().iloc[:size, :size], "coupling", most=320)
 
     def _highest(self, values: Float[Tensor, "vocab"]) -> list[str]:
-        return self.vocabulary.pieces(values.topk(min(_LISTED, len(values))).indices.tolist())
+        count = min(_LISTED, int(values.isfinite().sum()))
+        return self.vocabulary.pieces(values.nan_to_num(-torch.inf).topk(count).indices.tolist())
 
 
 @verb
@@ -109,10 +119,10 @@ def edge_channels(
 
     Args:
         model: A loaded model, or anything that `load` takes.
-        edge: An edge between two heads, such as `L4H11:L5H1:K`.
+        edge: An edge into a head, from a head or an MLP, such as `L4H11:L5H1:K`.
         ablate: Channels to ablate, each alone, as `verify` ablates an edge. The result's
             `ablations` table sets them beside the whole edge.
-        task: For those: a task, or anything that `make_task` takes.
+        task: For those, and for an MLP's outputs: a task, or anything that `make_task` takes.
         ablation: `resample` (the default where the task has pairs), `mean` or `zero`.
         reference: The prompts whose mean replaces a channel, in place of the task's own.
         extended: Counts the first MLP as part of the embedding.
@@ -122,16 +132,16 @@ def edge_channels(
         progress: Called with a label and the share that is done.
     """
     tables = Tables(load(model), extended)
-    model, edge = tables.model, tables.model.arch.edge(edge)
+    model, edge = tables.model, open_edge(tables, edge)
     check_distance(model, distance)
-    tables.check_extends(edge.writer.layer if edge.kind == "V" else edge.reader.layer)
-    channels = _open_edge(tables, edge, distance)
+    made = make_task(model, task, seed=seed, bos=bos) if edge.writer.is_mlp else None
+    channels = _find_channels(tables, edge, distance, made)
     chosen = list(ablate) if isinstance(ablate, Iterable) else [ablate]
     if not chosen:
         return channels
     for channel in chosen:
         check_count("A channel", channel, 0, len(channels.svd.strengths) - 1)
-    experiment = Experiment.of(model, task, ablation, reference, seed, bos)
+    experiment = Experiment.of(model, made or task, ablation, reference, seed, bos)
     return replace(channels, ablations=_ablate_channels(experiment, channels, chosen))
 
 
@@ -145,14 +155,21 @@ def _ablate_channels(experiment: Experiment, channels: Channels, chosen: list[in
     return pd.DataFrame(rows).astype({"stderr": float}).assign(n=len(experiment.task))
 
 
-def _open_edge(tables: Tables, edge: Edge, distance: int) -> Channels:
+def _find_channels(tables: Tables, edge: Edge, distance: int, task: Task | None) -> Channels:
+    """`task` is for an MLP, whose `z` is its output itself."""
     model, (writer, reader, kind) = tables.model, edge
-    writing = fold(model.attention(writer.layer))
-    near, far = fold(model.attention(reader.layer), distance).reading(kind)
-    v, o = writing.v[writer.index], writing.o[writer.index]
-    svd = channel_svd(v, o, near[reader.index], far[reader.index])
-    responses = tables.read(writer.layer, svd.inputs.to(v))
-    effects = tables.far_side(reader.layer, kind, svd.outputs.to(v))
-    return Channels(
-        edge, map_tensors(svd, Tensor.cpu), responses.cpu(), effects.cpu(), model.vocabulary
+    near, far = (
+        x[reader.index] for x in fold(model.attention(reader.layer), distance).reading(kind)
     )
+    if task is None:
+        writing = fold(model.attention(writer.layer))
+        svd = channel_svd(writing.v[writer.index], writing.o[writer.index], near, far)
+        responses = tables.read(writer.layer, svd.inputs.to(near))
+    else:
+        written, itself = read_mlp(tables, edge, task), torch.eye(near.shape[1], device=near.device)
+        svd = channel_svd(written.root(), itself, near, far)
+        responses = near.new_full((model.vocabulary.size, len(near)), torch.nan)
+        responses[written.tokens] = written.means @ svd.probes.to(near).T
+    effects = tables.far_side(reader.layer, kind, svd.outputs.to(near))
+    found = map_tensors(svd, Tensor.cpu), responses.cpu(), effects.cpu()
+    return Channels(edge, *found, model.vocabulary, None if task is None else describe_task(task))

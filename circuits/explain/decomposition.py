@@ -3,7 +3,7 @@
 The method is that of Elhage et al. (2021), carried through norms, biases and rotary positions.
 """
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import pandas as pd
@@ -17,6 +17,7 @@ from circuits.core.parts import Node, parse_head
 from circuits.core.progress import Progress, silent
 from circuits.core.results import Chart
 from circuits.explain import pooling
+from circuits.explain.leading_neurons import Neurons, choose_neurons
 from circuits.explain.lifts import Lifting, Pairs, Seen, Split
 from circuits.explain.pooling import Position, TaskResult
 from circuits.explain.stream import part_index
@@ -219,6 +220,7 @@ def decompose(
     query: str | int | None = None,
     key: str | int | None = None,
     first_token: bool | None = None,
+    neurons: Neurons = 0,
     seed: int = 0,
     bos: bool = True,
     progress: Progress = silent,
@@ -239,6 +241,8 @@ def decompose(
         key: The position attended to. By default, wherever the head attends.
         first_token: False leaves position 0, the attention sink, out of each row's mean and out
             of the averages. By default it counts on a text, and is left out on a task.
+        neurons: So many neurons, those with the largest mean lifts on either side, become parts of
+            their own; or the named ones. What is left of their MLP is then `MLP0 (rest)`.
         seed: Which random tokens, or which prompts of a built-in task, are drawn.
         bos: Whether prompts begin with the start token.
         progress: Called with a label and the share that is done.
@@ -249,7 +253,9 @@ def decompose(
     made, on_text = read_text_or_task(model, text, task, seed, bos, (query, key) != (None, None))
     query, key = (None if at is None else pooling.check_position(made, at) for at in (query, key))
     counts = on_text if first_token is None else bool(first_token)
-    parts, values, terms = Lifting(model, head, query, key, counts).measure(made, on_text)
+    lifting, prompts = Lifting(model, head, query, key, counts), pooling.without_answers(made)
+    apart = choose_neurons(model, prompts, neurons, head.layer, lifting.directions)
+    parts, values, terms = replace(lifting, neurons=apart).measure(made, on_text)
     if values[0, 0].isnan().all():
         ends = [pooling.describe("any token" if at is None else at) for at in (query, key)]
         sink = "" if counts else ", and position 0 only counts with first_token=True"

@@ -4,7 +4,7 @@ All the terms of GPT-2's last layer on 128 tokens would take 1.4 GB. Sums run in
 spread is a small difference of large squares: Pythia's terms reach 100,000.
 """
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -16,12 +16,12 @@ from circuits.core.devices import wide
 from circuits.core.errors import InputError
 from circuits.core.parts import Node
 from circuits.core.progress import portion, report_progress
-from circuits.engine.attention import softmax, visible
+from circuits.engine.attention import Resid, project_all, raw_scores, softmax, visible
 from circuits.engine.plan import Plan
 from circuits.engine.weights import Attention
 from circuits.explain import pooling
 from circuits.explain.pooling import Position
-from circuits.explain.stream import SplitScores, split_scores
+from circuits.explain.stream import HeadInput, SplitScores, split_scores
 from circuits.models.memory import check_memory
 from circuits.models.model import Model
 from circuits.tasks.batching import Batch, map_batches
@@ -52,6 +52,7 @@ class Lifting:
     query: Position | None = None
     key: Position | None = None
     first_token: bool = False
+    neurons: Sequence[Node] = ()  # that are parts of their own
 
     def measure(self, task: Task, whole: bool) -> Lifts:
         """With `whole`, the task is one prompt, whose terms are kept too."""
@@ -69,7 +70,7 @@ class Lifting:
 
         def lift(batch: Batch, _: Plan) -> Lifts:
             with portion(0, 0.6):
-                split = split_scores(self.model.network, batch.tokens, self.head)
+                split = split_scores(self.model.network, batch.tokens, self.head, self.neurons)
             report_progress("Measuring every pair of parts", 0.6)
             weights = self._weights(attention, batch, split.scores)
             prompts = zip(split.q.unbind(1), split.k.unbind(1), weights, strict=True)
@@ -78,6 +79,22 @@ class Lifting:
             return Lifts(split.parts, values, terms)
 
         return map_batches(self.model, pooling.without_answers(task), lift, patterns=False)
+
+    def directions(self, batch: Batch, resid: Resid) -> Float[Tensor, "2 prompt pos d_model"]:
+        """Along which a part's output gives its lift in the query, and its lift in the key."""
+        attention, head = self.model.attention(self.head.layer), self.head.index
+        whole = project_all(attention, resid, torch.arange(resid.shape[1], device=resid.device))
+        q, k = whole.q[:, head], whole.k[:, head]
+        scores = raw_scores(attention, q, k)
+        weights = torch.zeros_like(scores)
+        for own, (rows, cells) in zip(
+            weights, self._weights(attention, batch, scores), strict=True
+        ):
+            own[rows] = (cells / len(cells)).to(own)
+        slopes = {"Q": weights @ k, "K": weights.mT @ q}
+        return torch.stack(
+            [HeadInput.of(attention, head, kind).direction(slopes[kind], resid) for kind in "QK"]
+        )
 
     def _weights(
         self, attention: Attention, batch: Batch, scores: Float[Tensor, "prompt query key"]
@@ -110,7 +127,7 @@ class Lifting:
 
     def _check_size(self, length: int) -> None:
         model, head = self.model, self.head
-        n_parts = 3 + head.layer * (model.arch.n_heads + 1)
+        n_parts = 3 + head.layer * (model.arch.n_heads + 1) + len(self.neurons)
         most = MAX_NUMBERS // (n_parts * model.arch.d_head)
         if length > most:
             raise InputError(

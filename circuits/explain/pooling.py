@@ -64,8 +64,7 @@ class TaskResult(Result):
     @property
     def source(self) -> str:
         """The prompts that were used, for a caption."""
-        count = len(self.task)
-        return f"{self.task.name}, {count:,} prompt{'s' * (count > 1)}"
+        return describe_task(self.task)
 
     def _each_prompt(self, columns: Float[Tensor, "... column"]) -> Float[Tensor, "... prompt"]:
         """A text's columns are its tokens, and their mean stands for the prompt."""
@@ -95,6 +94,10 @@ def check_position(task: Task, position: Position) -> Position:
         return find_position(task, position)
     check_count("A position's index", position, 0, max(map(len, task.clean)) - 1)
     return int(position)
+
+
+def describe_task(task: Task) -> str:
+    return f"{task.name}, {len(task):,} prompt{'s' * (len(task) > 1)}"
 
 
 def describe(position: Position) -> str:

@@ -1,11 +1,13 @@
 """Splits what the logits say among the parts of the final residual stream, a batch at a time."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from jaxtyping import Float
 from torch import Tensor
 
+from circuits.core.parts import Node
 from circuits.engine.layouts import Cells
 from circuits.engine.loop import LayerState, forward
 from circuits.engine.plan import Plan
@@ -27,6 +29,7 @@ class Target:
     model: Model
     name: str
     token: int | None = None  # for a prediction, in place of the top token
+    neurons: Sequence[Node] = ()  # that are parts of their own
 
     def prompts(self, task: Task) -> Task:
         return pooling.without_answers(task) if self.name == PREDICTION else task
@@ -58,6 +61,14 @@ class Target:
         probes = self.known(batch) or {"centred": centred_logit(self.model, tokens)}
         logits = torch.stack([probe(normed) for probe in probes.values()]).sum(0)
         return probes, found | {"explained": self.gather(batch, logits)}
+
+    def directions(
+        self, batch: Batch, final: Float[Tensor, "sequence pos d_model"]
+    ) -> Float[Tensor, "1 sequence pos d_model"]:
+        """Along which a part's output gives its centred share."""
+        norm, cells = self.model.network.unembedding.norm, self.cells(batch)
+        along = self.read(batch, final)[0]["centred"].direction(norm) / norm.scale(final[cells])
+        return torch.zeros_like(final).index_put_(cells, along)[None]
 
     def gather(
         self, batch: Batch, values: Float[Tensor, "... cell"]
@@ -99,7 +110,7 @@ def _split_batch(target: Target, batch: Batch) -> tuple[dict[str, Parts], Column
 
     def capture(state: LayerState) -> LayerOutputs | None:
         """A layer's outputs are kept only if the probes have to wait for the end of the run."""
-        outputs = LayerOutputs.of(state, cells)
+        outputs = LayerOutputs.of(state, cells, target.neurons)
         add(outputs, known)
         return None if known else outputs
 

@@ -17,7 +17,7 @@ from circuits.core.errors import InputError
 from circuits.core.parts import EMBED, Node
 from circuits.engine.attention import Resid, combine, project, project_all, raw_scores
 from circuits.engine.loop import LayerState, Network, forward
-from circuits.engine.weights import Attention, Norm, widen
+from circuits.engine.weights import MLP, Attention, Norm, widen
 from circuits.explain.direct import direct_effect
 
 POS = "pos"
@@ -42,14 +42,27 @@ class LayerOutputs:
     others: dict[str, Float[Tensor, "*token d_model"]]
 
     @classmethod
-    def of(cls, state: LayerState, at: Index = EVERY_TOKEN) -> "LayerOutputs":
+    def of(
+        cls, state: LayerState, at: Index = EVERY_TOKEN, neurons: Sequence[Node] = ()
+    ) -> "LayerOutputs":
+        """Any of `neurons` that are in this layer are set apart from the rest of their MLP."""
         attention, heads, others = state.block.attention, state.heads, {}
         if attention.o.bias is not None:
             others[BIAS] = attention.post_norm.amplify(attention.o.bias).expand_as(state.resid)[at]
             if attention.post_norm.kind != "none":
                 others[BIAS] = others[BIAS] / combine(attention, heads.z)[1][:, 0][at]  # type: ignore[index]
         if state.mlp_out is not None:
-            others[str(Node.mlp(state.layer))] = state.mlp_out[at]
+            name, rest = str(Node.mlp(state.layer)), state.mlp_out[at]
+            if own := [node for node in neurons if node.layer == state.layer]:
+                assert isinstance(mlp := state.block.mlp, MLP)
+                indices, name = [node.index for node in own], f"{name} (rest)"
+                values, rows = (
+                    state.neurons()[..., indices][at],
+                    mlp.output_weights(indices).to(rest),
+                )
+                others |= {str(node): values[..., i, None] * rows[i] for i, node in enumerate(own)}
+                rest = rest - values @ rows
+            others[name] = rest
         return cls(state.layer, heads.written.transpose(1, 2)[at], others)
 
     def add_to(self, parts: Parts, attention: Attention, read: Read) -> None:
@@ -89,13 +102,13 @@ def embedding_parts(network: Network, tokens: Tokens, read: Read, at: Index = EV
 
 
 def split_stream(
-    network: Network, tokens: Tokens, stop: int | None, read: Read
+    network: Network, tokens: Tokens, stop: int, read: Read, neurons: Sequence[Node]
 ) -> tuple[Parts, Resid]:
     """The linear map `read` of each part of layer `stop`'s input, and that input itself."""
     parts = embedding_parts(network, tokens, read)
 
     def split_layer(state: LayerState) -> None:
-        LayerOutputs.of(state).add_to(parts, state.block.attention, read)
+        LayerOutputs.of(state, neurons=neurons).add_to(parts, state.block.attention, read)
 
     done = forward(network, tokens, split_layer, stop, "Splitting the stream")
     return parts, done.resid
@@ -164,6 +177,14 @@ class HeadInput:
         positions = torch.arange(length, device=resid.device)
         return {name: attention.rotary(part, positions) for name, part in parts.items()}
 
+    def direction(self, slope: Float[Tensor, "prompt pos d_head"], resid: Resid) -> Resid:
+        """The direction in the stream along which a part is read, if its q, k or v is read along
+        `slope`. It is the transpose of `finish`."""
+        with torch.enable_grad():
+            read = torch.zeros_like(slope, requires_grad=True)
+            total = (self.finish({str(EMBED): read}, resid)[str(EMBED)] * slope).sum()
+            return torch.autograd.grad(total, read)[0] @ self.attention.norm.fold(self.weight)
+
     def _apply_inner_norm(self, parts: Parts, resid: Resid) -> None:
         inner = self.attention.inner_norm(self.kind)
         if inner.gain is None:
@@ -179,13 +200,13 @@ class HeadInput:
 
 
 def split_inputs(
-    network: Network, tokens: Tokens, head: Node, kinds: str
+    network: Network, tokens: Tokens, head: Node, kinds: str, neurons: Sequence[Node] = ()
 ) -> tuple[list[Parts], Resid]:
     """The parts of the head's input of each kind (`"QK"` gives two), and its layer's input."""
     attention = network.blocks[head.layer].attention
     inputs = [HeadInput.of(attention, head.index, kind) for kind in kinds]
     rows = attention.norm.fold(torch.cat([each.weight for each in inputs]))
-    read, resid = split_stream(network, tokens, head.layer, lambda x: x @ rows.T)
+    read, resid = split_stream(network, tokens, head.layer, lambda x: x @ rows.T, neurons)
     by_kind = {name: part.split(attention.d_head, -1) for name, part in read.items()}
     return [
         each.finish({name: part[index] for name, part in by_kind.items()}, resid)
@@ -200,9 +221,11 @@ class SplitScores(NamedTuple):
     scores: Float[Tensor, "prompt query key"]  # from the head's whole q and k, unmasked
 
 
-def split_scores(network: Network, tokens: Tokens, head: Node) -> SplitScores:
+def split_scores(
+    network: Network, tokens: Tokens, head: Node, neurons: Sequence[Node]
+) -> SplitScores:
     attention = network.blocks[head.layer].attention
-    sides, resid = split_inputs(network, tokens, head, "QK")
+    sides, resid = split_inputs(network, tokens, head, "QK", neurons)
     names = in_order(sides[0] | sides[1])
     nothing = resid.new_zeros(*tokens.shape, attention.d_head)  # a bias may be on one side only
     q, k = (torch.stack([side.pop(name, nothing) for name in names]) for side in sides)

@@ -17,12 +17,15 @@ from circuits.core.parts import Edge, Node
 from circuits.core.progress import Progress, silent, track
 from circuits.core.results import Chart, Result
 from circuits.engine.folding import fold
+from circuits.explain.mlp_writer import open_edge, read_mlp
 from circuits.explain.positions import PositionCircuit, position_circuit
 from circuits.explain.text import Heads, head_set
 from circuits.explain.tokens import Table, Tables, copying_score, find_token, own_ranks
 from circuits.models.loading import ModelLike, load
 from circuits.models.vocabulary import Vocabulary
 from circuits.scores.scoring import check_distance
+from circuits.tasks.make_task import TaskLike, make_task
+from circuits.tasks.task import Task
 
 CIRCUITS = ("OV", "QK", "position")
 QUERIES = ("embedding", "unembedding")
@@ -37,7 +40,8 @@ class TokenCircuit(Result):
 
     `top1`, `top5` and `top10` are the shares of the vocabulary whose own column is that high in
     its row, and `bottom1`, `bottom5` and `bottom10` that low. `copying` is `Σλ / Σ|λ|`, for
-    circuits that end in the logits.
+    circuits that end in the logits. From an MLP, only a task's tokens have a row: the others' are
+    NaN, and the shares are of the rest.
     """
 
     name: str
@@ -67,6 +71,7 @@ class TokenCircuit(Result):
         """
         verbs = ("matches", "avoids") if self.copying is None else ("copies", "suppresses")
         whom = "the same token" if self.copying is None else "the token attended to"
+        whom = "the same token" if self.axes[0] == "read_by_writer" else whom
         if max(self.top5, self.bottom5) >= _CLEAR and self.top5 != self.bottom5:
             return f"{verbs[self.bottom5 > self.top5]} {whom}"
         if self.copying is not None and abs(self.copying) >= _ONE_SIDED:
@@ -88,6 +93,11 @@ class TokenCircuit(Result):
     def _row_end(self, token: str | int, count: int, largest: bool) -> pd.DataFrame:
         check_count("count", count)
         row = self.right @ self.left[find_token(self.vocabulary, token)]
+        if row.isnan().all():
+            raise InputError(
+                f"The MLP was not run on {token!r}, which is in none of the task's prompts. "
+                "Choose a token that is, or another task."
+            )
         values, ids = row.topk(min(count, len(row)), largest=largest)
         pieces = self.vocabulary.pieces(ids.tolist())
         return pd.DataFrame({"id": ids.numpy(), "token": pieces, "value": values.numpy()})
@@ -95,7 +105,8 @@ class TokenCircuit(Result):
     def sample(self, size: int = 32, seed: int = 0) -> pd.DataFrame:
         """The entries among some random ordinary tokens, by id."""
         check_count("size", size, most=256)
-        ordinary = self.vocabulary.ordinary
+        known = self.left[:, 0].isfinite().tolist()
+        ordinary = [token for token in self.vocabulary.ordinary if known[token]]
         ids = sorted(random.Random(seed).sample(ordinary, min(size, len(ordinary))))
         table = pd.DataFrame((self.left[ids] @ self.right[ids].T).numpy(), ids, ids)
         return table.rename_axis(index=self.axes[0], columns=self.axes[1])
@@ -120,6 +131,9 @@ def weight_circuit(
     query: str = "embedding",
     extended: bool = False,
     distance: int = 0,
+    task: TaskLike = "induction",
+    seed: int = 0,
+    bos: bool = True,
     progress: Progress = silent,
 ) -> TokenCircuit | PositionCircuit:
     """What weights alone do to tokens or positions.
@@ -132,6 +146,9 @@ def weight_circuit(
             being predicted there.
         extended: Counts the first MLP as part of the embedding.
         distance: From key to query, for rotary models.
+        task: For an edge from an MLP: the prompts whose tokens it is run on.
+        seed: Which prompts a built-in task draws.
+        bos: Whether prompts begin with the start token.
         progress: Called with a label and the share that is done.
     """
     check_choice("query", query, QUERIES)
@@ -143,9 +160,9 @@ def weight_circuit(
     if isinstance(of, Edge) or (isinstance(of, str) and ":" in of):
         if circuit is not None:
             raise InputError(f"The edge {of} has one full circuit. Leave {circuit!r} out.")
-        edge = model.arch.edge(of)
-        tables.check_extends(edge.writer.layer if edge.kind == "V" else edge.reader.layer)
-        return _full_circuit(tables, edge, distance)
+        edge = open_edge(tables, of)
+        made = make_task(model, task, seed=seed, bos=bos) if edge.writer.is_mlp else None
+        return _full_circuit(tables, edge, distance, made)
     heads = head_set(model, of)
     check_choice("circuit", circuit or "OV", CIRCUITS)
     if circuit not in (None, "OV") and len(heads) > 1:
@@ -186,30 +203,38 @@ def _qk_circuit(tables: Tables, head: Node, query: str, distance: int) -> TokenC
     return _measured(f"QK circuit of {head}", ("query", "key"), left, right, tables)
 
 
-def _full_circuit(tables: Tables, edge: Edge, distance: int) -> TokenCircuit:
+def _full_circuit(tables: Tables, edge: Edge, distance: int, task: Task | None) -> TokenCircuit:
     """`W_E OV_writer B`, then `W_Eᵀ` or `W_U`. A row is the token that the writer attended to.
 
     For K that is `W_E QK OVᵀ W_Eᵀ` transposed, so matches are counted over queries for each key.
+    An MLP's mean output at each of the `task`'s tokens takes the place of `W_E OV_writer`.
     """
-    writer, reader, kind = edge
-    written, attention = (
-        fold(tables.model.attention(writer.layer)),
-        tables.model.attention(reader.layer),
-    )
+    (writer, reader, kind), model, name = edge, tables.model, f"Full circuit of {edge}"
+    attention = model.attention(reader.layer)
     near, far = (rows[reader.index] for rows in fold(attention, distance).reading(kind))
-    left = tables.read(writer.layer, near @ written.o[writer.index].T @ written.v[writer.index])
     right = tables.far_side(reader.layer, kind, far if kind == "V" else attention.scale * far)
-    axes = "attended_by_writer", {"Q": "key", "K": "query", "V": "promoted"}[kind]
-    return _measured(f"Full circuit of {edge}", axes, left, right, tables)
+    if task is None:
+        heads, row = fold(model.attention(writer.layer)), "attended_by_writer"
+        left = tables.read(writer.layer, near @ heads.o[writer.index].T @ heads.v[writer.index])
+    else:
+        written, row = read_mlp(tables, edge, task), "read_by_writer"
+        left = torch.full_like(right, torch.nan)
+        left[written.tokens] = written.means @ near.T
+        name += f", on the {len(written.tokens):,} tokens of {task.name}"
+    axes = row, {"Q": "key", "K": "query", "V": "promoted"}[kind]
+    return _measured(name, axes, left, right, tables)
 
 
 def _measured(
     name: str, axes: tuple[str, str], left: Table, right: Table, tables: Tables
 ) -> TokenCircuit:
     figures: dict[str, float] = {}
-    for end, rows in track({"top": left, "bottom": -left}.items()):
-        ranks = own_ranks(rows, right, max(_PLACES))
+    rows, columns = left, right
+    if not (known := left[:, 0].isfinite()).all():  # those tokens' own columns go first
+        rows, columns = left[known], torch.cat([right[known], right[~known]])
+    for end, signed in track({"top": rows, "bottom": -rows}.items()):
+        ranks = own_ranks(signed, columns, max(_PLACES))
         figures |= {f"{end}{n}": int((ranks < n).sum()) / len(ranks) for n in _PLACES}
-    copying = copying_score(left, right) if axes[1] == "promoted" else None
+    copying = copying_score(rows, columns[: len(rows)]) if axes[1] == "promoted" else None
     vocabulary = tables.model.vocabulary
     return TokenCircuit(name, axes, left.cpu(), right.cpu(), vocabulary, copying=copying, **figures)

@@ -99,8 +99,11 @@ def copying_score(left: Table, right: Table) -> float:
 
 
 def own_ranks(left: Table, right: Table, most: int) -> Int[Tensor, "vocab"]:
-    """How many other entries of each row equal or beat its diagonal one, counted up to `most`."""
-    own = (left * right).sum(-1)
+    """How many other entries of each row equal or beat its diagonal one, counted up to `most`.
+
+    The matrix is `left @ right.T`, and is never formed. It may have more columns than rows.
+    """
+    own = (left * right[: len(left)]).sum(-1)
     rivals = torch.zeros_like(own, dtype=torch.int64)
     ids = torch.arange(len(own), device=own.device)
     for first in track(range(0, len(right), _COLUMNS), "Ranking every token"):

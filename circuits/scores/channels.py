@@ -34,13 +34,16 @@ class EdgeChannels:
 
 
 def edge_channels(v: Rows, o: Rows, near: Rows, far: Rows) -> EdgeChannels:
-    """For the writer's `A = v.T @ o` and the reader's `B = near.T @ far`."""
+    """For the writer's `A = v.T @ o` and the reader's `B = near.T @ far`.
+
+    The writer's `z` is what meets `o`. Its two matrices may have more rows than the reader's.
+    """
     v, o, near, far = map(wide, (v, o, near, far))
     (sources, writes, written), (read, reads, targets) = _svd(v, o), _svd(near, far)
     size = writes.norm() * reads.norm()
     unit = 1 / size if size else 0.0
     coupling = unit * writes[:, None] * (written @ read.T) * reads
-    left, strengths, right = torch.linalg.svd(coupling)
+    left, strengths, right = torch.linalg.svd(coupling, full_matrices=False)
     inputs, outputs = left.T @ sources, right @ targets
     # A channel's sign is arbitrary: fix it, so that every device names the same tokens.
     signs = inputs.gather(1, inputs.abs().argmax(1, keepdim=True)).sign()

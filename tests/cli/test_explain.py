@@ -56,6 +56,10 @@ ON_A_TASK = {
         m, "L1H0", t, key="word"
     ).frame(),
     "attribute --heads-only": lambda m, t: circuits.attribute_logits(m, t).frame(True),
+    "attribute --neurons 3": lambda m, t: circuits.attribute_logits(m, t, neurons=3).frame(),
+    "channels --edge MLP0:L1H0:K": lambda m, t: circuits.edge_channels(
+        m, "MLP0:L1H0:K", task=t
+    ).frame(),
     "writes --head L1H0 --position 2": lambda m, t: circuits.head_writes(
         m, "L1H0", t, position=2
     ).frame(),
