@@ -74,7 +74,7 @@ class Picture:
         self._canvas = [0, self.width], [0, self.height]
         self._main = {*map(arrow_id, self.outline.main_path)}
         carried = Counter(x for arrow in self.outline.arrows for x in arrow.get("carries", [])[:1])
-        variables = graph.graph.get("variables") or sorted(carried)
+        variables = sorted(graph.graph.get("variables") or carried)
         self._colours = dict(zip(filter(carried.get, variables), _VARIABLE_COLOURS, strict=False))
 
     def chart(self) -> style.Chart:

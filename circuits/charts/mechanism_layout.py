@@ -19,7 +19,7 @@ from circuits.charts.mechanism_routes import Point, Rect, Route, find_routes, in
 from circuits.core.parts import EMBED, INTO
 from circuits.graph.build import Record
 from circuits.graph.figure import OUTPUT
-from circuits.graph.outline import Outline, nodes_of, weight_of
+from circuits.graph.outline import Outline, carried_by, nodes_of, weight_of
 
 STEP = 8  # of the grid
 NAME_SIZE, TEXT_SIZE, LINE, PADDING, SPACE = 13, 11.5, 14, 6, 5
@@ -89,7 +89,11 @@ def _placed(given: str) -> Placed:
     shapes.append(Shape(logits, [OUTPUT]))
     rows = min((_rows(outline, shapes, n + 1) for n in range(MOST_ABREAST)), key=_extent)
     rects, size = _on_the_grid(outline, rows, positions)
-    routes = [_route(arrow, rects) for arrow in outline.arrows]
+    arrows = sorted(outline.arrows, key=lambda arrow: arrow not in outline.main_path)
+    texts = [_labels(arrow, arrow in outline.main_path) for arrow in arrows]
+    routes = [_route(arrow, own, rects) for arrow, own in zip(arrows, texts, strict=True)]
+    for route in routes[: len(outline.main_path)]:
+        route.leads = True
     find_routes(routes, [*rects.values()], size)
     across, up = in_use(routes, [*rects.values()], size)
     xs, ys = MARGIN + STEP * (across.cumsum() - 1.0), BOTTOM + STEP * (up.cumsum() - 1.0)
@@ -103,9 +107,9 @@ def _placed(given: str) -> Placed:
         Line(
             arrow,
             [(xs[x], ys[y]) for x, y in route.corners],
-            {n: (_labels(arrow)[n], area(rect)) for n, rect in route.labels.items()},
+            {n: (own[n], area(rect)) for n, rect in route.labels.items()},
         )
-        for arrow, route in zip(outline.arrows, routes, strict=True)
+        for arrow, own, route in zip(arrows, texts, routes, strict=True)
     ]
     own = {at: np.array([x.area for x in shapes if x.group["at"] == at]) for at in positions}
     columns = {at: (*own[at].min(0)[:2], *own[at].max(0)[2:]) for at in positions}
@@ -182,7 +186,7 @@ def _shape(group: Record, room: float, most: int | None) -> Shape:
         runs = _mlp_runs(group)
         shown = sum(len(runs.get(first, [first])) for first in listed)
         lines[-1].append((f"+{len(group['members']) - shown}", ""))
-    carries = f"carries {', '.join(group['carries'])}" if group.get("carries") else ""
+    carries = ", ".join(carried_by(group))
     heading = wrapped(group["name"], room, NAME_SIZE, MOST_LINES, bold=True)
     return Shape(group, heading, lines, wrapped(carries, room, TEXT_SIZE, 2))
 
@@ -274,17 +278,15 @@ def _on_the_grid(
     return rects, (left, floor)
 
 
-def _labels(arrow: Record) -> tuple[str, str]:
-    """The inputs of heads that it enters, and what it carries."""
-    carries = shortened(", ".join(arrow.get("carries") or ()), NARROW, TEXT_SIZE)
-    return "".join(kind for kind in arrow["kinds"] if kind != INTO), carries
+def _labels(arrow: Record, is_main: bool) -> tuple[str, str]:
+    """The inputs of heads that it enters, and what it carries: off the main path, only most."""
+    carries = ", ".join(carried_by(arrow)[: None if is_main else 1])
+    return "".join(x for x in arrow["kinds"] if x != INTO), shortened(carries, NARROW, TEXT_SIZE)
 
 
-def _route(arrow: Record, rects: dict[str, Rect]) -> Route:
+def _route(arrow: Record, labels: tuple[str, str], rects: dict[str, Rect]) -> Route:
     def half(text: str) -> Point | None:
         return (math.ceil(text_width(text, TEXT_SIZE) / 2 / STEP), 1) if text else None
 
-    kinds, carries = _labels(arrow)
-    return Route(
-        rects[arrow["source"]], rects[arrow["target"]], (half(kinds), half(carries)), carries
-    )
+    ends = rects[arrow["source"]], rects[arrow["target"]]
+    return Route(*ends, (half(labels[0]), half(labels[1])), labels[1])

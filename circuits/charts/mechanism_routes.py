@@ -22,9 +22,11 @@ _CORNER = 4  # of a box's top, kept free for its id
 
 _MOST_BENDS = 6
 _BEND, _CROSSING, _BESIDE, _UNDER_A_LABEL, _ON_ANOTHER, _IN_A_BOX = 13, 12, 1.2, 25, 400, 1e6
+_HIDES_A_LABEL = 60  # or a box, or an arrowhead
 _TRUNK = 0.55  # the cost of a step that is shared, where a step of its own costs 1
 _LEAVING = {UP: 0, RIGHT: 7, LEFT: 7, DOWN: 60}
 _ENTERING = {UP: 0, RIGHT: 0, LEFT: 0, DOWN: 60}
+_FROM_BELOW = 10  # for an arrow from an earlier column, which needs less height at the side
 
 
 class Rect(NamedTuple):
@@ -45,6 +47,7 @@ class Route:
     target: Rect
     sizes: tuple[Point | None, Point | None]  # half of a label at its head, and of one anywhere
     says: str = ""  # in the second label. On a trunk, one serves all the arrows that say the same.
+    leads: bool = False  # whether its label may stand on a trunk that slighter arrows share
     points: list[Point] = field(default_factory=list)  # every step, from border to border
     corners: list[Point] = field(default_factory=list)  # with its two ends
     labels: dict[int, Rect] = field(default_factory=dict)  # by their place in `sizes`
@@ -189,14 +192,16 @@ def _beginnings(
 
 def _endings(route: Route, costs: list[np.ndarray]) -> Iterator[tuple[int, list[Point], float]]:
     """Into any side of its target."""
-    half = route.sizes[0]
+    half, tolls = route.sizes[0], dict(_ENTERING)
+    if route.source.right < route.target.left:
+        tolls[UP] = _FROM_BELOW
     for way in _WAYS:
         length = route.last_run(way)
         for line, cost in _ports(route.target, (way + 2) % 4, length):
             x, y = line[(length + CLEAR) // 2]
             label = Rect(x - half[0], y - half[1], x + half[0], y + half[1]) if half else None
             cost += (costs[way][label.cells()] - 1).clip(0, 3).sum() if label else 0
-            yield way, line[::-1], cost + _ENTERING[way] + _taken(line[:-1], costs[way])
+            yield way, line[::-1], cost + tolls[way] + _taken(line[:-1], costs[way])
 
 
 def _taken(port: list[Point], cost: np.ndarray) -> float:
@@ -207,24 +212,28 @@ def _taken(port: list[Point], cost: np.ndarray) -> float:
 def _label(
     route: Route, which: int, routes: Sequence[Route], boxes: Sequence[Rect], size: Point
 ) -> None:
-    """Where it hides least and takes least new room. The first stays on the arrow, by its head."""
+    """Where it hides least and takes least new room. The first stays on the arrow, by its head.
+
+    The second is left out if it has no clear place.
+    """
     route.labels.pop(which, None)
     if (half := route.sizes[which]) is None:
         return
     others = [other for other in routes if other is not route]
     alike = [o for o in others if which and (o.source, o.says) == (route.source, route.says)]
-    strange = {point for other in others if other not in alike for point in other.points}
     if any(1 in other.labels and other.anchor in route.points for other in alike):
         return
+    alike += [o for o in others if which and o.source == route.source and route.leads > o.leads]
+    strange = {point for other in others if other not in alike for point in other.points}
     hidden = np.zeros(size)
     for each in (each for each in routes if each is route or each in alike):
         hidden[*zip(*each.corners, strict=True)] = 8
     for point in strange:
-        hidden[point] = 12
+        hidden[point] = 20
     for point in (point for each in routes for point in each.points[-2:]):
-        hidden[point] = 60
+        hidden[point] = _HIDES_A_LABEL
     for area in [*boxes, *(label for each in routes for label in each.labels.values())]:
-        hidden[area.cells()] = 60
+        hidden[area.cells()] = _HIDES_A_LABEL
     across, up = in_use(routes, boxes, size)
 
     def cost(place: tuple[int, int]) -> float:
@@ -241,9 +250,14 @@ def _label(
         return Rect(x - half[0], y - half[1], x + half[0], y + half[1])
 
     upright = [way in (UP, DOWN) for way in _ways(route.points)[::-1]]
+    may_be_beside = which and (route.leads or len(route.corners) == 2)
     steps = range(1, len(route.points) - 1)[: None if which else 16]
     places = [
-        (n, aside) for n in steps for aside in ((0, 1, -1, 2, -2) if which and upright[n] else (0,))
+        (n, aside)
+        for n in steps
+        for aside in ((0, 1, -1, 2, -2) if may_be_beside and upright[n] else (0,))
     ]
     place = min(places, key=cost)
+    if which and cost(place) >= _HIDES_A_LABEL:
+        return
     route.labels[which], route.anchor = around(*place), route.points[-place[0] - 1]

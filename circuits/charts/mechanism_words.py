@@ -87,7 +87,9 @@ def heading(
     key = (
         "An arrow enters queries (Q), keys (K) or values (V), or else MLPs. The main path is thick."
     )
-    key += " Italics name what it carries." * any(x.get("carries") for x in outline.arrows)
+    key += " Italics and colours say which variables are carried." * any(
+        x.get("carries") for x in outline.arrows
+    )
     key += " Matched boxes share a letter and a colour." * compared
     blocks = [(title_of(graph), 16, INK, "bold", 3)] * titled
     blocks += [(f"Warning: {x}", 12, _WARNING, "bold", 6) for x in warnings_of(graph) * titled]

@@ -109,6 +109,12 @@ def nodes_of(group: Record) -> list[Node]:
     return [Node.parse(name) for name in group["members"]]
 
 
+def carried_by(record: Record) -> list[str]:
+    """The variables of a box or arrow, with `some` before one that it carries far less of."""
+    slight = record.get("carries_some", ())
+    return [f"{'some ' * (name in slight)}{name}" for name in record.get("carries") or ()]
+
+
 def is_input(group: Record) -> bool:
     """A box of the embedding and whatever works on it there, unless it is named for its heads."""
     return str(EMBED) in group["members"] and "attends" not in group

@@ -10,14 +10,14 @@ from circuits.charts.mechanism_words import counted
 from circuits.core.parts import INTO, is_head
 from circuits.graph.build import Graph, Record
 from circuits.graph.figure import OUTPUT
-from circuits.graph.outline import Outline, is_input, nodes_of, weight_of
+from circuits.graph.outline import Outline, carried_by, is_input, nodes_of, weight_of
 from circuits.reporting.sentences import figure, listed, quoted
 from circuits.tasks.positions import OTHER
 
 MOST_SENTENCES = 8
 _NAMED = 2  # members of a box, and boxes that it feeds
 _INPUTS = {"Q": "queries", "K": "keys", "V": "values", INTO: "MLPs"}
-_WRITES = {"raises it": "raises that token", "lowers it": "lowers that token"}
+_WRITES = {"raises it": "raises that token's logit", "lowers it": "lowers that token's logit"}
 
 
 def question(graph: Graph) -> str:
@@ -90,7 +90,8 @@ def _box(outline: Outline, group: Record, words: dict[str, str]) -> str:
     elif sources := [_name(outline, arrow["source"]) for arrow in outline.into(group["id"])]:
         clauses.append(f"reads {_some(sources)}")
     clauses += _outputs(outline, group)
-    return f"{start} {', and '.join(clauses) or 'is joined to no other box'}."
+    *first, last = clauses or ["is joined to no other box"]
+    return f"{start} {''.join(f'{clause}, ' for clause in first)}{'and ' * bool(first)}{last}."
 
 
 def _name(outline: Outline, box: str) -> str:
@@ -104,9 +105,11 @@ def _outputs(outline: Outline, group: Record) -> list[str]:
         return []
     carried = carried_words(arrows[0])
     if arrows[0]["target"] == OUTPUT:
-        effect = _WRITES.get(group.get("writes", ""), group.get("writes"))
-        passes = f"passes {carried} to the logits" if carried else "writes to the logits"
-        return [f"{passes}, where it {effect}" if effect else passes]
+        effect = _WRITES.get(
+            effect := group.get("writes", ""), effect and f"{effect} in the logits"
+        )
+        carries = [f"carries {carried_words(group)}"] if group.get("carries") else []
+        return [effect or "writes to the logits", *carries]
     alike = [x for x in arrows if x["target"] != OUTPUT and carried_words(x) == carried][:_NAMED]
     by_kinds = defaultdict(list)
     for arrow in alike:
@@ -118,9 +121,7 @@ def _outputs(outline: Outline, group: Record) -> list[str]:
 
 
 def carried_words(record: Record) -> str:
-    """The variables that it carries, with `some` before one that it carries far less of."""
-    slight = record.get("carries_some", ())
-    return listed([f"{'some ' * (name in slight)}{name}" for name in record.get("carries", ())])
+    return listed(carried_by(record))
 
 
 def _some(names: list[str]) -> str:

@@ -49,7 +49,8 @@ def test_each_arrow_joins_its_two_boxes_and_keeps_clear_of_all_else(seed):
                 margin = -0.1 if (left, bottom, right, top) in ends else 6
                 grown = left - margin, bottom - margin, right + margin, top + margin
                 assert min(overlap(segment, grown)) < 0
-        assert all(min(overlap(x, area)) <= 0 for _, x in line.labels.values() for area in ends)
+    labels = [area for line in lines for _, area in line.labels.values()]
+    assert all(min(overlap(*pair)) <= 0 for pair in combinations([*labels, *areas.values()], 2))
     for one, other in combinations(lines, 2):
         assert one.corners[-1] != other.corners[-1]
         if one.arrow["source"] != other.arrow["source"]:  # they may cross, and never share a line
