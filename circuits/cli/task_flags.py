@@ -6,12 +6,14 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from circuits.cli.common import progress_bar
 from circuits.cli.flags import Flag, Flags, count, switch
 from circuits.core.errors import InputError
 from circuits.core.verdicts import Cutoffs
+from circuits.discovery.options import search_prompts
 from circuits.tasks.readers.columns import ROLES, MissingColumnError
 from circuits.tasks.registry import ANSWERS, DEFAULT_TASK, METRICS, TASKS, built_in_name
 
@@ -54,6 +56,7 @@ def task_flags(default: str | None, without: str = "") -> Flags:
             help="score every token of an answer, or its first alone (default: %(default)s)",
         ),
         switch("--only-correct", "keep the prompts that the model gets right"),
+        Flag("--held-out", type=Path, metavar="REPORT", help="keep those it was tested on"),
         title="task",
     )
     own = Flags(
@@ -113,7 +116,7 @@ def task_from_args(
 
 def deferred_task(args: argparse.Namespace) -> "str | Callable[[Model], Task]":
     """For a command that has no model yet: a plain built-in task's name, or what makes the task."""
-    given = [args.prompts is not None, args.column, args.answer != ANSWERS[0]]
+    given = [args.prompts is not None, args.column, args.held_out, args.answer != ANSWERS[0]]
     given += [getattr(args, name) for name in _OPTIONS if name != "answer"]
     return (
         partial(task_from_args, args) if any(given) or not built_in_name(args.task) else args.task
@@ -125,6 +128,8 @@ def read_task_flags(
 ) -> "Task":
     from circuits.tasks.make_task import UnreadAnswersWarning, make_task
 
+    if args.held_out is not None:
+        n_prompts = search_prompts(args.task, True)
     bar = progress_bar() if args.only_correct else nullcontext()
     with warnings.catch_warnings(), bar:
         warnings.simplefilter("ignore", UnreadAnswersWarning)  # the check that follows says it
@@ -138,12 +143,25 @@ def read_task_flags(
             **{name: getattr(args, name) for name in _OPTIONS},
         )
     args.left_out = task.left_out()  # `write_table` adds these counts to a CSV result
-    return task
+    return task if args.held_out is None else _held_out(args, task)
+
+
+def _held_out(args: argparse.Namespace, task: "Task") -> "Task":
+    """A saved report's test prompts. Unless another is named, the ablation is the report's too."""
+    from circuits.graph.verbs import load_graph
+    from circuits.reporting.mechanism import held_out
+
+    rows = held_out(graph := load_graph(args.held_out), task)
+    if "reference" in args:
+        args.ablation = args.ablation or graph.graph["ablation"]
+        args.averaged = task if args.ablation == "mean" else None
+    return rows
 
 
 def ablation_options(args: argparse.Namespace, model: "Model") -> dict[str, Any]:
     """The reference prompts are put into the same form as the task's."""
-    options: dict[str, Any] = {"ablation": args.ablation, "reference": None}
+    options: dict[str, Any] = {"ablation": args.ablation}
+    options["reference"] = getattr(args, "averaged", None)
     if args.reference is not None:
         options["reference"] = reference_from_args(args, model)
     if "min_effect" in args:

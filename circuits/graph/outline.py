@@ -7,14 +7,16 @@ many to draw. Its outline is a selection that was never run, and so has no numbe
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
+from typing import Any
 
 import networkx as nx
 import numpy as np
 
+from circuits.core.errors import InputError
 from circuits.core.parts import EMBED, Edge, Node
 from circuits.graph.build import Graph, Record
 from circuits.graph.circuit_graphs import uses
-from circuits.graph.figure import INPUTS, MOVING, OUTPUT
+from circuits.graph.figure import INPUTS, MOVING, OUTPUT, Figure
 
 MAIN = 0.4  # of the strongest arrow into a box, for another to be on the main path too
 MAIN_INPUT = 0.15  # which is enough for the strongest into one of its other inputs
@@ -37,6 +39,7 @@ class Outline:
         """A selection has the groups that matter and those `named`, or with `whole` all."""
         about = graph.graph
         if "arrows" in about:
+            _check(about["groups"], about["arrows"])
             arrows = _by_strength(about["arrows"])
             return cls(about["groups"], arrows, about.get("drawn"), about["example"]["names"])
         every = about["groups"]
@@ -133,6 +136,27 @@ def depth_of(group: Record) -> float:
         return EMBED.depth
     shares = [1 / rank for rank in range(1, len(nodes) + 1)]
     return sum(node.depth * share for node, share in zip(nodes, shares, strict=True)) / sum(shares)
+
+
+def _check(groups: Any, arrows: Any) -> None:
+    """A file's figure may have been changed by hand."""
+    try:
+        figure = Figure.of({"groups": groups, "arrows": arrows})
+        ids = [box.id for box in figure.boxes if box.members and isinstance(box.at, str)]
+        sound = len({*ids, OUTPUT}) == len(groups) + 1 and all(
+            isinstance(x["name"], str) for x in groups
+        )
+        sound &= all(
+            x.source in ids and x.target in {*ids, OUTPUT} - {x.source} and {*x.kinds} <= {*INPUTS}
+            for x in figure.arrows
+        )
+    except (LookupError, TypeError):
+        sound = False
+    if not sound:
+        raise InputError(
+            "The report's figure is damaged: each group needs its own id, a name, a position and "
+            "members, and each arrow must join two of them. Change a figure with edit, or --edit."
+        )
 
 
 def _by_strength(arrows: list[Record]) -> list[Record]:

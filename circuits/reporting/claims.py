@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from circuits.core.system import command_line
 from circuits.graph.build import Graph, Record
 from circuits.reporting import sentences
-from circuits.reporting.sentences import estimate, parts_of
+from circuits.reporting.sentences import estimate, number, parts_of
 
 FILE = "report.json"
 _NO_WAY: Record = {"command": None, "python": None}
@@ -31,13 +31,17 @@ class Repeats:
         python = f"circuits.evaluate_circuit(model, found.graph, {self._held_out()})"
         return self._both("evaluate", [self.file], ["--held-out", self.file], python)
 
-    def removal(self, parts: list[str]) -> Record:
-        python = f"circuits.ablate(model, {parts!r}, {self._held_out()})"
-        return self._both("ablate", [], ["--held-out", self.file, "--remove", *parts], python)
+    def removal(self, parts: list[str], from_circuit: bool = False) -> Record:
+        keep = ", keep=found.graph" * from_circuit
+        python = f"circuits.ablate(model, {parts!r}, {self._held_out()}{keep})"
+        flags = ["--held-out", self.file, *["--keep", self.file] * from_circuit, "--remove", *parts]
+        return self._both("ablate", [], flags, python)
 
     def interchange(self, parts: list[str]) -> Record:
-        python = f"circuits.interchange(model, {parts!r}, found.held_out(task))"
-        flags = ["--held-out", self.file, "--part", *parts]
+        count, seed = next(iter(self.about["variables"].values()))["n"], self.about["seed"]
+        sample = f"found.held_out(task), max_prompts={count}" + f", seed={seed}" * (seed != 0)
+        python = f"circuits.interchange(model, {parts!r}, {sample})"
+        flags = ["--held-out", self.file, "--max-prompts", str(count), "--part", *parts]
         return self._both("interchange", [], flags, python, ablates=False)
 
     def edit(self, *changes: str) -> Record:
@@ -96,9 +100,14 @@ def _claims(graph: Graph, file: str) -> Iterator[tuple[str, str, Record]]:
 def box_claims(graph: Graph, group: Record, file: str = FILE) -> list[Record]:
     """What is lost without one box, and what it carries."""
     repeats, removed, parts = Repeats(graph.graph, file), group["removed"], parts_of(group)
-    kl, metric = (estimate(removed[name], signed=True) for name in ("kl_recovered", "metric"))
-    text = f"Without it, the circuit's KL recovered changes by {kl} and its metric by {metric}."
-    found = [{"text": text} | repeats.edit(f"drop {group['id']}")]
+    about, kl, metric = graph.graph, removed["kl_recovered"], removed["metric"]
+    text = (
+        f"Without it, the circuit's KL from the model is "
+        f"{number(about['kl'] - kl['mean'] * about['kl_empty'])} and its metric "
+        f"{number(about['metric_circuit'] + metric['mean'])}. That changes the KL recovered by "
+        f"{estimate(kl, signed=True)}, and the metric by {estimate(metric, signed=True)}."
+    )
+    found = [{"text": text} | repeats.removal(parts, from_circuit=True)]
     if removed.get("metric_in_model"):
         change = estimate(removed["metric_in_model"], True)
         text = f"Removing it from the whole model changes the metric by {change}."

@@ -1,4 +1,4 @@
-"""`report`: a task's circuit by position, its heads' roles, its evidence and its figure."""
+"""A report: its words, tables and files, and the changes that a user makes to it."""
 
 import copy
 import reprlib
@@ -13,17 +13,23 @@ from circuits.ablation.experiment import Experiment
 from circuits.charts.export import chart_bytes
 from circuits.charts.mechanism import mechanism_chart
 from circuits.charts.mechanism_words import figure_size, title_of
-from circuits.core.errors import InputError
+from circuits.core.devices import verb
+from circuits.core.errors import InputError, check_choice
 from circuits.core.files import PathLike, write_file
+from circuits.core.progress import Progress, silent
 from circuits.core.results import Chart, Result
 from circuits.discovery.metrics import figure_table
 from circuits.graph.build import Graph, Record
 from circuits.graph.circuit_graphs import describe_size
 from circuits.graph.outline import Outline
 from circuits.graph.verbs import save_graph
-from circuits.reporting import account, claims
+from circuits.models.loading import ModelLike
+from circuits.reporting import account, claims, rerunning, tables
+from circuits.reporting.mechanism import held_out
 from circuits.reporting.report_page import report_html
 from circuits.reporting.sentences import parts_of
+from circuits.tasks.make_task import TaskLike
+from circuits.tasks.task import Task
 
 SUFFIXES = (".html", ".htm", ".json", ".svg", ".pdf", ".png")
 MOST_IN_A_TITLE = 200
@@ -39,6 +45,8 @@ class Report(Result):
     def __post_init__(self) -> None:
         if not {"groups", "example", "evidence"} <= getattr(self.graph, "graph", {}).keys():
             raise InputError("This is not a report's graph. Make one with circuits.report.")
+        if "arrows" in self.graph.graph:
+            Outline.of(self.graph)  # which refuses a damaged figure
 
     def __repr__(self) -> str:
         about = self.graph.graph
@@ -76,16 +84,18 @@ class Report(Result):
         """A box's members at its position, for `ablate` and `interchange`, by its id or name."""
         return parts_of(self._group(box))
 
-    def frame(self) -> pd.DataFrame:
-        """A row for each group, with what the circuit loses without it, and its interval."""
-        rows = []
-        for group in self.graph.graph["groups"]:
-            removed = group["removed"]["kl_recovered"]
-            row = {"group": group["id"]} | {name: group[name] for name in ("name", "at", "role")}
-            row |= {"members": " ".join(group["members"]), "kl_recovered_change": removed["mean"]}
-            rows.append(row | dict(zip(("low", "high"), removed["interval"] or (), strict=False)))
-        columns = ["group", "name", "at", "members", "role", "kl_recovered_change", "low", "high"]
-        return pd.DataFrame(rows, columns=columns)
+    def held_out(self, task: Task | None = None) -> Task:
+        """The prompts that it was tested on. A report from a file needs its whole `task`."""
+        if task is None and self.experiment is not None:
+            task = self.experiment.task
+        if not isinstance(task, Task):
+            raise InputError("Give the task that this report was made on, from make_task.")
+        return held_out(self.graph, task)
+
+    def frame(self, of: str = "groups") -> pd.DataFrame:
+        """A row for each of its `groups`, `arrows`, boxes' `variables`, or tasks in `also`."""
+        check_choice("table", of, tables.TABLES)
+        return tables.TABLES[of](self.graph.graph)
 
     def summary(self) -> pd.DataFrame:
         """The circuit's figures on the test prompts, with their 95% intervals."""
@@ -119,6 +129,51 @@ class Report(Result):
         if title is not None:
             renamed.graph.graph["title"] = check_title(title)
         return renamed
+
+    @verb
+    def edit(
+        self,
+        *changes: str,
+        model: ModelLike = None,
+        task: TaskLike = None,
+        reference: TaskLike = None,
+        progress: Progress = silent,
+    ) -> "Report":
+        """A copy with its figure changed, and every number from running that. There is no search.
+
+        Args:
+            changes: Made in order, such as `merge G1 G2`, `split G3 L9H9 L9H6`, `move L9H9 G2`,
+                `add L5H8 G5`, `drop G4`, `drop L9H9@END`, `drop G4:G3` and `add G4:G1:Q`.
+            model: For a report from a file: its model.
+            task: Likewise its task, unless that is built in.
+            reference: Likewise the prompts of its mean, if it was given any.
+            progress: Called with a label and the share that is done.
+        """
+        experiment = self.experiment
+        if experiment is None or any(given is not None for given in (model, task, reference)):
+            model = experiment.model if experiment and model is None else model
+            task = experiment.task if experiment and task is None else task
+            reference = experiment.reference if experiment and reference is None else reference
+            experiment = rerunning.own_experiment(self.graph, model, task, reference)
+        return Report(rerunning.edited(self.graph, changes, experiment), experiment)
+
+    @verb
+    def also(
+        self, *tasks: TaskLike, model: ModelLike = None, progress: Progress = silent
+    ) -> "Report":
+        """A copy whose `frame("also")` has the figure's metrics on these tasks, by template too.
+
+        Args:
+            tasks: Each is a task, or anything that `make_task` takes.
+            model: For a report from a file: its model.
+            progress: Called with a label and the share that is done.
+        """
+        if not tasks:
+            raise InputError("Name a task to run the figure on, as in also('ioi').")
+        own, graph = self.experiment, copy.deepcopy(self.graph)
+        loaded = rerunning.own_model(graph, own.model if own and model is None else model)
+        rerunning.add_other_tasks(graph, loaded, tasks, own)
+        return Report(graph, own)
 
     def html(self) -> str:
         """One page that needs no network and runs no script."""

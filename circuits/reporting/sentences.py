@@ -15,6 +15,7 @@ FIGURE_NAMES = {
     "metric_full": "The model's metric",
     "metric_empty": "The metric with every edge ablated",
 }
+_EDITED = "The figure was edited. If the edits were chosen by these numbers, they flatter it."
 
 
 def number(value: float | None, span: list[float] | None = None, signed: bool = False) -> str:
@@ -76,8 +77,8 @@ def specific(graph: Graph) -> str:
     best = figure(max(controls, key=lambda each: each["kl_recovered"]), "kl_recovered")
     if "arrows" in graph.graph:
         return (
-            "With the same boxes and arrows, but each head swapped for another of its layer, the "
-            f"best of {len(controls)} tries recovers {best} of the KL."
+            "With the same boxes and arrows, but other heads of the same layers as far as there "
+            f"are any, the best of {len(controls)} tries recovers {best} of the KL."
         )
     sizes = sorted({each["size"] for each in controls})
     size = f"{sizes[0]:,}" + f" to {sizes[-1]:,}" * (len(sizes) > 1)
@@ -147,6 +148,7 @@ def limits(about: Record) -> list[str]:
     return [
         f"The circuit explains the difference {replaced[about['ablation']]} is not found, however "
         "much the model needs it.",
+        *[_EDITED] * ("edits" in about),
         f"The figures are on {about['n_held_out']:,} prompts, and hold for prompts like them. Each "
         "interval is a 95% bootstrap over those prompts; it does not cover the choice of circuit.",
         "A role describes attention and direct effects in the whole model. It is built by rule, "

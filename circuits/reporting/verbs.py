@@ -2,15 +2,15 @@
 
 import inspect
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from typing import Any
 
 from circuits.ablation.experiment import Experiment
 from circuits.core.cluster import cluster
 from circuits.core.devices import verb
-from circuits.core.errors import InputError, check_count
-from circuits.core.progress import Progress, silent
+from circuits.core.errors import check_count
+from circuits.core.progress import Progress, portion, silent
 from circuits.core.results import Chart
 from circuits.discovery.options import (
     MAX_PROMPTS,
@@ -26,8 +26,10 @@ from circuits.discovery.options import (
 )
 from circuits.graph.build import Graph
 from circuits.models.loading import ModelLike, load
-from circuits.reporting.mechanism import find_mechanism
-from circuits.reporting.reports import Report
+from circuits.reporting import rerunning
+from circuits.reporting.carrying import add_variables
+from circuits.reporting.mechanism import find_mechanism, held_out
+from circuits.reporting.reports import Report, check_title
 from circuits.tasks.make_task import TaskLike, make_task
 
 
@@ -39,6 +41,7 @@ def report(
     boxes: int = MOST_BOXES,
     arrows: int = MOST_ARROWS,
     title: str | None = None,
+    also: TaskLike | Sequence[TaskLike] = (),
     edges: int | None = None,
     target: float = REPORT_TARGET,
     stability: int | None = None,
@@ -65,6 +68,7 @@ def report(
         boxes: The most boxes. There are fewer where fewer will do.
         arrows: The most arrows.
         title: Of the report, in place of the model's name and the task's.
+        also: Other tasks to run the figure on, in a list, or one task's name or file.
         edges: Finds a circuit of at most this many (edge, position) pairs instead. The figure is
             then a summary of it, with metrics of its own.
         target: The KL recovered at which the figure needs no more nodes.
@@ -85,8 +89,7 @@ def report(
     usual = STEPS_OF_A_FIGURE if edges is None else STEPS_BY_POSITION
     how = target, usual if steps is None else steps, max_prompts, False, seed, True, cache
     options = Options(edges, *how, boxes=boxes, arrows=arrows)
-    if title is not None and not (isinstance(title, str) and title.strip()):
-        raise InputError(f"The title must be some text, not {title!r}.")
+    title = None if title is None else check_title(title)
     if stability is not None:
         check_count("The number of searches for stability", stability, 0, MOST_SEARCHES)
     given: dict[str, Any] = {"boxes": boxes, "arrows": arrows, "title": title}
@@ -95,6 +98,9 @@ def report(
     model = load(model)
     made = make_task(model, task, seed=seed, bos=bos, n_prompts=search_prompts(task, True))
     experiment = Experiment.of(model, made, ablation, reference, seed, bos)
+    others = [*also] if isinstance(also, list | tuple) else [] if also is None else [also]
+    for other in others:  # a mistake in one is found before the search
+        make_task(model, other, seed=seed, bos=bos)
     spare = model.device.type == "cuda" or executor is not None or scheduler is not None
     repeats = SEARCHES_ON_A_GPU * spare if stability is None else stability
 
@@ -104,10 +110,16 @@ def report(
         if on_draft is not None:
             on_draft(mechanism_chart(graph))
 
-    with cluster(executor, scheduler) as workers:
+    with cluster(executor, scheduler) as workers, portion(0, 0.8):
         graph = find_mechanism(experiment, options, repeats, workers, on_draft and draft)
     graph.graph["repeat"] = _python_lines(model.name, task, reference, given)
-    graph.graph.update({"title": title.strip()} if title else {})
+    arguments = rerunning.arguments_of(experiment, task, reference, seed, bos)
+    graph.graph.update({x: v for x, v in (("title", title), ("arguments", arguments)) if v})
+    with portion(0.8, 0.95):
+        add_variables(graph, experiment.on(held_out(graph, made)))
+    if others:
+        with portion(0.95, 1):
+            rerunning.add_other_tasks(graph, model, others, experiment)
     return Report(graph, experiment)
 
 
