@@ -1,6 +1,6 @@
 """Commands on a large checkpoint of generated weights, which are random numbers.
 
-`python -m benchmarks.large FOLDER [scores|verify|sweep …]` writes its 13 GB to an empty folder.
+`python -m benchmarks.large FOLDER [scores|verify|sweep|nodes …]` writes its 13 GB to an empty folder.
 """
 
 import argparse
@@ -98,6 +98,9 @@ def time_streamed(verb: str, folder: Path, *flags: str) -> None:
 JOBS: dict[str, Callable[[Path], None]] = {
     "verify": lambda folder: time_streamed("verify", folder, "--edge", "L0H3:L1H5:K"),
     "sweep": lambda folder: time_streamed("sweep", folder, "--no-cache"),
+    "nodes": lambda folder: time_streamed(
+        "discover", folder, "--unit", "node", "--nodes", "100", "--steps", "2", "--no-cache"
+    ),
     "scores": time_scores,
 }
 

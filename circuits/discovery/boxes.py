@@ -24,6 +24,7 @@ Boxes = Int[Tensor, "member"]
 
 ALIKE = 0.012  # boxes are merged, even below the limit, if that adds less to the traits' variance
 LEAVING_OUT = 3.0  # a box, to meet the limit, costs as much as moving it this squared distance
+LOOSE = 0.1  # an MLP's traits count this much when members are moved: it works on what is near it
 _SLIGHT = 1e-7  # the attribution of an edge that has none, as where attention is saturated
 
 
@@ -138,9 +139,11 @@ class Members:
 
     def _spread(self, inside: Float[Tensor, "reader box"]) -> Float[Tensor, "member box"]:
         """What each member would add to the variance of each box."""
-        shares = inside[:-1].T * self.weights
+        mlps = torch.tensor([part.writer.is_mlp for part in self.parts])
+        weights = self.weights.where(~mlps, LOOSE * self.weights)
+        shares = inside[:-1].T * weights
         centres = shares @ self.traits / shares.sum(1, keepdim=True).clamp(min=1e-30)
-        return self.weights[:, None] * torch.cdist(self.traits, centres).square()
+        return weights[:, None] * torch.cdist(self.traits, centres).square()
 
 
 def _one_hot(boxes: Boxes) -> Float[Tensor, "reader box"]:

@@ -23,7 +23,7 @@ from circuits.discovery.sizes import run_sizes
 from circuits.graph.figure import Arrow, Figure
 
 EDGE_POINTS = (0.0, 1 / 3, 2 / 3)
-PURITIES = (1.0, 0.25, 0.06, 0.015, 0.004)  # each gives coarser boxes than the one before
+PURITIES = (1.0, 0.3, 0.1, 0.03, 0.01)  # each gives coarser boxes than the one before
 CYCLES_MAY_COST = 0.04  # of the quality: if leaving them out costs more, the boxes are too fine
 ARROWS_MAY_COST = 0.1  # the same for the limit on arrows, once they have been learnt
 NODES_PRICE = 0.06  # of the quality, for a whole budget of nodes

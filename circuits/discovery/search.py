@@ -21,6 +21,7 @@ from circuits.discovery.ranking import Ranking, grow, main_edges, rank
 from circuits.discovery.records import ranking_table
 
 CREDIT = 0.035  # the KL recovered that would be given up for all of the metric's attribution
+NODE_CREDIT = 0.07  # the same for heads, each of which costs more than an edge
 ANY_SEARCH_COVERS = 600  # edges, so that smaller sizes share one stored search
 MOST_PRUNED = 50
 PRUNED_LOSS = 0.002  # of the KL recovered, over all the pairs that are pruned
@@ -127,7 +128,7 @@ def credit_of(evaluator: Evaluator, scores: Attribution, edges: Ranking) -> Tens
     gap = max(float(gaps.mean().abs()), float(gaps.abs().mean()) / 2, NO_DIFFERENCE)
     if isinstance(full_graph, NodeGraph):
         heads = torch.tensor([node.is_head for node in full_graph.writers])
-        return CREDIT * heads[edges % len(heads)] * sizes / gap
+        return NODE_CREDIT * heads[edges % len(heads)] * sizes / gap
     return CREDIT * main_edges(full_graph, edges, sizes) * sizes / gap
 
 
