@@ -1,6 +1,6 @@
 """Commands on a large checkpoint of generated weights, which are random numbers.
 
-`python -m benchmarks.large FOLDER [scores|verify|sweep|nodes …]` writes its 13 GB to an empty folder.
+`python -m benchmarks.large FOLDER [JOB …]` writes its 13 GB to an empty folder.
 """
 
 import argparse

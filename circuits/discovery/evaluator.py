@@ -31,6 +31,7 @@ T = TypeVar("T")
 
 STEP_TOKENS = 100  # the window tokens in one step of the search, on a CPU
 STEP_TOKENS_BY_POSITION = 165  # of which a step computes only a few
+_STEP_BYTES = 3 * 10**9  # a large model's steps take fewer tokens than those, to stay under this
 _BYTES_A_GATE = 40  # its two attributions, a step's value and gradient, and its place in the orders
 
 
@@ -185,8 +186,9 @@ def plan_batches(
     least = STEP_TOKENS if full_graph.positions is None else STEP_TOKENS_BY_POSITION
     tokens = step_tokens(plan, least) if searched else max(least, plan.circuit_tokens)
     token_bytes = _gradient_bytes(plan) if searched else plan.circuit_bytes
-    if isinstance(full_graph, NodeGraph):  # whose nodes all read one stream
-        token_bytes = 4 * plan.token_bytes
+    if searched and isinstance(full_graph, NodeGraph):  # the edges among a few nodes cost most
+        token_bytes = 2 * plan.circuit_bytes
+        tokens = min(tokens, max(1, _STEP_BYTES // token_bytes)) if tokens == least else tokens
     whole = Batch(task, range(len(task)), torch.device("cpu"))
     inside = experiment.window(whole)
     total = int(inside.sum())

@@ -1,7 +1,7 @@
 """The search for a figure, coarse to fine: from an order of nodes to boxes, and then to arrows."""
 
 import math
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -26,9 +26,10 @@ EDGE_POINTS = (0.0, 1 / 3, 2 / 3)
 PURITIES = (1.0, 0.3, 0.1, 0.03, 0.01)  # each gives coarser boxes than the one before
 CYCLES_MAY_COST = 0.04  # of the quality: if leaving them out costs more, the boxes are too fine
 ARROWS_MAY_COST = 0.1  # the same for the limit on arrows, once they have been learnt
-NODES_PRICE = 0.06  # of the quality, for a whole budget of nodes
+NODES_PRICE = 0.1  # of the quality, for a whole budget of nodes
 ARROW_PRICE, SLIGHT_PRICE = 0.002, 0.001  # for one arrow; and for one of its kinds, or a member
 FAITHFUL = 0.15  # a circuit has not reached its target while its faithfulness is further from 1
+SLIGHT_KIND = 0.2  # of an arrow's attribution: a large figure is tried without smaller kinds
 SMALL = 24  # members: a figure of no more can afford a run for each of its pieces
 
 
@@ -54,9 +55,9 @@ class FigureSearch:
 
     def draft(self) -> Drawn:
         """From attributions alone, with no choice made by a run."""
-        members, scores = self._members(self._first(node_budget(self.node_graph) // 2))
+        members, scores = self._members(self._first(node_budget(self.node_graph) // 2), (0.25,))
         boxes = members.merged(self.options.boxes)
-        figure, _ = members.figure(members.rearranged(boxes, self.options.arrows, PURITIES[1]))
+        figure, _ = members.figure(members.rearranged(boxes, self.options.arrows, PURITIES[2]))
         figure = replace(figure, arrows=figure.arrows[: self.options.arrows])
         return Drawn(arrows.connected(self.node_graph.of_edges, figure), scores, {})
 
@@ -94,16 +95,21 @@ class FigureSearch:
         def circuit_of(size: int) -> tuple[str, Circuit]:
             return "", as_circuit(self.node_graph, self._first(size))
 
-        sizes = (math.ceil(most / 1.5**power) for power in range(7))
-        found = run_sizes(circuit_of, self.choice, sizes, self._reached)
+        def too_few(found: Mapping[int, Found]) -> bool:
+            return self._chosen(found) != min(found)
+
+        sizes = (math.ceil(most / 1.5**power) for power in range(8))
+        found = run_sizes(circuit_of, self.choice, sizes, too_few)
         size = self._chosen(found)
         return found[size].metrics.quality, self._first(min(most, math.ceil(1.5 * size)))
 
-    def _members(self, nodes: Ranking) -> tuple[Members, Attribution]:
+    def _members(
+        self, nodes: Ranking, points: Sequence[float] = EDGE_POINTS
+    ) -> tuple[Members, Attribution]:
         graph = self.node_graph
         searched = self.learnt.evaluator.of(graph.of_edges)
         circuit = graph.edges_among(as_circuit(graph, nodes), searched.embedded)
-        scores = attribute(searched, EDGE_POINTS, sampled=True, within=circuit)
+        scores = attribute(searched, points, sampled=True, within=circuit)
         return Members.of(graph.of_edges, circuit, scores, self.profiles), scores
 
     def _coarse_enough(
@@ -161,18 +167,18 @@ class FigureSearch:
             return replace(each, arrows=tuple(x for x in each.arrows if x not in gone))
 
         small = count_nodes(figure) <= SMALL
-        runs = 2 * SMALL if small else 4
+        runs, last = 2 * SMALL if small else 3, figure.arrows[::-1]
         with portion(0, 0.4):
-            given = figure, figure.arrows[::-1], without_arrows, quality
-            figure = arrows.thinned(*given, ARROW_PRICE, runs)
-        sizes = {
-            (x.source, x.target, kind): size
+            last = last if small else last[: len(last) // 2]
+            figure = arrows.thinned(figure, last, without_arrows, quality, ARROW_PRICE, runs)
+        shares = {
+            (x.source, x.target, kind): size / sum(own)
             for x, own in kinds.items()
             for kind, size in zip(x.kinds, own, strict=True)
+            if x in figure.arrows and (small or size < SLIGHT_KIND * sum(own))
         }
-        inputs = [(x.source, x.target, k) for x in figure.arrows for k in x.kinds if x.kinds[1:]]
-        inputs.sort(key=sizes.__getitem__)
         with portion(0.4, 0.8):
+            inputs = sorted(shares, key=shares.__getitem__)
             figure = arrows.thinned(
                 figure, inputs, arrows.without_inputs, quality, SLIGHT_PRICE, runs
             )
@@ -192,10 +198,11 @@ class FigureSearch:
         return _reaches(found[max(found)].metrics, self.options.target)
 
     def _chosen(self, found: Mapping[int, Found]) -> int:
-        """The first size to reach the target, or else the last that is worth its nodes."""
+        """The least size to reach the target, or else the largest that is worth its nodes."""
         price = NODES_PRICE / node_budget(self.node_graph)
         best = max(found, key=lambda size: found[size].metrics.quality - price * size)
-        return max(found) if self._reached(found) else best
+        reaching = (x for x in found if _reaches(found[x].metrics, self.options.target))
+        return min(reaching, default=best)
 
 
 def _reaches(metrics: CircuitMetrics, target: float) -> bool:

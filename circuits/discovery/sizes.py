@@ -89,9 +89,9 @@ def run_sizes(
     sizes: Iterable[int],
     enough: Callable[[Mapping[int, Found]], bool],
 ) -> dict[int, Found]:
-    """Each size's circuit and its metrics, from the smallest up, until there are `enough`."""
+    """Each size's circuit and its metrics, in this order, until there are `enough`."""
     found: dict[int, Found] = {}
-    for size in track(sorted(set(sizes)), "Running circuits"):
+    for size in track(dict.fromkeys(sizes), "Running circuits"):
         if not (found and enough(found)):
             source, circuit = circuit_of(size)
             found[size] = Found(source, circuit, judge.judge(circuit))
@@ -122,7 +122,7 @@ def _circuits(learnt: Search, judge: Evaluator, options: Options) -> tuple[dict[
     def enough(found: Mapping[int, Found]) -> bool:
         return not options.size and max(found) >= usual[-1] and bool(reaching(found))
 
-    found = run_sizes(learnt.circuit, judge, sizes, enough)
+    found = run_sizes(learnt.circuit, judge, sorted(sizes), enough)
     best = max(found, key=lambda size: found[size].metrics.kl_recovered)
     return found, min(options.size, most) if options.size else min(reaching(found), default=best)
 

@@ -25,8 +25,7 @@ from circuits.scores.scoring import score
 from circuits.scores.table import cell_of
 
 SHOWN_PROMPTS = 5
-TOKENS_FOR_HEADS = 300  # of the sample on which each head is removed, as there may be hundreds
-LEAST_FOR_HEADS = 4
+TOKENS_FOR_HEADS = 20_000  # in all the runs that each remove one head, which are on a sample
 MUCH_SHARED = 0.25  # of an arrow's edges
 
 
@@ -97,9 +96,9 @@ def _add_removals(graph: Graph, judge: Evaluator, circuit: Circuit) -> None:
         _weigh_arrows(graph, judge, figure)
     heads = {str(x): partial(full_graph.circuit, [Part(x)]) for x in _heads_by_weight(graph)}
     task = judge.task
-    sample = distinct_sample(task, max(LEAST_FOR_HEADS, TOKENS_FOR_HEADS // task.longest))
+    sample = distinct_sample(task, max(2, TOKENS_FOR_HEADS // task.longest // max(1, len(heads))))
     with portion(0.6, 0.65):
-        if len(sample) < len(set(task.clean)) and len(heads) > len(boxes):
+        if len(sample) < len(set(task.clean)):
             judge = Evaluator(judge.experiment.on(sample), full_graph, searched=False)
     with portion(0.65, 1):
         for name, change in evidence.minimal(judge, circuit, heads, "Removing each head").items():

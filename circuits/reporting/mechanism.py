@@ -1,7 +1,6 @@
 """From prompts to a tested figure: the steps of a report, and of measuring an edited one again."""
 
 import copy
-import math
 import random
 from collections import Counter
 from collections.abc import Callable, Sequence
@@ -218,7 +217,7 @@ def _tested(
     graph = circuit_graph(judge, circuit, metrics, scores)
     add_figure(graph, figure, profiles, about["able"], renumber)
     warnings = [*about["check"], *_partial(metrics, about["selection"]), *prompts.warnings()]
-    notes = [*warnings, *prompts.notes(), *caveats(prompts.used, metrics, math.inf)]
+    notes = [*warnings, *prompts.notes(), *caveats(prompts.used, metrics)]
     graph.graph.update(about, example=_example(model, prompts.used.task))
     graph.graph.update(warnings=warnings, notes=notes)
     with portion(0, 0.9):
