@@ -1,29 +1,41 @@
-"""What a report measures once its figure is known: the boxes' roles, and the evidence."""
+"""What a report measures beside its search: the task, the boxes' roles, and the evidence."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
+from typing import Any
+
+import torch
 
 from circuits.ablation.experiment import Experiment
 from circuits.ablation.removal import prompt_texts
-from circuits.core.computation_graph import Circuit
+from circuits.core.computation_graph import Circuit, ComputationGraph
 from circuits.core.parts import KINDS, Edge, Node, Part
 from circuits.core.progress import portion
 from circuits.discovery import evidence
 from circuits.discovery.arrows import arrow_edges, figure_circuit
 from circuits.discovery.evaluator import Evaluator
-from circuits.discovery.metrics import estimate
+from circuits.discovery.metrics import CircuitMetrics, estimate
+from circuits.discovery.options import TARGET
 from circuits.discovery.profiles import Profiles
 from circuits.discovery.prompts import distinct_sample
 from circuits.discovery.ranking import as_circuit
 from circuits.discovery.reasons import leading_parts
+from circuits.discovery.records import LEAST_FAITHFULNESS
 from circuits.discovery.task_roles import Roles, depth_of, name_apart
-from circuits.graph.build import Graph
+from circuits.graph.build import Graph, Record
+from circuits.graph.circuit_graphs import circuit_parts
 from circuits.graph.figure import Arrow, Figure
 from circuits.models.model import Model
 from circuits.scores.scoring import score
 from circuits.scores.table import cell_of
+from circuits.tasks.check import check_task
+from circuits.tasks.positions import token_names
+from circuits.tasks.task import Task
+from circuits.tasks.token_ids import tokens_of
 
+SURELY_ABLE = 0.5  # a model whose first choice is right this often needs no check of the task
 SHOWN_PROMPTS = 5
 TOKENS_FOR_HEADS = 20_000  # in all the runs that each remove one head, which are on a sample
 MUCH_SHARED = 0.25  # of an arrow's edges
@@ -172,3 +184,60 @@ def add_composition(graph: Graph, model: Model, cache: bool) -> None:
         rank = 1 + int((scores.values[..., KINDS.index(edge.kind)] > value).sum())
         graph.edges[edge.key]["composition"] = {"score": float(value), "rank": rank}
     graph.graph["composition"] = {"baseline": scores.baseline, "edges": model.arch.n_edges // 3}
+
+
+def check_of(task: Task, searched: Evaluator) -> Record:
+    """Whether the model can do the task, and the warnings of the task's check."""
+    ends = searched.ends
+    gaps = (ends["metric_full"] - ends["metric_empty"]).double()
+    clear = gaps.mean() > 2 * gaps.std(correction=0) / len(gaps) ** 0.5
+    if ends["accuracy_full"].mean() >= SURELY_ABLE and clear and not task.unread:
+        return {"able": True, "check": []}
+    found = check_task(searched.experiment.model, task)
+    return {"able": found.able, "check": list(found.warnings)}
+
+
+def partial_note(metrics: CircuitMetrics, selection: Record) -> list[str]:
+    faithful = not metrics.faithfulness < LEAST_FAITHFULNESS
+    if metrics.kl_recovered >= min(TARGET, selection["target"]) and faithful:
+        return []
+    more = "" if faithful else f", with a faithfulness of {metrics.faithfulness:.2f}"
+    larger = "more edges" if "edges" in selection else "more boxes and arrows"
+    return [
+        f"This is only part of the mechanism: it recovers {metrics.kl_recovered:.2f} of the "
+        f"KL{more}. Allow {larger}, or find a larger circuit with discover and the unit node."
+    ]
+
+
+def add_stability(graph: Graph, full_graph: ComputationGraph, circuits: list[Circuit]) -> None:
+    stacked = torch.stack(circuits)
+    pairs = Counter(map(full_graph.part, stacked.flatten(1).nonzero()[:, 1].tolist()))
+    for part in circuit_parts(graph):
+        data = graph.edges[part.what.key]  # type: ignore[union-attr]
+        data.setdefault("stability", {})[part.at] = pairs[part] / len(circuits)
+    kept = zip(
+        full_graph.writers, stacked.flatten(1, 2).any(1).float().mean(0).tolist(), strict=True
+    )
+    heads = {str(x): share for x, share in kept if x.is_head and (share or str(x) in graph)}
+    graph.graph["evidence"]["stable"] = {"searches": len(circuits), "heads": heads}
+
+
+def example_of(model: Model, task: Task) -> Record:
+    """The shortest prompt among those whose positions come in the commonest order."""
+    names = [token_names(task, row) for row in range(len(task))]
+    orders = [tuple(dict.fromkeys(each)) for each in names]
+    most = max(map(len, orders))
+    usual = Counter(order for order in orders if len(order) == most).most_common(1)[0][0]
+    row = min(
+        (row for row in range(len(task)) if orders[row] == usual), key=lambda row: len(names[row])
+    )
+    vocabulary, first = model.vocabulary, int(task.clean[row][0] == model.vocabulary.bos)
+    prompt = list(task.clean[row][first:])
+    tokens = vocabulary.pieces(prompt)
+    if " ".join(tokens) == vocabulary.decode(prompt):  # whole words or ids, without their spaces
+        tokens[1:] = [f" {token}" for token in tokens[1:]]
+    example = {"tokens": tokens, "names": names[row][first:]}
+    texts: dict[str, Any] = {"corrupt": task.corrupt and task.corrupt[row][first:]}
+    for name, column in (("answer", task.answers), ("wrong", task.wrong)):
+        texts[name] = column and tokens_of(column[row][0])
+    return example | {name: vocabulary.decode(list(ids)) for name, ids in texts.items() if ids}

@@ -2,13 +2,11 @@
 
 import copy
 import random
-from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor
 from dataclasses import replace
 from functools import partial
 from itertools import product
-from typing import Any
 
 import numpy as np
 import torch
@@ -29,24 +27,28 @@ from circuits.discovery.figure_search import (
     figure_of,
     node_steps,
 )
-from circuits.discovery.metrics import CircuitMetrics, finite
-from circuits.discovery.options import TARGET, Options
+from circuits.discovery.metrics import finite
+from circuits.discovery.options import Options
 from circuits.discovery.profiles import Profiles, measure_profiles
 from circuits.discovery.prompts import Split
-from circuits.discovery.records import LEAST_FAITHFULNESS, caveats, circuit_graph
+from circuits.discovery.records import caveats, circuit_graph
 from circuits.discovery.search import Search, search
 from circuits.discovery.sizes import run_sizes, search_prompts_of
 from circuits.graph.build import Graph, Record, check_same_model
 from circuits.graph.circuit_graphs import circuit_parts
 from circuits.graph.figure import Figure
-from circuits.models.model import Model
-from circuits.reporting.measurements import add_composition, add_evidence, add_figure, add_reasons
-from circuits.tasks.check import check_task
-from circuits.tasks.positions import token_names
+from circuits.reporting.measurements import (
+    add_composition,
+    add_evidence,
+    add_figure,
+    add_reasons,
+    add_stability,
+    check_of,
+    example_of,
+    partial_note,
+)
 from circuits.tasks.task import Task
-from circuits.tasks.token_ids import tokens_of
 
-SURELY_ABLE = 0.5  # a model whose first choice is right this often needs no check of the task
 _OWN_WORDS = ("name", "role")
 
 
@@ -79,7 +81,7 @@ def find_mechanism(
         for size, each in drawn.sizes.items()
     ]
     if others:
-        _add_stability(graph, full_graph, others)
+        add_stability(graph, full_graph, others)
     return graph
 
 
@@ -155,7 +157,7 @@ def _search(
 
     def draft(rough: Search) -> None:
         with portion(0.27, 0.27):
-            check.update(_check(prompts.task, rough.evaluator))
+            check.update(check_of(prompts.task, rough.evaluator))
             if on_draft is not None:
                 on_draft(_draft(rough, options, profiles, check["able"]))
 
@@ -198,7 +200,7 @@ def _draft(rough: Search, options: Options, profiles: Profiles, able: bool) -> G
     circuit = figure_circuit(searched.full_graph, figure)
     graph = circuit_graph(searched, circuit, metrics := searched.judge(circuit), scores)
     add_figure(graph, figure, profiles, able)
-    example = _example(searched.experiment.model, searched.task)
+    example = example_of(searched.experiment.model, searched.task)
     graph.graph.update(drawn=metrics.record(), example=example, draft=True)
     return graph
 
@@ -216,9 +218,9 @@ def _tested(
     model, metrics = judge.experiment.model, judge.judge(circuit)
     graph = circuit_graph(judge, circuit, metrics, scores)
     add_figure(graph, figure, profiles, about["able"], renumber)
-    warnings = [*about["check"], *_partial(metrics, about["selection"]), *prompts.warnings()]
+    warnings = [*about["check"], *partial_note(metrics, about["selection"]), *prompts.warnings()]
     notes = [*warnings, *prompts.notes(), *caveats(prompts.used, metrics)]
-    graph.graph.update(about, example=_example(model, prompts.used.task))
+    graph.graph.update(about, example=example_of(model, prompts.used.task))
     graph.graph.update(warnings=warnings, notes=notes)
     with portion(0, 0.9):
         add_evidence(graph, judge, circuit, profiles)
@@ -227,29 +229,6 @@ def _tested(
     with portion(0.97, 1):
         add_composition(graph, model, prompts.options.cache)
     return graph
-
-
-def _check(task: Task, searched: Evaluator) -> Record:
-    """Whether the model can do the task, and the warnings of the task's check."""
-    ends = searched.ends
-    gaps = (ends["metric_full"] - ends["metric_empty"]).double()
-    clear = gaps.mean() > 2 * gaps.std(correction=0) / len(gaps) ** 0.5
-    if ends["accuracy_full"].mean() >= SURELY_ABLE and clear and not task.unread:
-        return {"able": True, "check": []}
-    found = check_task(searched.experiment.model, task)
-    return {"able": found.able, "check": list(found.warnings)}
-
-
-def _partial(metrics: CircuitMetrics, selection: Record) -> list[str]:
-    faithful = not metrics.faithfulness < LEAST_FAITHFULNESS
-    if metrics.kl_recovered >= min(TARGET, selection["target"]) and faithful:
-        return []
-    more = "" if faithful else f", with a faithfulness of {metrics.faithfulness:.2f}"
-    larger = "more edges" if "edges" in selection else "more boxes and arrows"
-    return [
-        f"This is only part of the mechanism: it recovers {metrics.kl_recovered:.2f} of the "
-        f"KL{more}. Allow {larger}, or find a larger circuit with discover and the unit node."
-    ]
 
 
 def _search_again(
@@ -276,19 +255,6 @@ def _one_more(
         learnt = search(searched, _first_search(options))
     with portion(0.6, 1):
         return _figure(learnt, searched, profiles, options)[1]
-
-
-def _add_stability(graph: Graph, full_graph: ComputationGraph, circuits: list[Circuit]) -> None:
-    stacked = torch.stack(circuits)
-    pairs = Counter(map(full_graph.part, stacked.flatten(1).nonzero()[:, 1].tolist()))
-    for part in circuit_parts(graph):
-        data = graph.edges[part.what.key]  # type: ignore[union-attr]
-        data.setdefault("stability", {})[part.at] = pairs[part] / len(circuits)
-    kept = zip(
-        full_graph.writers, stacked.flatten(1, 2).any(1).float().mean(0).tolist(), strict=True
-    )
-    heads = {str(x): share for x, share in kept if x.is_head and (share or str(x) in graph)}
-    graph.graph["evidence"]["stable"] = {"searches": len(circuits), "heads": heads}
 
 
 def _stored_scores(graph: Graph, full_graph: ComputationGraph) -> Attribution:
@@ -320,24 +286,3 @@ def _carry_over(old: Graph, new: Graph, same: bool) -> None:
     for group, word in product(new.graph["groups"], _OWN_WORDS):
         if f"measured_{word}" in (before := groups.get(group["id"], {})):
             group |= {f"measured_{word}": group[word], word: before[word]}
-
-
-def _example(model: Model, task: Task) -> Record:
-    """The shortest prompt among those whose positions come in the commonest order."""
-    names = [token_names(task, row) for row in range(len(task))]
-    orders = [tuple(dict.fromkeys(each)) for each in names]
-    most = max(map(len, orders))
-    usual = Counter(order for order in orders if len(order) == most).most_common(1)[0][0]
-    row = min(
-        (row for row in range(len(task)) if orders[row] == usual), key=lambda row: len(names[row])
-    )
-    vocabulary, first = model.vocabulary, int(task.clean[row][0] == model.vocabulary.bos)
-    prompt = list(task.clean[row][first:])
-    tokens = vocabulary.pieces(prompt)
-    if " ".join(tokens) == vocabulary.decode(prompt):  # whole words or ids, without their spaces
-        tokens[1:] = [f" {token}" for token in tokens[1:]]
-    example = {"tokens": tokens, "names": names[row][first:]}
-    texts: dict[str, Any] = {"corrupt": task.corrupt and task.corrupt[row][first:]}
-    for name, column in (("answer", task.answers), ("wrong", task.wrong)):
-        texts[name] = column and tokens_of(column[row][0])
-    return example | {name: vocabulary.decode(list(ids)) for name, ids in texts.items() if ids}
