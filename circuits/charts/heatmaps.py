@@ -161,7 +161,9 @@ def label_heatmap(matrices: Mapping[str, pd.DataFrame], caption: str) -> style.C
     panel = heatmap(
         cells, down, across, "logit", style.diverging(reach), ["Logit, less", "row mean"]
     )
-    return side_by_side(panel, "part", list(matrices), 2).properties(title=style.title(caption))
+    return side_by_side(panel, "part", list(matrices), 2).properties(
+        title=style.title(caption, 100)
+    )
 
 
 def token_cells(values: np.ndarray, queries: range, keys: range) -> pd.DataFrame:

@@ -110,9 +110,9 @@ def token_axis(
     return alt.Axis(labelExpr=f"{name}[datum.value]", **settings), labels
 
 
-def title(caption: str) -> alt.Title:
+def title(caption: str, letters: int = 60) -> alt.Title:
     """In short lines, so that it is no wider than its chart."""
-    lines = textwrap.wrap(drawable(caption), 60, max_lines=4, placeholder="…")
+    lines = textwrap.wrap(drawable(caption), letters, max_lines=4, placeholder="…")
     return alt.Title(lines, anchor="start", fontSize=12, fontWeight="normal")
 
 

@@ -219,7 +219,7 @@ def lens(args: argparse.Namespace) -> None:
         lines += [f"\n{repr(card)[1:-1]}", *(f"{common.preview(_quoted(x), 20)}\n" for x in tables)]
     if args.figure is not None:
         common.write_figure(args, result.chart(args.label))
-    elif args.label is not None:
+    elif args.label is not None and (result.outputs or not result.cards):
         tops = {
             part: result.by_label(args.label, part).idxmax(axis=1).map(repr)
             for part in result.parts

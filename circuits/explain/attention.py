@@ -231,7 +231,7 @@ def attention(
     def read(batch: Batch, _: Plan) -> Tensor:
         return torch.stack([by_key(each) for each in (batch, batch.swap())[: len(runs)]])
 
-    for batch, found in map_batches(model, pooling.without_answers(made), read, patterns=False):
+    for batch, found in map_batches(model, pooling.without_answers(made), read, plain=True):
         values[..., batch.rows] = found.cpu()
     fields = *pooling.origin(model, made, on_text), model.arch, at, tuple(keys), runs, values
     return Patterns(*fields, tuple(layers.values())) if on_text else TaskAttention(*fields)

@@ -64,7 +64,7 @@ def mean_logit(model: Model) -> Probe:
 def centred_logit(model: Model, tokens: Int[Tensor, "*token"]) -> Probe:
     """Each token's logit, less the mean logit."""
     table, mean = model.network.unembedding.linear, mean_logit(model)
-    bias = torch.zeros_like(tokens) if table.bias is None else table.bias[tokens]
+    bias = torch.zeros_like(tokens) if table.bias is None else widen(table.bias[tokens])
     return Probe(widen(table.weight[tokens]) - mean.weight, bias - mean.bias)
 
 

@@ -58,9 +58,10 @@ class Lens(TaskResult):
         return f"<Lens on {what} in {self.model}, on {self.source}>"
 
     def frame(self) -> pd.DataFrame:
-        """A row for each part and prompt: each answer's token, logit and rank, and the tokens that
-        are raised and lowered most."""
-        prompts = self._by_prompt()
+        """A row for each part and prompt: its labels, each answer's token, logit and rank, and the
+        tokens that are raised and lowered most."""
+        labels = {f"label:{name}": values for name, values in self.task.labels.items()}
+        prompts = self._by_prompt().assign(**labels)
         tables = [self._of_part(index, prompts) for index in range(len(self.parts))]
         return pd.concat(tables, ignore_index=True)
 

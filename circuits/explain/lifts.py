@@ -78,7 +78,7 @@ class Lifting:
             terms = self._whole(attention, split, values[..., 0]) if whole else {}
             return Lifts(split.parts, values, terms)
 
-        return map_batches(self.model, pooling.without_answers(task), lift, patterns=False)
+        return map_batches(self.model, pooling.without_answers(task), lift, plain=True)
 
     def directions(self, batch: Batch, resid: Resid) -> Float[Tensor, "2 prompt pos d_model"]:
         """Along which a part's output gives its lift in the query, and its lift in the key."""

@@ -64,7 +64,7 @@ def read_mlp(tables: Tables, edge: Edge, task: Task) -> MLPOutputs:
         written = forward(model.network, batch.tokens, capture, layer + 1).captured[layer]
         return centre(written[batch.after_first])
 
-    for batch, found in map_batches(model, without_answers(task), outputs, patterns=False):
+    for batch, found in map_batches(model, without_answers(task), outputs, plain=True):
         rows = torch.searchsorted(tokens, batch.tokens[batch.after_first])
         sums.index_add_(0, rows, found)
         counts.index_add_(0, rows, torch.ones_like(found[:, :1]))

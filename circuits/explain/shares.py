@@ -91,7 +91,7 @@ def split_target(target: Target, task: Task) -> tuple[tuple[str, ...], Columns]:
             found[probe] = target.gather(batch, torch.stack([shares[name] for name in names]))
         return found
 
-    found = by_prompt(map_batches(target.model, target.prompts(task), split, patterns=False))
+    found = by_prompt(map_batches(target.model, target.prompts(task), split, plain=True))
     return tuple(names), found
 
 

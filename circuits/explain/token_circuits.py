@@ -71,7 +71,7 @@ class TokenCircuit(Result):
         """
         verbs = ("matches", "avoids") if self.copying is None else ("copies", "suppresses")
         whom = "the same token" if self.copying is None else "the token attended to"
-        whom = "the same token" if self.axes[0] == "read_by_writer" else whom
+        whom = "the writer's token" if self.axes[0] == "read_by_writer" else whom
         if max(self.top5, self.bottom5) >= _CLEAR and self.top5 != self.bottom5:
             return f"{verbs[self.bottom5 > self.top5]} {whom}"
         if self.copying is not None and abs(self.copying) >= _ONE_SIDED:

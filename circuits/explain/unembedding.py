@@ -34,14 +34,16 @@ def own_words(model: Model, task: Task, variable: str | None) -> tuple[Words, tu
     """Each prompt's words, and a note wherever the model's own choice stands for an answer."""
     words, notes = Words(), []
     if task.answers is None:
-        notes.append("The task has no answers, so a prompt's answer is the model's own top token.")
+        notes.append("The task has no answers, so the model's top token stands in.")
     words["answer"] = _firsts(task.answers) if task.answers else _top_tokens(model, task)
     if task.wrong is not None:
         words["wrong"] = _firsts(task.wrong)
     if variable is not None and (answers := task.donor_answers(variable)):
         words["donor"] = _firsts(answers)
     elif variable is not None:
-        notes.append(f"A donor's answer is the model's own top token on that prompt of {variable}.")
+        notes.append(
+            f"The donors of {variable!r} have no answers, so the model's top token stands in."
+        )
         donors = task.with_donor(variable).corrupt or ()
         words["donor"] = _top_tokens(model, Task(task.name, donors))
     named = [
@@ -96,9 +98,7 @@ class Reading:
             neurons = torch.nn.functional.pad(neurons, padding).masked_fill(places < 0, torch.nan)
             return columns | {"places": places.T, "neurons": neurons.mT}
 
-        return by_prompt(
-            map_batches(self.model, pooling.without_answers(task), read, patterns=False)
-        )
+        return by_prompt(map_batches(self.model, pooling.without_answers(task), read, plain=True))
 
     def _run(
         self, batch: Batch
@@ -178,5 +178,5 @@ def _top_tokens(model: Model, task: Task) -> list[Ids]:
         final = forward(model.network, batch.tokens).resid[batch.cells(batch.last_tokens)]
         return {"top": model.network.unembedding(final)[:, : model.vocabulary.size].argmax(-1)}
 
-    found = by_prompt(map_batches(model, pooling.without_answers(task), top, patterns=False))
+    found = by_prompt(map_batches(model, pooling.without_answers(task), top, plain=True))
     return [(token,) for token in found["top"].tolist()]

@@ -162,7 +162,7 @@ def head_writes(
         return output.T.cpu(), _token_table(batch, queries, columns)
 
     for batch, (output, table) in map_batches(
-        model, pooling.without_answers(made), read, patterns=False
+        model, pooling.without_answers(made), read, plain=True
     ):
         outputs[:, batch.rows] = output
         tables.append(table)

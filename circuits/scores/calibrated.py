@@ -51,7 +51,7 @@ def score_calibrated(
     usage = [_Usage(Moments(), [Moments() for _ in range(n)]) for n in range(model.arch.n_layers)]
     with portion(0, 0.5):
         label, work = "Reading the calibration text", partial(_observe, model)
-        for _, (readers, written) in map_batches(model, task, work, patterns=False, label=label):
+        for _, (readers, written) in map_batches(model, task, work, plain=True, label=label):
             for reader, (normed, scale) in zip(usage[1:], readers, strict=True):
                 reader.inputs.add(normed)
                 for moments, heads in zip(reader.written, written, strict=False):
@@ -130,7 +130,7 @@ def responsive(calibrated: PerEdge, model: Model, task: Task) -> PerEdge:
         return torch.cat(done.captured, 1)
 
     label = "Measuring how each head responds"
-    found = map_batches(model, task, nudge, tokens=lambda _: _TOKENS, patterns=False, label=label)
+    found = map_batches(model, task, nudge, tokens=lambda _: _TOKENS, plain=True, label=label)
     return calibrated * torch.cat([gains for _, gains in found]).mean(0).cpu()
 
 

@@ -254,6 +254,7 @@ def map_batches(
     rows: Sequence[int] | None = None,
     tokens: Callable[[Plan], int] = lambda plan: plan.batch_tokens,
     patterns: bool = True,
+    plain: bool = False,
     label: str = "Running the prompts",
     elsewhere: Callable[[list[Batch], Plan], Iterable[T]] | None = None,
 ) -> Iterator[tuple[Batch, T]]:
@@ -266,11 +267,13 @@ def map_batches(
         rows: Some of the prompts, such as `task.sample_rows(n, seed)`. By default, all.
         tokens: The most in a batch, for work that holds more than a plain run does.
         patterns: Whether `work` may hold a whole layer's attention patterns.
+        plain: Says that `work` holds no pattern and records no whole run, so longer prompts fit.
         elsewhere: Does the work on all the batches in place of this process, in their order.
     """
-    plan = model.plan(task.longest, patterns=patterns)
+    plan = model.plan(task.longest, patterns=patterns and not plain)
+    held = replace(plan, n_layers=1) if plain else plan
     what = f"Running a prompt of {task.longest:,} tokens"
-    check_memory(plan.token_bytes * task.longest, model.device, what, "Use shorter prompts.")
+    check_memory(held.token_bytes * task.longest, model.device, what, "Use shorter prompts.")
     left, most = dict.fromkeys(range(len(task)) if rows is None else rows), tokens(plan)
     for budget in halving(plan.budget):
         plan = replace(plan, budget=budget)

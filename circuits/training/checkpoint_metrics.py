@@ -91,5 +91,5 @@ def _losses(model: Model, tokens: Int[Tensor, "batch pos"]) -> Float[Tensor, "ba
         resid = forward(network, batch.tokens).resid
         return {"losses": token_losses(network.unembedding, resid, batch.tokens).T}
 
-    found = map_batches(model, task, losses, tokens=lambda _: _BATCH_TOKENS, patterns=False)
+    found = map_batches(model, task, losses, tokens=lambda _: _BATCH_TOKENS, plain=True)
     return by_prompt(found)["losses"].T

@@ -25,6 +25,8 @@ def every_table(model):
         circuits.attention(model, UNEVEN),
         circuits.attribute_logits(model, UNEVEN),
         circuits.head_writes(model, "L1H0", UNEVEN),
+        circuits.edge_channels(model, "MLP0:L1H0:Q", task=UNEVEN),
+        circuits.score(model, part="L1N3"),
         circuits.ablate_heads(model, "L1H0", UNEVEN),
         circuits.weight_circuit(model, "L1H0", "QK", query="unembedding"),
     ]
@@ -34,6 +36,8 @@ def every_table(model):
         *tables,
         *(result.frame() for result in results),
         channels.ablations,
+        circuits.lens(model, ["resid1", "L1H0", "L1N3"], UNEVEN).summary().drop(columns="rank"),
+        circuits.decompose(model, "L1H0", UNEVEN, neurons=3).part_lifts(),
         circuits.decompose(model, "L2H3", UNEVEN, key="place").matrix(),
         circuits.find_erasers(model).frame()[["cosine"]],
         pd.DataFrame(circuits.attention(model).pattern("L2H3")),

@@ -96,3 +96,14 @@ def test_a_result_does_not_keep_the_models_weights_in_memory():
 
     assert weights() is None
     assert viewer.pattern("L0H0")[0, 0] == 1
+
+
+def test_a_text_too_long_to_ablate_on_can_still_be_read(small, monkeypatch):
+    model, ids = small("gpt2"), [*range(90)]
+    monkeypatch.setattr("circuits.models.memory._NEVER_REFUSED", 0)
+    monkeypatch.setenv("CIRCUITS_MEMORY_GB", "0.0006")
+
+    with pytest.raises(circuits.InputError, match="will not fit"):
+        circuits.ablate_heads(model, "L0H0", ids, ablation="zero")
+    assert circuits.attention(model, ids).pattern("L0H0").shape == (90, 90)
+    assert circuits.attribute_logits(model, ids).remainder < 1e-5
