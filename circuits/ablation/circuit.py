@@ -1,19 +1,23 @@
 """The one way to run a circuit: only its edges, or its nodes, carry the clean prompt."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from circuits.ablation.experiment import Experiment
 from circuits.core.computation_graph import Circuit, ComputationGraph, NodeGraph
-from circuits.core.errors import UnsupportedModelError
-from circuits.core.parts import EMBED, Node, Part
+from circuits.core.errors import InputError, UnsupportedModelError
+from circuits.core.parts import EMBED, Edge, Node, Part
 from circuits.engine.fully_ablated import FullyAblatedRun
 from circuits.engine.gates import CircuitPass, Route
 from circuits.engine.layouts import Window
+from circuits.engine.loop import Network
 from circuits.engine.node_gates import NodePass, NodeRoute
+from circuits.engine.outputs import Outputs
 from circuits.engine.plan import Plan
 from circuits.engine.reruns import Rerun
 from circuits.models.memory import check_memory
@@ -34,6 +38,7 @@ class CircuitBatch:
         batch: Batch,
         names: Sequence[str] | None = None,
         last: bool = False,
+        unit: str = "edge",
     ) -> None:
         """`last` also runs each prompt's last token, where the metric does not read it."""
         model, self.batch = experiment.model, batch
@@ -46,9 +51,8 @@ class CircuitBatch:
         self.network, self.readout = model.network, clean.readout
         self._rough = model.rough_network
         embed, self.clean = clean.clean.resids[0], clean.clean.resids[model.arch.n_layers]
-        self.empty = FullyAblatedRun(
-            self.network, self.window, embed, clean.replacement, clean.where, as_it_is
-        )
+        given = batch, self.window, embed, clean.replacement
+        self.empty = fully_ablated(experiment, *given, unit, as_it_is)
 
     def run(self, route: AnyRoute, gates: Tensor, alpha: float = 1.0) -> CircuitPass | NodePass:
         """A run for gradients is in the model's chosen precision, and any other is in float32.
@@ -57,9 +61,7 @@ class CircuitBatch:
         circuit of edges, and of every gate in one of nodes.
         """
         network = self._rough if torch.is_grad_enabled() else self.network
-        if isinstance(route, NodeRoute):
-            return NodePass(network, route, gates * alpha, self.empty)
-        return CircuitPass(network, route, gates, self.empty, alpha)
+        return run_circuit(network, route, gates, self.empty, alpha)
 
     def read(self, final: Tensor) -> Final:
         return self.window.read(final, self.batch.read)
@@ -81,21 +83,19 @@ class KeptCircuit:
         kept: Sequence[Part],
         removed: Sequence[Part] = (),
         last: bool = False,
-        as_edges: bool = False,
+        unit: str = "edge",
     ) -> "KeptCircuit":
-        """`kept` is all edges or all nodes, and `last` is as for `full_graph_of`.
+        """`kept` is all of one `unit`, and `last` is as for `full_graph_of`.
 
-        Nodes are run as the edges out of them if `as_edges`, or if less than a node is removed.
+        Nodes are run as the edges out of them if less than a node is removed.
         """
-        of_nodes = any(isinstance(part.what, Node) for part in kept)
+        of_nodes = unit != "edge"
         by_position = of_nodes or any(part.at for part in (*kept, *removed))
         full_graph = full_graph_of(experiment, by_position, last)
-        if (
-            of_nodes
-            and not as_edges
-            and all(isinstance(x.what, Node) and x.what != EMBED for x in removed)
-        ):
-            full_graph = NodeGraph(full_graph)
+        for part in (*kept, *removed):
+            check_unit(part, unit)
+        if of_nodes and all(isinstance(x.what, Node) and x.what != EMBED for x in removed):
+            full_graph = in_units(experiment, full_graph, unit)
         elif of_nodes:
             kept = [*kept, Part(EMBED)]
         return cls(experiment, full_graph, full_graph.circuit(kept) & ~full_graph.circuit(removed))
@@ -123,7 +123,9 @@ class KeptCircuit:
         check_can_run_circuits(experiment, plan.circuit_bytes * plan.length)
 
         def run(batch: Batch, plan: Plan) -> Columns:
-            ready = CircuitBatch(experiment, plan, batch, self.full_graph.positions, last)
+            ready = CircuitBatch(
+                experiment, plan, batch, self.full_graph.positions, last, self.full_graph.unit
+            )
             return work(ready, self.final(ready))
 
         return by_prompt(
@@ -131,6 +133,56 @@ class KeptCircuit:
                 model, experiment.task, run, tokens=lambda x: x.circuit_tokens, patterns=False
             )
         )
+
+
+def fully_ablated(
+    experiment: Experiment,
+    batch: Batch,
+    window: Window,
+    embed: Tensor,
+    replacement: Outputs,
+    unit: str,
+    as_it_is: bool = False,
+) -> FullyAblatedRun:
+    """With every neuron at zero, an MLP still writes its bias."""
+    model, ablation, neurons = experiment.model, experiment.ablation, None
+    mlps = [node for node in model.full_graph.writers if node.is_mlp]
+    if unit == "neuron" and ablation == "mean":
+        one_each = (Node.neuron(node.layer, 0) for node in mlps)
+        experiment.means.take(model, frozenset([*model.full_graph.writers, *one_each]))
+        neurons = experiment.means.of_neurons(batch, window)
+    elif unit == "neuron" and ablation == "zero":
+        zeros = {x.layer: embed.new_zeros(1, model.n_neurons(x.layer)) for x in mlps}
+        blocks: Any = model.network.blocks
+        biases = {layer: blocks[layer].mlp.write(values)[0] for layer, values in zeros.items()}
+        replacement = replace(replacement, mlps=biases)
+        neurons = zeros, torch.zeros_like(window.positions)
+    where = window.select(batch.after_first if ablation == "mean" else batch.real)
+    return FullyAblatedRun(model.network, window, embed, replacement, where, as_it_is, neurons)
+
+
+def run_circuit(
+    network: Network, route: AnyRoute, gates: Tensor, empty: FullyAblatedRun, alpha: float = 1.0
+) -> CircuitPass | NodePass:
+    if isinstance(route, NodeRoute):
+        return NodePass(network, route, gates * alpha, empty)
+    return CircuitPass(network, route, gates, empty, alpha)
+
+
+def in_units(experiment: Experiment, of_edges: ComputationGraph, unit: str) -> ComputationGraph:
+    """A full graph by position, as the one whose circuits are sets of this unit."""
+    if unit == "edge":
+        return of_edges
+    return NodeGraph(of_edges, experiment.model.n_neurons if unit == "neuron" else None)
+
+
+def check_unit(part: Part, unit: str) -> None:
+    """Refuses a part that a circuit of this unit has no place for."""
+    ends = part.what[:2] if isinstance(part.what, Edge) else [part.what]
+    if unit != "neuron" and any(node.is_neuron or node.is_resid for node in ends):
+        raise InputError(f"This circuit is of heads and whole MLPs, so it has no {part}.")
+    if unit == "neuron" and not (len(ends) == 1 and (ends[0].is_head or ends[0].is_neuron)):
+        raise InputError(f"This circuit is of heads and neurons, so it has no {part}.")
 
 
 def route(experiment: Experiment, full_graph: ComputationGraph, support: Circuit) -> AnyRoute:

@@ -16,7 +16,12 @@ import torch
 from jaxtyping import Float, Int
 from torch import Tensor
 
-from circuits.ablation.circuit import check_can_run_circuits
+from circuits.ablation.circuit import (
+    KeptCircuit,
+    check_can_run_circuits,
+    fully_ablated,
+    run_circuit,
+)
 from circuits.ablation.edits import Edit, parse_edits
 from circuits.ablation.experiment import Experiment
 from circuits.ablation.removal import kept_circuit
@@ -26,8 +31,6 @@ from circuits.core.errors import InputError, check_count
 from circuits.core.parts import Node, parse_parts
 from circuits.core.progress import Progress, portion, silent, track
 from circuits.engine.edits import EditedPass
-from circuits.engine.fully_ablated import FullyAblatedRun
-from circuits.engine.gates import CircuitPass, Route
 from circuits.engine.layouts import Continuation, KeptKeys
 from circuits.engine.loop import run
 from circuits.engine.outputs import Outputs
@@ -101,10 +104,10 @@ def generate(
         step: Step = partial(_edited_step, longer, edits)
         writers, names = frozenset(edit.part.writer for edit in edits), None
     else:
-        kept = kept_circuit(experiment, keep, [edit.part for edit in edits], as_edges=True)
+        kept = kept_circuit(experiment, keep, [edit.part for edit in edits])
         check_can_run_circuits(longer, model.plan(longer.task.longest).circuit_bytes * task.longest)
-        step = partial(_circuit_step, longer, kept.route, kept.circuit)
-        writers, names = frozenset(kept.full_graph.writers), kept.full_graph.positions
+        step = partial(_circuit_step, longer, kept)
+        writers, names = frozenset(model.full_graph.writers), kept.full_graph.positions
     choose = partial(_choose, task.row_seeds(seed) if temperature else [], temperature, tokens)
 
     def write(batch: Batch, _: Plan) -> dict[str, Tensor]:
@@ -205,17 +208,15 @@ def _edited_step(
 
 def _circuit_step(
     experiment: Experiment,
-    steps: Route,
-    circuit: Tensor,
+    kept: KeptCircuit,
     batch: Batch,
     layout: Continuation,
     embed: Tensor,
     values: Callable[[str], Outputs],
 ) -> Tensor:
-    network, ablation = experiment.model.network, experiment.ablation
-    where = layout.select(batch.after_first if ablation == "mean" else batch.real)
-    empty = FullyAblatedRun(network, layout, embed, values(ablation), where)
-    return CircuitPass(network, steps, circuit, empty).final()
+    given = batch, layout, embed, values(experiment.ablation), kept.full_graph.unit
+    empty = fully_ablated(experiment, *given)
+    return run_circuit(experiment.model.network, kept.route, kept.circuit, empty).final()
 
 
 def _zeros(experiment: Experiment) -> Outputs:

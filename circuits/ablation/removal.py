@@ -15,8 +15,7 @@ from circuits.ablation.edits import Edit, parse_edits
 from circuits.ablation.experiment import BatchRun, Experiment
 from circuits.core.cluster import cluster
 from circuits.core.devices import verb
-from circuits.core.errors import InputError
-from circuits.core.parts import Edge, Part, parse_parts
+from circuits.core.parts import Part, parse_parts
 from circuits.core.progress import Progress, silent
 from circuits.core.results import Chart, Result
 from circuits.engine.layouts import Layout
@@ -196,18 +195,12 @@ def measure_edits(
     return experiment.measure(partial(_edited, edits), writers, edits, workers)
 
 
-def kept_circuit(
-    experiment: Experiment, keep: CircuitLike, removed: Sequence[Part], as_edges: bool = False
-) -> KeptCircuit:
+def kept_circuit(experiment: Experiment, keep: CircuitLike, removed: Sequence[Part]) -> KeptCircuit:
     """It is by position if any part names one."""
     graph = as_graph(keep)
     check_same_model(graph, experiment.model.name, experiment.model.fingerprint)
     kept = [experiment.check(part) for part in circuit_parts(graph)]
-    for part in (*kept, *removed):
-        ends = part.what[:2] if isinstance(part.what, Edge) else [part.what]
-        if any(node.is_neuron or node.is_resid for node in ends):
-            raise InputError(f"A kept circuit is of heads and whole MLPs, so it has no {part}.")
-    return KeptCircuit.of(experiment, kept, removed, True, as_edges)
+    return KeptCircuit.of(experiment, kept, removed, True, unit_of(graph))
 
 
 def prompt_texts(model: Model, task: Task) -> list[str]:

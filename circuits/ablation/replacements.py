@@ -127,6 +127,12 @@ class Means:
         index = layout.select(self._indices(batch))
         return means.map(lambda x: x[index], lambda x: x[:, index].movedim(0, -3))
 
+    def of_neurons(self, batch: Batch, layout: Layout) -> tuple[dict[int, Tensor], Tensor]:
+        """As `NeuronConstants`, which unlike `at` hold nothing for every neuron at every token."""
+        counts = self._counts.to(batch.device)[:, None]
+        by_name = {layer: sums / counts for layer, sums in self._sums.neurons.items()}
+        return by_name, layout.select(self._indices(batch))
+
     def _indices(self, batch: Batch) -> Tensor:
         pooled = self._names is None
         return torch.zeros_like(batch.tokens) if pooled else batch.name_indices(self._names or ())

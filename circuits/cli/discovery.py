@@ -60,7 +60,7 @@ def search_flags(target: float, steps: str, *sizes: Flag) -> Flags:
     search_flags(
         TARGET,
         f"{STEPS}, {STEPS_BY_POSITION} by position, or {STEPS_BY_NODE} for nodes",
-        count("--nodes", "with --unit node, return a circuit of at most N (node, position) pairs"),
+        count("--nodes", "with --unit node or neuron, keep at most N (node, position) pairs"),
     ),
 )
 def discover(args: argparse.Namespace) -> None:

@@ -7,8 +7,8 @@ they have an axis in front, for the position at which the writer's output is rea
 
 import copy
 from bisect import bisect_right
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import accumulate
 
@@ -34,6 +34,9 @@ class Stage:
 
 
 class ComputationGraph:
+    unit = "edge"
+    """What its circuits are sets of."""
+
     def __init__(
         self, n_heads: int, mlps: Sequence[bool], parallel: bool = False, coupled: bool = False
     ) -> None:
@@ -205,9 +208,26 @@ class NodeGraph(ComputationGraph):
     So its circuits are sets of (node, position) pairs. The embedding is always in the stream.
     """
 
-    def __init__(self, of_edges: ComputationGraph) -> None:
+    def __init__(
+        self, of_edges: ComputationGraph, n_neurons: Callable[[int], int] | None = None
+    ) -> None:
+        """With `n_neurons`, which counts a layer's, each MLP gives way to its neurons."""
         vars(self).update(vars(of_edges))
         self.of_edges, self.readers = of_edges, [(LOGITS, INTO)]
+        self.unit = "node" if n_neurons is None else "neuron"
+        if n_neurons is not None:
+            self.writers, self.stages = [EMBED], []
+            for stage in of_edges.stages:
+                nodes, layer, first = (
+                    of_edges.writers[stage.writers],
+                    stage.node.layer,
+                    len(self.writers),
+                )
+                if stage.node.is_mlp:
+                    nodes = [Node.neuron(layer, index) for index in range(n_neurons(layer))]
+                self.writers += nodes
+                self.stages.append(replace(stage, writers=slice(first, len(self.writers))))
+            self.writer_index = {writer: index for index, writer in enumerate(self.writers)}
         scored = of_edges.edges[:, -1].any(1)
         self.edges = self.nothing()
         self.edges[self.precedes[:, scored].any(1), :, 1:] = True

@@ -109,8 +109,10 @@ class Evaluator:
         raise AssertionError("halving ends with an error")
 
     def _hold(self, count: int) -> Columns:
+        names = self.full_graph.positions
+
         def prepare(batch: Batch, plan: Plan) -> tuple[CircuitBatch, Columns]:
-            ready = CircuitBatch(self.experiment, plan, batch, self.full_graph.positions)
+            ready = CircuitBatch(self.experiment, plan, batch, names, unit=self.full_graph.unit)
             if self._keep:
                 ready.readout.keep_clean()
             return ready, _ends(ready)

@@ -26,6 +26,7 @@ PerCandidate = Float[Tensor, "candidate"]
 LEARNING_RATE = 0.15
 FULL_CREDIT = 300  # above this budget, an edge's credit shrinks as the KL's slopes do
 LEAST_BUDGET = 64  # of nodes, for a model that has fewer
+NEURONS_A_NODE = 3  # how many times larger a circuit of neurons may be
 GOLDEN = (math.sqrt(5) - 1) / 2  # its multiples spread evenly over 0 to 1, from the first few on
 
 
@@ -55,7 +56,8 @@ BY_POSITION = Schedule(trust=0.6, ramps=(2.5, 1.6), budgets=(40, 900))
 
 def node_budget(full_graph: ComputationGraph) -> int:
     """As many (node, position) pairs as the model has nodes: more would be no explanation."""
-    return max(LEAST_BUDGET, len(full_graph.writers) - 1)
+    nodes = max(LEAST_BUDGET, len(getattr(full_graph, "of_edges", full_graph).writers) - 1)
+    return nodes * (NEURONS_A_NODE if full_graph.unit == "neuron" else 1)
 
 
 def schedule_of(full_graph: ComputationGraph) -> Schedule:

@@ -11,10 +11,11 @@ TARGET = 0.8
 REPORT_TARGET = 0.95
 MOST_BOXES, MOST_ARROWS = 12, 25
 LARGEST_FIGURE = 40, 200  # the boxes and arrows that may be asked for
-UNITS = ("edge", "node")
+UNITS = ("edge", "node", "neuron")
 STEPS = 100
 STEPS_BY_POSITION = 400
 STEPS_BY_NODE = 60
+STEPS_BY_NEURON = 200
 STEPS_OF_A_FIGURE = 70
 SEARCHES_ON_A_GPU = 5  # for stability
 MOST_SEARCHES = 100
@@ -88,5 +89,6 @@ def search_prompts(task: object, positions: bool = False) -> int | None:
 
 
 def default_steps(steps: int | None, positions: bool, unit: str = "edge") -> int:
-    usual = STEPS_BY_NODE if unit != "edge" else STEPS_BY_POSITION if positions else STEPS
+    by_edge = STEPS_BY_POSITION if positions else STEPS
+    usual = {"node": STEPS_BY_NODE, "neuron": STEPS_BY_NEURON}.get(unit, by_edge)
     return usual if steps is None else steps

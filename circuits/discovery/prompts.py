@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
 
-from circuits.ablation.circuit import full_graph_of
+from circuits.ablation.circuit import full_graph_of, in_units
 from circuits.ablation.experiment import Experiment
-from circuits.core.computation_graph import ComputationGraph, NodeGraph
+from circuits.core.computation_graph import ComputationGraph
 from circuits.core.errors import InputError
 from circuits.discovery.options import Options
 from circuits.tasks.task import Task
@@ -48,7 +48,7 @@ class Split:
         """The one that the options ask for."""
         by_node = self.options.unit != "edge"
         edges = full_graph_of(self.used, self.options.positions or by_node)
-        return NodeGraph(edges) if by_node else edges
+        return in_units(self.used, edges, self.options.unit)
 
     def record(self) -> dict[str, Any]:
         counts = map(len, self.rows)

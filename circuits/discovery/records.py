@@ -8,7 +8,7 @@ import pandas as pd
 
 from circuits.ablation.experiment import Experiment
 from circuits.ablation.removal import prompt_texts
-from circuits.core.computation_graph import Circuit, ComputationGraph, NodeGraph
+from circuits.core.computation_graph import Circuit, ComputationGraph
 from circuits.core.parts import Edge, Node, Part, node_fields
 from circuits.discovery.attribution import Attribution
 from circuits.discovery.evaluator import Evaluator
@@ -79,7 +79,7 @@ def circuit_record(
     model = experiment.model
     origin = FromModel(model.name, model.fingerprint, model.arch).origin()
     positions = {} if full_graph.positions is None else {"positions": list(full_graph.positions)}
-    unit = {"unit": "node"} if isinstance(full_graph, NodeGraph) else {}
+    unit = {} if full_graph.unit == "edge" else {"unit": full_graph.unit}
     failing = {"failing": metrics.failing()}
     return origin | experiment.record() | positions | unit | metrics.record() | failing
 

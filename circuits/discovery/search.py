@@ -78,7 +78,7 @@ def search(
     by_position, full_graph = evaluator.full_graph.positions is not None, evaluator.full_graph
     by_node = isinstance(full_graph, NodeGraph)
     key = [
-        "nodes" if by_node else "edges",
+        full_graph.unit,
         evaluator.experiment.cache_key(),
         full_graph.positions,
         len(evaluator.batches),

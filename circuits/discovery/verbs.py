@@ -5,12 +5,12 @@ from collections.abc import Callable, Iterable
 
 import pandas as pd
 
-from circuits.ablation.circuit import KeptCircuit, full_graph_of
+from circuits.ablation.circuit import KeptCircuit, full_graph_of, in_units
 from circuits.ablation.experiment import Experiment
-from circuits.core.computation_graph import ComputationGraph, NodeGraph
+from circuits.core.computation_graph import ComputationGraph
 from circuits.core.devices import verb
 from circuits.core.errors import InputError
-from circuits.core.parts import Edge, Node, Part, PartLike, parse_parts
+from circuits.core.parts import Edge, Node, NodeKind, Part, PartLike, parse_parts
 from circuits.core.progress import Progress, portion, silent
 from circuits.discovery.evaluator import judge_once
 from circuits.discovery.mib import mib_figures
@@ -72,14 +72,15 @@ def discover(
             head its roles there. Sizes then count (edge, position) pairs.
         edges: The most edges to keep. Without it, `target` decides.
         unit: `node` finds a circuit of heads and MLPs, each at some named positions, with every
-            edge between them on. It is far cheaper than one of edges on a deep model.
+            edge between them on. It is far cheaper than one of edges on a deep model. `neuron`
+            finds one of heads and the MLPs' neurons.
         nodes: The most (node, position) pairs to keep, if that is the unit.
         target: The share of the KL that the smallest circuit must recover.
         ablation: What an edge outside the circuit carries: `resample` (the default where the task
             has pairs), `mean` or `zero`.
         reference: The prompts whose mean it carries, in place of the task's own.
-        steps: Of gate learning: by default 100, 400 by position, or 60 for nodes. 0 gives a quick
-            answer from the shortlist alone.
+        steps: Of gate learning: by default 100, 400 by position, 60 for nodes or 200 for neurons.
+            0 gives a quick answer from the shortlist alone.
         max_prompts: Of a larger task, a random sample of this many is used.
         baselines: Whether to run EAP-IG's, the composition scores' and random circuits too.
         seed: Draws a built-in task's prompts, and which prompts are held out.
@@ -152,14 +153,18 @@ def evaluate_circuit(
         if ablation is None and reference is None:
             ablation, reference = circuit.graph.graph["ablation"], circuit.reference
     given = as_graph(circuit)
-    by_node = unit_of(given) != "edge"
-    added, removed = map(_parse_nodes if by_node else parse_edges, (add, remove))
+    by_node = (unit := unit_of(given)) != "edge"
+    added, removed = (_parse_nodes(x, unit) if by_node else parse_edges(x) for x in (add, remove))
+    if mib and unit == "neuron":
+        raise InputError(
+            "MIB's figures are of edges between whole nodes. This circuit has neurons."
+        )
     model = load(model)
     check_same_model(given, model.name, model.fingerprint)
     experiment = Experiment.of(model, task, ablation, reference, seed, bos)
     if whole is not None:
         experiment = Experiment(model, whole, ablation, experiment.reference).on(experiment.task)
-    full_graph, kept = _edited(experiment, circuit_parts(given), added, removed, by_node)
+    full_graph, kept = _edited(experiment, circuit_parts(given), added, removed, unit)
     with portion(0, 0.05 if mib else 0.8):
         metrics = judge_once(KeptCircuit(experiment, full_graph, full_graph.circuit(kept)))
     record = {name: given.graph[name] for name in ("measure", "baseline") if name in given.graph}
@@ -180,21 +185,23 @@ def evaluate_circuit(
     return Evaluation(graph, prompt_table(experiment, metrics))
 
 
-def _parse_nodes(names: Iterable[PartLike]) -> list[Part]:
+def _parse_nodes(names: Iterable[PartLike], unit: str) -> list[Part]:
     for part in (parts := parse_parts(names)):
-        if not (isinstance(part.what, Node) and (part.what.is_head or part.what.is_mlp)):
+        kinds = NodeKind.HEAD, NodeKind.NEURON if unit == "neuron" else NodeKind.MLP
+        if not (isinstance(part.what, Node) and part.what.kind in kinds):
+            other = "a neuron" if unit == "neuron" else "an MLP"
             raise InputError(
-                f"{part} is not a head or an MLP, and this circuit is made of those. Name one, as "
+                f"{part} is not a head or {other}, and this circuit is made of those. Name one, as "
                 "in L9H9@END; or run the circuit with ablate, which can remove any part."
             )
     return parts
 
 
 def _edited(
-    experiment: Experiment, given: list[Part], added: list[Part], removed: list[Part], by_node: bool
+    experiment: Experiment, given: list[Part], added: list[Part], removed: list[Part], unit: str
 ) -> tuple[ComputationGraph, list[Part]]:
     """If any part has a position, then every part is listed at each of its positions."""
-    by_position = by_node or any(part.at for part in (*given, *added, *removed))
+    by_position = unit != "edge" or any(part.at for part in (*given, *added, *removed))
     full_graph = full_graph_of(experiment, by_position)
     everywhere = full_graph.positions or [None]
 
@@ -205,11 +212,11 @@ def _edited(
     kept = dict.fromkeys(each for part in (*added, *given) for each in spelt_out(part))
     for part in removed:
         if not (present := [each for each in spelt_out(part) if each in kept]):
-            unit = "node" if by_node else "edge"
-            raise InputError(f"The circuit has no {unit} {part} to remove. Check its name.")
+            kind = "edge" if unit == "edge" else "node"
+            raise InputError(f"The circuit has no {kind} {part} to remove. Check its name.")
         for each in present:
             del kept[each]
-    return NodeGraph(full_graph) if by_node else full_graph, list(kept)
+    return in_units(experiment, full_graph, unit), list(kept)
 
 
 def _units(given: Graph, kept: list[Part]) -> dict[Node | Edge, Record]:

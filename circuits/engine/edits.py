@@ -144,7 +144,7 @@ class Editor:
     def activate(self, mlp: MLP, neuron: Node, resid: Resid) -> Float[Tensor, "... token"]:
         """One neuron's hidden value, from an input of its own: its MLP's, with its own edges."""
         own = self.read(neuron, INTO, self.read(Node.mlp(neuron.layer), INTO, resid))
-        return mlp.hidden(own, neuron.index)[..., 0]
+        return mlp.hidden(own, slice(neuron.index, neuron.index + 1))[..., 0]
 
     def edits_output_of(self, node: Node) -> bool:
         return node in self._edits

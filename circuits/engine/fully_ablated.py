@@ -1,5 +1,6 @@
 """The run that every circuit starts from: one in which each node writes its replacement."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cached_property
 
@@ -13,6 +14,10 @@ from circuits.engine.loop import Pass, Source, run
 from circuits.engine.outputs import Outputs
 from circuits.engine.weights import Attention, FeedForward
 
+NeuronConstants = tuple[Mapping[int, Tensor], Tensor]
+"""What replaces neurons, unless they are resampled: by layer, a row of values for each name of a
+position; and each token's row."""
+
 
 class FullyAblatedRun(Pass):
     """`captured` has each layer's heads and its MLP's output, and `resid` is the last output."""
@@ -25,15 +30,17 @@ class FullyAblatedRun(Pass):
         replacement: Outputs,
         where: Bool[Tensor, "token"],
         as_it_is: bool = False,
+        neurons: NeuronConstants | None = None,
     ) -> None:
         """`embed` is the clean embedding. Outside `where`, nodes write what they compute.
 
         With `as_it_is` they do so everywhere: that is the same, if the replacements are the outputs
         of a run on their own embedding.
         """
-        self.window, self._where, self._everywhere = window, where[:, None], bool(where.all())
+        self.window, self.where, self._everywhere = window, where[:, None], bool(where.all())
+        self.neurons = neurons
         self._replacement, self._as_it_is = replacement, as_it_is
-        self.embed = torch.where(self._where, replacement.resids[0], embed)
+        self.embed = torch.where(self.where, replacement.resids[0], embed)
         self.embed_change = embed - self.embed
         super().__init__(self.embed, window, capture=lambda state: (state.heads, state.mlp_out))
         run(source, [self])
@@ -59,7 +66,7 @@ class FullyAblatedRun(Pass):
         states = super().heads(layer, attention, resid)
         if self._as_it_is:
             return states
-        written = torch.where(self._where, self._replacement.heads[layer], states.written)
+        written = torch.where(self.where, self._replacement.heads[layer], states.written)
         states = rewrite(attention, states, None, written)
         # Only a norm after the sum of heads reads `z` again.
         return replace(states, z=written) if attention.post_norm.kind == "none" else states
@@ -68,4 +75,4 @@ class FullyAblatedRun(Pass):
         if self._as_it_is:
             return mlp(resid)
         value = self._replacement.mlps[layer].expand_as(resid)
-        return value if self._everywhere else torch.where(self._where, value, mlp(resid))
+        return value if self._everywhere else torch.where(self.where, value, mlp(resid))

@@ -97,8 +97,7 @@ class LayerState:
         """What each neuron multiplies its row by. It is computed only when it is asked for."""
         mlp = self.block.mlp
         assert isinstance(mlp, MLP) and self.mlp_in is not None
-        hidden = mlp.hidden(self.mlp_in)
-        return hidden if mlp.post_norm.kind == "none" else mlp.write(hidden)[1]
+        return mlp.values(self.mlp_in)
 
     def pattern(self) -> Float[Tensor, "... head pos pos"]:
         """Of a run on whole prompts. It is computed only when it is asked for."""

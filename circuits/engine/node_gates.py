@@ -7,6 +7,7 @@ computed only at the positions where its gate is open.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import torch
 from jaxtyping import Float, Int
@@ -30,7 +31,7 @@ from circuits.engine.attention import (
 from circuits.engine.fully_ablated import FullyAblatedRun
 from circuits.engine.gates import EdgeValues, runs_again
 from circuits.engine.loop import Network, Pass, run
-from circuits.engine.weights import Attention, FeedForward
+from circuits.engine.weights import MLP, Attention, FeedForward
 
 Tokens = Int[Tensor, "_chosen"]
 
@@ -49,6 +50,7 @@ class NodeRoute:
 
     def __init__(self, full_graph: NodeGraph, support: Circuit, device: torch.device) -> None:
         self.device, self.steps = device, dict[Node, NodeStep]()
+        self.of_neurons = full_graph.unit == "neuron"
         self.exists, kept = full_graph.edges.to(device), (support & full_graph.edges)[:, 0]
         for stage in full_graph.stages:
             if (own := kept[:, stage.writers]).any():
@@ -79,7 +81,10 @@ class NodePass(Pass):
     def mlp(self, layer: int, mlp: FeedForward, resid: Resid) -> Resid:
         if step := self._route.steps.get(Node.mlp(layer)):
             change = self._before_heads if mlp.parallel else self._change
-            self._add(self._mlp_change, step, mlp, resid + change)
+            own = partial(self._neurons_change, resid)
+            self._add(
+                own if self._route.of_neurons else self._mlp_change, step, mlp, resid + change
+            )
         return self._empty.captured[layer][1]
 
     def final(self) -> Resid:
@@ -124,6 +129,30 @@ class NodePass(Pass):
         mlp, recorded = self._network.block(layer).mlp, self._empty.captured[layer][1]
         assert mlp is not None
         return (mlp(x.index_select(0, tokens)) - recorded[tokens]) * gates
+
+    def _neurons_change(
+        self,
+        recorded: Resid,
+        step: NodeStep,
+        x: Resid,
+        gates: Float[Tensor, "chosen node"],
+        tokens: Tokens,
+        _: Tokens,
+    ) -> Float[Tensor, "chosen d_model"]:
+        """No neuron's value is recorded. It follows from the recorded stream, or is a constant."""
+        layer, empty = step.stage.node.layer, self._empty
+        mlp = self._network.block(layer).mlp
+        assert isinstance(mlp, MLP)
+        some = None if len(step.nodes) == mlp.n_neurons else step.nodes.cpu()
+        columns = slice(None) if some is None else some
+        with torch.no_grad():
+            before = mlp.values(recorded[tokens], some)
+            if empty.neurons is not None:
+                by_name, names = empty.neurons
+                constant = by_name[layer][:, columns][names[tokens]]
+                before = torch.where(empty.where[tokens], constant, before)
+        change = (mlp.values(x.index_select(0, tokens), some) - before) * gates[:, columns]
+        return mlp.project(change, columns)
 
     def _heads_change(
         self,

@@ -166,12 +166,12 @@ class MLP:
         return len(self.up.weight)
 
     def hidden(
-        self, resid: Float[Tensor, "... d_model"], only: int | None = None
+        self, resid: Float[Tensor, "... d_model"], only: Tensor | slice | None = None
     ) -> Float[Tensor, "... neuron"]:
-        """The neurons' values after the activation and any gate or norm: all, or `only` one's."""
-        chosen = slice(None) if only is None else slice(only, only + 1)
+        """The neurons' values after the activation and any gate or norm: all, or `only` some."""
+        chosen = slice(None) if only is None else only
         if only is None or self.activation.startswith("solu"):  # which ties the neurons together
-            return self._hidden(resid, self.up, self.gate)[..., chosen].to(resid.device)
+            return self._hidden(resid, self.up, self.gate).to(resid.device)[..., chosen]
         up, gate = self.up.outputs(chosen), self.gate and self.gate.outputs(chosen)
         return self._hidden(resid, up, gate).to(resid.device)
 
@@ -187,9 +187,27 @@ class MLP:
         written = hidden if plain else hidden / self.post_norm.scale(total).to(hidden.device)
         return self.post_norm(total).to(hidden.device), written
 
-    def output_weights(self, neurons: list[int] | slice) -> Float[Tensor, "neuron d_model"]:
+    def values(
+        self, resid: Float[Tensor, "... d_model"], only: Tensor | slice | None = None
+    ) -> Float[Tensor, "... neuron"]:
+        """Those that `write` gives, for all of the neurons or `only` some."""
+        if self.post_norm.kind == "none":
+            return self.hidden(resid, only)
+        return self.write(self.hidden(resid))[1][..., slice(None) if only is None else only]
+
+    def output_weights(
+        self, neurons: list[int] | Tensor | slice
+    ) -> Float[Tensor, "neuron d_model"]:
         """These rows of the output matrix, with the gain of any norm that follows the MLP."""
         return self.post_norm.amplify(widen(self.down.weight[:, neurons]).T)
+
+    def project(
+        self, values: Float[Tensor, "... neuron"], neurons: Tensor | slice
+    ) -> Float[Tensor, "... d_model"]:
+        """`values @ output_weights(neurons)`, without a float32 copy of the rows."""
+        weight = self.down.weight[:, neurons]
+        total = linear(values.to(weight.device), weight, None, self.down.fast)
+        return self.post_norm.amplify(total).to(values.device)
 
     def _hidden(self, resid: Tensor, up: Linear, gate: Linear | None) -> Tensor:
         x, activate = self.norm(resid.to(up.weight.device)), ACTIVATIONS[self.activation]

@@ -7,10 +7,11 @@ import pytest
 import torch
 
 import circuits
-from circuits.ablation.circuit import full_graph_of
+from circuits.ablation.circuit import full_graph_of, in_units
 from circuits.ablation.experiment import Experiment
 from circuits.cli import main
 from circuits.core.computation_graph import NodeGraph
+from circuits.discovery.attribution import NODE_POINTS, attribute
 from circuits.discovery.evaluator import Evaluator
 from circuits.graph.circuit_graphs import circuit_parts
 from tests.discovery.test_positions import NAMED, NAMES, names_of
@@ -85,3 +86,65 @@ def test_the_command_finds_nodes_that_every_verb_runs_alike(toy, tmp_path):
 def test_a_size_must_be_in_the_searchs_unit(options):
     with pytest.raises(circuits.InputError, match="unit"):
         circuits.discover("no-such-folder/model", **options)
+
+
+def neurons_of(model, task, ablation=None):
+    experiment = Experiment(model, task, ablation)
+    return Evaluator(experiment, in_units(experiment, full_graph_of(experiment, True), "neuron"))
+
+
+@pytest.mark.parametrize(
+    ("family", "ablation"),
+    [("gpt2", "zero"), ("gpt_neox", "mean"), ("llama", "resample"), ("gemma2", "mean")],
+)
+def test_a_circuit_of_neurons_is_the_model_with_all_others_edited(family, small, ablation):
+    """`ablate` is held to hooks by its own tests, and shares nothing with the circuit's run."""
+    model = small(family)
+    judge = neurons_of(model, UNEVEN, ablation)
+    graph = judge.full_graph
+    circuit = random_gates(graph) > 0
+    others = map(graph.part, (graph.edges & ~circuit).flatten().nonzero()[:, 0].tolist())
+    expected = circuits.ablate(model, others, UNEVEN, ablation=ablation).frame()
+    found = judge.judge(circuit).per_prompt
+    np.testing.assert_allclose(found["metric"], expected["metric_ablated"], atol=2e-4)
+    np.testing.assert_allclose(found["kl"], expected["kl"], atol=2e-4)
+    assert judge.judge(graph.edges).kl_recovered == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize(("family", "stream"), [("gpt2", False), ("olmo2", True)])
+def test_an_mlps_attribution_is_the_sum_of_its_neurons(small_folder, family, stream):
+    model = circuits.load(small_folder(family), device="cpu", stream=stream)
+    whole, apart = evaluator_of(model, UNEVEN), neurons_of(model, UNEVEN)
+    by_node, by_neuron = (attribute(each, NODE_POINTS).metric for each in (whole, apart))
+    for ours, theirs in zip(apart.full_graph.stages, whole.full_graph.stages, strict=True):
+        sums = by_neuron[..., ours.writers].sum(-1), by_node[..., theirs.writers].sum(-1)
+        torch.testing.assert_close(*sums, atol=1e-4, rtol=1e-3)
+
+
+def test_a_saved_circuit_of_neurons_is_run_alike_by_every_verb(small, small_folder, tmp_path):
+    model, path = small("llama"), tmp_path / "neurons.json"
+    typed = ["discover", str(small_folder("llama")), "--prompts", "4", "--unit", "neuron"]
+    assert main([*typed, "--nodes", "40", "--steps", "4", "-o", str(path)]) == 0
+    graph = circuits.load_graph(path)
+    about, parts = graph.graph, circuit_parts(graph)
+    assert (about["version"], about["unit"]) == (3, "neuron") and len(parts) <= 40
+    task = circuits.make_task(model, n_prompts=4).take(about["test_rows"])
+    judged, kept = (
+        circuits.evaluate_circuit(model, path, task),
+        circuits.ablate(model, (), task, keep=path),
+    )
+    assert (judged.kl, kept.kl) == pytest.approx((about["kl"],) * 2, abs=1e-5)
+    assert circuits.chart(graph).to_dict()
+    neuron = next(part for part in parts if part.what.is_neuron)
+    assert circuits.evaluate_circuit(model, path, task, remove=[neuron]).kl != judged.kl
+    with pytest.raises(circuits.InputError, match="heads and neurons"):
+        circuits.ablate(model, "MLP1", task, keep=path)
+
+    experiment = Experiment(model, task)
+    every = in_units(experiment, full_graph_of(experiment, True, last=True), "neuron")
+    others = every.edges & ~every.circuit(parts)
+    removed = [*map(every.part, others.flatten().nonzero()[:, 0].tolist())]
+    texts = (
+        circuits.generate(model, task, tokens=3, **x) for x in ({"keep": path}, {"remove": removed})
+    )
+    assert next(texts) == next(texts)
