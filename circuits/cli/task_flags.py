@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 _OPTIONS = (
     *("chat", "system", "reply", "templates", "metric", "answer", "verbatim", "encoding"),
-    *("skip_bad_rows", "only_correct", "date"),
+    *("skip_bad_rows", "only_correct", "date", "donors"),
 )
 _OF_PROMPTS = ("clean", "corrupt", "positions")  # the roles that reference prompts have
 
@@ -56,6 +56,12 @@ def task_flags(default: str | None, without: str = "") -> Flags:
             help="score every token of an answer, or its first alone (default: %(default)s)",
         ),
         switch("--only-correct", "keep the prompts that the model gets right"),
+        Flag(
+            "--donors",
+            nargs="+",
+            metavar="VARIABLE",
+            help="pair each prompt with its donor for one of these, so a search covers them all",
+        ),
         Flag("--held-out", type=Path, metavar="REPORT", help="keep those it was tested on"),
         title="task",
     )

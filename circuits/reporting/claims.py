@@ -44,6 +44,11 @@ class Repeats:
         flags = ["--held-out", self.file, "--max-prompts", str(count), "--part", *parts]
         return self._both("interchange", [], flags, python, ablates=False)
 
+    def lens(self, parts: list[str], count: int) -> Record:
+        """In Python alone, since a command cannot draw this sample. The parts' logits add up."""
+        sample = f"found.held_out(task).sample({count}, {self.about['seed']})"
+        return _NO_WAY | {"python": f"circuits.lens(model, {parts!r}, {sample}).summary()"}
+
     def edit(self, *changes: str) -> Record:
         python = (
             f"found.edit({''.join(f'{x!r}, ' for x in changes)}model=model, task=task).claims()"
@@ -114,4 +119,8 @@ def box_claims(graph: Graph, group: Record, file: str = FILE) -> list[Record]:
         found.append({"text": text} | repeats.removal(parts))
     if group.get("variables"):
         found.append({"text": sentences.carried(group)} | repeats.interchange(parts))
+    if own := group.get("neurons"):
+        mlps = [part for part in parts if part.startswith("MLP")]
+        found.append({"text": sentences.written(own)} | repeats.lens(mlps, own["prompts"]))
+        found.append({"text": sentences.neurons(own)} | _NO_WAY)
     return found

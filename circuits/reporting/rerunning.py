@@ -21,6 +21,7 @@ from circuits.models.loading import ModelLike, load
 from circuits.models.model import Model
 from circuits.reporting.carrying import add_variables
 from circuits.reporting.mechanism import held_out, measure_figure
+from circuits.reporting.neurons import add_neurons
 from circuits.tasks.make_task import TaskLike, make_task
 from circuits.tasks.registry import built_in_name
 from circuits.tasks.task import Task
@@ -86,8 +87,11 @@ def edited(graph: Graph, changes: Sequence[str], experiment: Experiment) -> Grap
         experiment.check(part)
     with portion(0, 0.7):
         measured = measure_figure(graph, figure, experiment)
-    with portion(0.7, 1):
-        add_variables(measured, experiment.on(held_out(graph, experiment.task)), graph)
+    test = experiment.on(held_out(graph, experiment.task))
+    with portion(0.7, 0.85):
+        add_variables(measured, test, graph)
+    with portion(0.85, 1):
+        add_neurons(measured, experiment, test, graph)
     measured.graph["task"] = about["task"]
     if changes:
         measured.graph["edits"] = [*about.get("edits", ()), *changes]

@@ -105,6 +105,36 @@ def carried(record: Record) -> str:
     return f"Taken from a donor prompt, it moves the model's output by a KL of {listed(changes)}."
 
 
+def neurons(record: Record) -> str:
+    """From a box's `neurons`."""
+    text = (
+        f"On {record['prompts']:,} prompts, removing its {record['n']:,} neurons from the whole "
+        f"model moves the output by a KL of {number(record['kl'])}"
+    )
+    if record["enough"] is None:
+        return f"{text}, which is too little to share out among them."
+    if record["enough"] < record["n"]:
+        text += f", and the leading {record['enough']:,} hold {number(record['kept'])} of that"
+    else:
+        text += ", and no half of them that was tried holds nine tenths of that"
+    first = [f"{each['name']} ({each['share']:.0%})" for each in record["leading"][:5]]
+    return f"{text}. The largest shares of their attribution go to {listed(first)}."
+
+
+def written(record: Record) -> str:
+    """What a box's MLPs write, from its `neurons`: the words whose logits surely move most."""
+    names = {"answer": "the answer", "wrong": "the wrong answer", "donor": "the donor's answer"}
+    sure = {
+        names.get(word, f"the token at {word[1:]}"): each
+        for word, each in record["writes"].items()
+        if each["interval"] and each["interval"][0] * each["interval"][1] > 0
+    }
+    if not (first := sorted(sure, key=lambda word: -abs(sure[word]["mean"]))[:3]):
+        return "Read as logits, what its MLPs write favours none of each prompt's own words."
+    changes = [f"{word} {estimate(sure[word], signed=True)}" for word in first]
+    return f"Read as logits, what its MLPs write gives {listed(changes)}, beside the mean token."
+
+
 def stable(graph: Graph) -> str:
     if not (found := graph.graph["evidence"].get("stable")):
         return "This was not tested. It takes several more searches: ask for it with stability."

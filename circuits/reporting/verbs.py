@@ -29,6 +29,7 @@ from circuits.models.loading import ModelLike, load
 from circuits.reporting import rerunning
 from circuits.reporting.carrying import add_variables
 from circuits.reporting.mechanism import find_mechanism, held_out
+from circuits.reporting.neurons import add_neurons
 from circuits.reporting.reports import Report, check_title
 from circuits.tasks.make_task import TaskLike, make_task
 
@@ -115,8 +116,11 @@ def report(
     graph.graph["repeat"] = _python_lines(model.name, task, reference, given)
     arguments = rerunning.arguments_of(experiment, task, reference, seed, bos)
     graph.graph.update({x: v for x, v in (("title", title), ("arguments", arguments)) if v})
-    with portion(0.8, 0.95):
-        add_variables(graph, experiment.on(held_out(graph, made)))
+    test = experiment.on(held_out(graph, made))
+    with portion(0.8, 0.88):
+        add_variables(graph, test)
+    with portion(0.88, 0.95):
+        add_neurons(graph, experiment, test)
     if others:
         with portion(0.95, 1):
             rerunning.add_other_tasks(graph, model, others, experiment)

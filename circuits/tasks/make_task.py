@@ -2,6 +2,7 @@
 
 import datetime
 import warnings
+from collections.abc import Sequence
 from typing import Any
 
 from circuits.core.devices import verb
@@ -45,6 +46,7 @@ def make_task(
     encoding: str | None = None,
     skip_bad_rows: bool = False,
     only_correct: bool = False,
+    donors: str | Sequence[str] | None = None,
     date: str | datetime.date | None = None,
     progress: Progress = silent,
 ) -> Task:
@@ -77,6 +79,8 @@ def make_task(
         skip_bad_rows: Goes on without the rows that cannot be used, and counts them.
         only_correct: Keeps the prompts on which the answer beats the wrong one, or with no wrong
             one, is the model's own first choice at each of its tokens.
+        donors: Some of the task's variables. Each prompt's corrupt pair becomes its donor for one
+            of them, so that one search covers them all.
         date: Today's date, such as `"2025-01-31"`, for a chat template that asks for it. The
             default is fixed, so that a task is the same every day.
         progress: Called with a label and the share done, while a model is loaded or run.
@@ -125,6 +129,8 @@ def make_task(
         made.check_fits(model := load(model))
         made = filters.first_tokens(model, made, skip_bad_rows) if options.first else made
         made = filters.only_right(model, made) if only_correct else made
+    if donors:
+        made = made.with_donors([donors] if isinstance(donors, str) else donors, options.seed)
     if made.unread and not isinstance(task, Task):
         warnings.warn(check.unread_warning(made.unread), UnreadAnswersWarning, stacklevel=4)
     return made

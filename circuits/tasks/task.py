@@ -136,6 +136,17 @@ class Task:
         pairs = self.named_from or self.corrupt or self.clean
         return replace(self, corrupt=variable.donors, named_from=None if self.positions else pairs)
 
+    def with_donors(self, names: Sequence[str], seed: int = 0) -> "Task":
+        """Each prompt is paired with the donor of one of these variables, dealt at random."""
+        names = list(dict.fromkeys(map(self.find_variable, names)))
+        columns, turns = [self.with_donor(name).corrupt or () for name in names], {}
+        for turn, row in enumerate(self.shuffled_rows(seed)):
+            turns[row] = columns[turn % len(columns)][row]
+        pairs = None if self.positions else self.named_from or self.corrupt or self.clean
+        name = f"{self.name} with donors of {', '.join(names)}"
+        corrupt = tuple(turns[row] for row in range(len(self)))
+        return replace(self, name=name, corrupt=corrupt, named_from=pairs)
+
     def donor_answers(self, name: str) -> tuple[Answers, ...] | None:
         """The right answers to that variable's donors, or None if they are not known."""
         variable = self.variables.get(self.find_variable(name))

@@ -17,6 +17,7 @@ from circuits.engine.loop import Pass
 from circuits.graph.circuit_graphs import circuit_parts
 from circuits.graph.figure import Figure
 from circuits.reporting.mechanism import held_out, measure_figure
+from circuits.reporting.neurons import LEAST_PROMPTS
 from tests.ablation.test_batches import random_task
 from tests.discovery.test_positions import NAMED, evaluator_of
 
@@ -57,6 +58,20 @@ def test_every_number_is_that_of_running_what_is_drawn(untrained):
     change = about["arrows"][0]["removed"]["kl_recovered"]["mean"]
     assert edited["kl_recovered"] == pytest.approx(whole + change, abs=1e-4)
     assert edited["kl_recovered"] == pytest.approx(kl_recovered(fewer.pairs(True)), abs=1e-4)
+
+
+def test_a_box_of_mlps_says_what_its_neurons_hold_and_write(untrained):
+    model, task, report = untrained
+    group = next(x for x in report.graph.graph["groups"] if x.get("neurons", {}).get("enough"))
+    found, sample = group["neurons"], held_out(report.graph, task).sample(LEAST_PROMPTS)
+    mlps = [f"{name}@{group['at']}" for name in group["members"] if name.startswith("MLP")]
+    assert found["kl"] == pytest.approx(circuits.ablate(model, mlps, sample).kl, abs=1e-4)
+    assert found["n"] == 48 * len(mlps) and found["kept"] >= 0.9
+    assert {x["name"].split("N")[0][1:] for x in found["leading"]} <= {x[3] for x in mlps}
+    summary = circuits.lens(model, mlps, sample).summary().groupby("word")["logit"].sum()
+    means = {word: each["mean"] for word, each in found["writes"].items()}
+    assert means == pytest.approx(summary[list(means)].to_dict(), abs=1e-4) and means
+    assert found["leading"][0]["name"] in report.html()
 
 
 def test_an_untrained_model_gets_a_warning_and_no_named_role(untrained):

@@ -239,3 +239,19 @@ def test_inductions_donors_keep_the_repeat(model):
         assert tokens[26:] == order[26:] == clean[26:]
         assert order != clean and sorted(order) == sorted(clean)
         assert shift[:1] + shift[2:] == clean and shift[1] not in clean
+
+
+def test_one_task_can_pair_its_prompts_with_several_variables_donors(small):
+    model = small("gpt2")
+    plain, mixed = (
+        circuits.make_task(model, n_prompts=6, donors=x) for x in ([], ["order", "TOKENS"])
+    )
+    used = [
+        next(name for name, each in plain.variables.items() if each.donors[row] == pair)
+        for row, pair in enumerate(mixed.corrupt)
+    ]
+    assert sorted(used) == ["order"] * 3 + ["tokens"] * 3 and mixed.clean == plain.clean
+    assert all(token_names(mixed, row) == token_names(plain, row) for row in range(6))
+    assert mixed.name == "induction with donors of order, tokens" and mixed.digest != plain.digest
+    with pytest.raises(InputError, match="no variable 'size'"):
+        circuits.make_task(model, donors="size")
