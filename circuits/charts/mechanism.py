@@ -170,7 +170,7 @@ class Picture:
             for words, member in items:
                 width, part = layout.text_width(words, TEXT_SIZE), f"{member}@{group['at']}"
                 one = {"id": part, "about": part, "member": True}
-                row = text(start + width / 2, y, words, TEXT_SIZE, "#30353B")
+                row = text(start + width / 2, y, words, TEXT_SIZE - 0.5, "#30353B")
                 yield row | (one if words == member else _about_box(group))
                 start += width + layout.SPACE
             y -= LINE

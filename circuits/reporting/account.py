@@ -17,7 +17,7 @@ from circuits.tasks.positions import OTHER
 MOST_SENTENCES = 8
 _NAMED = 2  # members of a box, and boxes that it feeds
 _INPUTS = {"Q": "queries", "K": "keys", "V": "values", INTO: "MLPs"}
-_WRITES = {"raises it": "raises that token's logit", "lowers it": "lowers that token's logit"}
+_WRITES = {"raises it": "raises", "lowers it": "lowers"}
 
 
 def question(graph: Graph) -> str:
@@ -89,6 +89,7 @@ def _box(outline: Outline, group: Record, words: dict[str, str]) -> str:
         )
     elif sources := [_name(outline, arrow["source"]) for arrow in outline.into(group["id"])]:
         clauses.append(f"reads {_some(sources)}")
+    clauses += [f"carries {carried_words(group)}"] if group.get("carries") else []
     clauses += _outputs(outline, group)
     *first, last = clauses or ["is joined to no other box"]
     return f"{start} {''.join(f'{clause}, ' for clause in first)}{'and ' * bool(first)}{last}."
@@ -99,25 +100,23 @@ def _name(outline: Outline, box: str) -> str:
 
 
 def _outputs(outline: Outline, group: Record) -> list[str]:
-    """Where its arrows on the main path lead, or else its strongest, and with what."""
+    """Where its arrows on the main path lead, or else its strongest."""
     arrows = outline.out_of(group["id"])
-    if not (arrows := [arrow for arrow in arrows if arrow in outline.main_path] or arrows[:1]):
-        return []
-    carried = carried_words(arrows[0])
-    if arrows[0]["target"] == OUTPUT:
-        effect = _WRITES.get(
-            effect := group.get("writes", ""), effect and f"{effect} in the logits"
-        )
-        carries = [f"carries {carried_words(group)}"] if group.get("carries") else []
-        return [effect or "writes to the logits", *carries]
-    alike = [x for x in arrows if x["target"] != OUTPUT and carried_words(x) == carried][:_NAMED]
+    arrows = [arrow for arrow in arrows if arrow in outline.main_path][:_NAMED] or arrows[:1]
     by_kinds = defaultdict(list)
-    for arrow in alike:
-        by_kinds[listed([_INPUTS[kind] for kind in arrow["kinds"]])].append(
-            _name(outline, arrow["target"])
-        )
-    inputs = ", and ".join(f"the {kinds} of {listed(names)}" for kinds, names in by_kinds.items())
-    return [f"passes {carried} to {inputs}" if carried else f"feeds {inputs}"]
+    for arrow in (arrow for arrow in arrows if arrow["target"] != OUTPUT):
+        kinds = listed([_INPUTS[kind] for kind in arrow["kinds"]])
+        by_kinds[kinds].append(_name(outline, arrow["target"]))
+    inputs = " and ".join(f"the {kinds} of {listed(names)}" for kinds, names in by_kinds.items())
+    clauses = [f"feeds {inputs}"] if inputs else []
+    if all(arrow["target"] != OUTPUT for arrow in arrows):
+        return clauses
+    if group.get("writes") in _WRITES:
+        return [*clauses, f"{_WRITES[group['writes']]} the attended token's logit"]
+    return [
+        *clauses,
+        f"{group['writes']} in the logits" if group.get("writes") else "feeds the logits",
+    ]
 
 
 def carried_words(record: Record) -> str:

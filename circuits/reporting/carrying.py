@@ -11,10 +11,12 @@ from circuits.discovery.metrics import estimate
 from circuits.explain.interchange import LEAST_KL, carried, interchange_each
 from circuits.graph.build import Graph, Record
 from circuits.graph.figure import Figure
+from circuits.models.model import Model
 from circuits.tasks.task import Task
 
 TOKENS, LEAST_PROMPTS = 400, 8  # of the sample, as there is a run for each part and variable
 SOME = 0.25  # of the KL of the variable that it carries most, under which it carries only some
+LEAST_OF_DONORS = 0.01  # of the largest KL that a whole donor causes: less is not worth a label
 _FIELDS = "variables", "carries", "carries_some"
 
 
@@ -43,13 +45,15 @@ def add_variables(graph: Graph, test: Experiment, earlier: Graph | None = None) 
     with portion(0, 0.45):
         if boxes := [(record, parts) for record, parts in new if "id" in record]:
             found = interchange_each(test.on(task), [parts for _, parts in boxes], names)
-            for (group, _), kl in zip(boxes, found["kl"], strict=True):
-                _label(group, dict(zip(names, kl, strict=True)), task)
             own = zip(names, found["kl_donor"], strict=True)
             donors = {name: {"kl_donor": estimate(kl, task), "n": len(task)} for name, kl in own}
+            for name in names:
+                donors[name]["example"] = _example(test.model, task, name)
+            for (group, _), kl in zip(boxes, found["kl"], strict=True):
+                _label(group, dict(zip(names, kl, strict=True)), task, donors)
+    about.update(variables=copy.deepcopy(donors), variables_digest=task.variables_digest)
     with portion(0.45, 1):
         _label_arrows(about, [each for each in new if "id" not in each[0]], test.on(task))
-    about.update(variables=copy.deepcopy(donors), variables_digest=task.variables_digest)
 
 
 def _with_parts(about: Record) -> list[tuple[Record, list[Part]]]:
@@ -69,20 +73,32 @@ def _label_arrows(
         tried = [
             n
             for n, (arrow, edges) in enumerate(arrows)
-            if edges and moves[arrow["source"]][name]["kl"]["mean"] >= LEAST_KL
+            if edges and moves[arrow["source"]][name]["kl"]["mean"] >= _least(about["variables"])
         ]
         if tried:
             kl = interchange_each(sample, [arrows[n][1] for n in tried], [name])["kl"]
             for n, (values,) in zip(tried, kl, strict=True):
                 found[n][name] = values
     for (arrow, _), kl_by_variable in zip(arrows, found, strict=True):
-        _label(arrow, kl_by_variable, sample.task)
+        _label(arrow, kl_by_variable, sample.task, about["variables"])
 
 
-def _label(record: Record, kl: dict[str, Tensor], task: Task) -> None:
+def _label(record: Record, kl: dict[str, Tensor], task: Task, donors: Record) -> None:
     """From the KL on each prompt, by variable."""
     found = {name: estimate(values, task) for name, values in kl.items()}
     carries = [[*kl][index] for index in carried([x.numpy() for x in kl.values()])] if kl else []
+    carries = [name for name in carries if found[name]["mean"] >= _least(donors)]
     some = [name for name in carries if found[name]["mean"] < SOME * found[carries[0]]["mean"]]
     variables = {name: {"kl": each} for name, each in found.items()}
     record.update(variables=variables, carries=carries, carries_some=some)
+
+
+def _least(donors: Record) -> float:
+    return max(LEAST_KL, *(LEAST_OF_DONORS * own["kl_donor"]["mean"] for own in donors.values()))
+
+
+def _example(model: Model, task: Task, variable: str) -> list[str]:
+    """The shortest prompt, and its donor."""
+    row = min(task.shuffled_rows(), key=lambda row: len(task.clean[row]))
+    pair = task.clean[row], task.variables[variable].donors[row]
+    return [model.vocabulary.decode([*ids[ids[0] == model.vocabulary.bos :]]) for ids in pair]

@@ -133,7 +133,7 @@ def test_the_page_stands_alone_and_keeps_users_text_as_text(report):
     Reader().feed(report.rename({"G1": HOSTILE}, {"G2": HOSTILE}).html())
     assert "script" not in [tag for tag, _ in tags]
     addresses = [own[name] for _, own in tags for name in ("src", "href") if name in own]
-    assert all(re.match("data:image/svg|#G[1-4]$", address) for address in addresses)
+    assert all(re.match("data:image/svg|#G[1-4]$|#variables$", address) for address in addresses)
     assert {"#G1", "#G2"} <= set(addresses) and not any("onerror" in own for _, own in tags)
     assert "".join(texts).count('<img src=x onerror="alert(1)">') >= 4
     for claim in ("Sufficient", "Necessary", "Specific", "Minimal", "Stable", "Backed up"):
@@ -170,7 +170,10 @@ def test_each_arrow_carries_its_planted_variable_and_the_account_says_so(report)
     table = report.frame("variables")
     assert len(table) == 12 and table.loc[table["variable"] == "filler", "kl"].max() < 1e-4
     first, previous, copying, last = report.account()
-    assert "passes key to the keys of" in previous and "raises that token's logit" in copying
+    assert (
+        "carries key, and feeds the keys of" in previous
+        and "raises the attended token's logit" in copying
+    )
     assert "input at key" in first and "recovers 1.00" in last
 
 
