@@ -23,7 +23,7 @@ from circuits.graph.layout import Layout, lay_out
 from circuits.graph.selection import Selection
 from circuits.scores.result import Scores
 from circuits.scores.table import cell_of, edge_at
-from circuits.training.vitals import RANKS
+from circuits.training.checkpoint_metrics import RANKS
 
 if TYPE_CHECKING:
     from circuits.charts.timelines import Curves
