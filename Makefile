@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: run setup test lint
+.PHONY: run setup test lint example
 
 run: setup
 	$(BIN)/streamlit run app.py
@@ -21,3 +21,7 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The saved report that the dashboard's first page opens.
+example: setup
+	$(BIN)/circuits report gpt2 --task ioi-abc --title "How GPT-2 finds the indirect object" -o circuits/dashboard/example.json

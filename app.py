@@ -41,6 +41,19 @@ def pick_model() -> None:
             address.switch(st.checkbox, "Stream the layers", "stream", help=hint)
 
 
+def open_example() -> None:
+    from circuits.dashboard import report_choice  # it imports torch
+
+    report_choice.open_example()
+
+
+def start_from_templates() -> None:
+    if not address.get("model"):
+        address.switch_model(PRESETS[0].name)
+    address.switch_task("template")
+    frame.go_to("task")
+
+
 def show_ways_in() -> None:
     weights, behaviour = st.columns(2, border=True)
     with weights:
@@ -56,8 +69,9 @@ def show_ways_in() -> None:
             "How does the model do this? Give your prompts or take a built-in task, and get a "
             "report: its circuit, what each group of heads does, the evidence and the figure."
         )
-        frame.link("task", "Choose the prompts")
-        frame.link("report", "Make a report")
+        with st.container(horizontal=True):
+            frame.link("task", "Choose the prompts")
+            frame.link("report", "Make a report")
 
 
 with frame.page(
@@ -66,6 +80,10 @@ with frame.page(
     "Which attention heads talk to each other? Choose a model, then start from its weights or "
     "from a behaviour. Both ways end at claims that ablation has tested.",
 ):
+    with st.container(horizontal=True, vertical_alignment="center"):
+        st.button("See a finished example", on_click=open_example, type="primary")
+        st.button("Start your own from templates", on_click=start_from_templates)
+        st.caption("The example is a saved report on GPT-2's IOI. It needs no model.")
     st.subheader("Choose a model", anchor=False)
     pick_model()
     current = st.container()

@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ from tests.support.dashboard import CHROMIUM_FLAGS, EDGE_NAMES, Tab, serve
 
 _DRAWN = f"{EDGE_NAMES}.length"
 _PAINTED = "new Promise(done => requestAnimationFrame(() => setTimeout(done)))"
+_INSPECTOR = """document.querySelector('[class*="st-key-inspector"]').innerText"""
 _STEP = 0.0001  # of the threshold's slider
 
 
@@ -54,6 +56,33 @@ def redraw(tab: Any) -> float:
     return statistics.median(times)
 
 
+def figure(tab: Any) -> None:
+    """In the saved example: from a click until the inspector has the words that it asked for."""
+
+    def until(words: str, act: Any) -> float:
+        start = time.perf_counter()
+        act()
+        tab.page.wait_for_function(f"{_INSPECTOR}.includes({words!r})")
+        return time.perf_counter() - start
+
+    tab.open().press("See a finished example")
+    about = tab.saved("Download its graph").graph
+    boxes, clicks, tests = [group["id"] for group in about["groups"]][-6:], [], []
+    for box in boxes:
+        clicks.append(until(f"{box}, at", partial(tab.page.mouse.click, *tab.point_of(box))))
+        remove = tab.settle().page.get_by_test_id("stButtonGroup").get_by_text("Remove")
+        tests.append(until("a change of", remove.click))
+        tab.settle()
+    model = circuits.load("gpt2")
+    task = circuits.make_task(model, about["task"], n_prompts=about["n_prompts"])
+    task = task.take(about["test_rows"])
+    one_pass = seconds(lambda: circuits.activations(model, task, [f"MLP{model.arch.n_layers - 1}"]))
+    print(
+        f"a box's evidence: {statistics.median(clicks):.2f} s; its removal, once the model is "
+        f"loaded: {statistics.median(tests[1:]):.2f} s; a forward pass: {one_pass:.2f} s"
+    )
+
+
 def dashboard(model: str) -> None:
     excess = circuits.score(model).frame()["excess"].sort_values(ascending=False).to_numpy()
     with (
@@ -75,6 +104,7 @@ def dashboard(model: str) -> None:
             if "Compute the scores" in tab.text():
                 tab.press("Compute the scores")
             print(f"redraw of {len(tab.edges()):,} edges at a new threshold: {redraw(tab):.2f} s")
+        figure(tab)
 
 
 if __name__ == "__main__":

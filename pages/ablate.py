@@ -1,95 +1,126 @@
-"""Any nodes and edges removed together, or only a circuit kept."""
+"""Any parts removed, swapped, steered or scaled together, or only a circuit kept."""
 
-import pandas as pd
+import re
+from dataclasses import replace
+
 import streamlit as st
 
-import circuits
-from circuits.ablation.generation import MAX_GENERATED
-from circuits.ablation.removal import prompt_texts
 from circuits.core.parts import parse_parts
-from circuits.dashboard import address, display, experiments, frame, jobs, pickers
+from circuits.dashboard import address, display, experiments, frame, interventions, pickers
+from circuits.dashboard.display import Code
+from circuits.dashboard.interventions import CHANGES, Change, Scene
 from circuits.dashboard.task_choice import show_task
-from circuits.study import graph_files
+from circuits.dashboard.task_views import show_means
+from circuits.dashboard.transfers import slug
+from circuits.study import contents, reports, searches
 from circuits.tasks.positions import position_names
 from circuits.tasks.registry import TASKS
 
-CONTINUED = 4  # prompts
 WHOLE, OWN = "Everything else", "The task's own"
+HINT = (
+    "With spaces between: a head L9H9, MLP0, a neuron L10N7, the stream resid6, an edge "
+    "L8H6:L9H9:Q, or a box of the report by its name or id. A part may end in a position: @END."
+)
+
+
+def pick_parts(scene: Scene, how: str) -> list[str]:
+    boxes = reports.boxes(
+        address.study(), scene.experiment.model.fingerprint, address.get("report")
+    )
+    default = address.get("group") if address.get("group") in boxes else pickers.selected()
+    bound = address.bind("parts", address.get("parts") or default or "L0H0")
+    typed = st.text_input("Remove" if how == "remove" else "Parts", help=HINT, **bound)
+    if boxes:
+        names = "|".join(map(re.escape, sorted(boxes, key=len, reverse=True)))
+        typed = re.sub(rf"(?<![^\s,])({names})(?![^\s,])", lambda x: " ".join(boxes[x[1]]), typed)
+    words = re.sub(r"\s*@\s*", "@", typed).replace(",", " ").split()
+    return [str(part) for part in parse_parts([] if words == ["none"] else words)]
+
+
+def pick_removal(scene: Scene, parts: list[str]) -> Change:
+    study, reference = address.study(), None
+    items = {item.key: item for item in contents.listed(study, "report", "circuit", "graph")}
+    names = {WHOLE: WHOLE} | contents.labels(list(items.values()))
+    hint = "Any of the study's reports and circuits. To remove nothing more, type none."
+    kept = address.choose(
+        st.selectbox, "Keep", "keep", [*names], format_func=names.get, help=hint, width=260
+    )
+    if scene.experiment.ablation == "mean":
+        over = address.choose(st.selectbox, "Mean over", "reference", [OWN, *TASKS], width=170)
+        reference = None if over == OWN else over
+    change = interventions.removal(scene, parts, reference)
+    if kept == WHOLE:
+        return change
+    file = f"{slug(names[kept].removesuffix('.json'))}.json"
+    graph = searches.graph_of(study, items[kept])
+    return replace(
+        change,
+        words=f"{change.words} and only {names[kept]} kept",
+        options=change.options | {"keep": graph},
+        written=change.written | {"keep": file},
+        lines=[f"# Download the circuit's graph as {file}."],
+        stored=graph,
+    )
+
+
+def show_change(scene: Scene, change: Change) -> None:
+    model = scene.experiment.model
+    result = interventions.measured(scene, change, "Run" if "edits" in change.options else "Ablate")
+    subject = ", ".join(change.parts) or "nothing"
+    st.text(interventions.finding(change, result, subject), width="stretch")
+    show_means(result.summary(), "means")
+    display.show_chart(result.chart(), "ablated", result.frame())
+    tops = ("top_clean", "top_ablated")
+    tokens = {name: model.vocabulary.pieces(result.frame()[name].tolist()) for name in tops}
+    display.show_table(result.frame().assign(**tokens), "prompts", result.frame())
+
+    st.subheader("The text that follows", anchor=False)
+    sampling, generating = interventions.pick_sampling(len(scene.task)), list[str]()
+    with frame.section():
+        button = f"Continue {sampling['prompts']} of the {len(scene.task):,}, drawn at random"
+        texts, generating = interventions.continued(scene, change, button, **sampling)
+        if texts is not None:
+            display.show_table(texts, "texts")
+    pieces = {name: Code(f"model.vocabulary.pieces(table[{name!r}].tolist())") for name in tops}
+    display.show_code(
+        scene.experiment.task_code(),
+        *change.lines,
+        f"found = {change.code(scene)}",
+        "print(found.summary())",
+        *generating,
+        table="found.frame()",
+        shown=f"table.assign(**{pieces})",
+        chart="circuits.chart(found)",
+    )
+
 
 with frame.page(
     "ablate",
     "Ablate",
-    "What does the model do without these parts? Remove any nodes and edges together, or keep only "
-    "a circuit, and compare each prompt's metric and text.",
+    "What does the model do when these parts change? Remove, swap, steer or scale any of them "
+    "together, or keep only a circuit. Then compare each prompt's metric and text.",
 ):
     experiment = experiments.require_experiment()
-    model, task, study = experiment.model, experiment.task, experiment.setup.study
-    show_task(task, experiment.setup.source, experiment.ablation)
-    display.name_results(model.name, experiment.about())
-    graphs = {WHOLE: WHOLE} | {
-        name: each["name"] for name, each in study.index["graphs"].items() if each["name"]
-    }
-    with st.container(horizontal=True, vertical_alignment="bottom"):
-        hint = "Nodes and edges, with spaces between: L9H9 MLP0 L8H6:L9H9:Q L9H9:logits@END."
-        bound = address.bind("parts", address.get("parts") or pickers.selected() or "L0H0")
-        typed = st.text_input("Remove", help=hint, **bound).replace(",", " ").split()
-        hint = "The circuits are this study's reports, and the graphs opened on the Graph page."
-        kept = address.choose(
-            st.selectbox, "Keep", "keep", [*graphs], format_func=graphs.get, help=hint, width=260
-        )
-        options: dict = {"ablation": experiment.ablation}
-        if experiment.ablation == "mean":
-            over = address.choose(st.selectbox, "Mean over", "reference", [OWN, *TASKS], width=170)
-            options["reference"] = None if over == OWN else over
-    st.text(
-        f"The task's positions: {', '.join(position_names(task))}. To remove nothing, type none."
+    scene = Scene(experiment, experiment.task)
+    how = address.option("change", [*CHANGES])
+    ablation = experiment.ablation if how == "remove" else None
+    show_task(scene.task, experiment.setup.source, ablation)
+    address.choose(
+        st.radio, "Change", "change", [*CHANGES], format_func=CHANGES.get, horizontal=True
     )
-    parts = [str(part) for part in parse_parts([] if typed == ["none"] else typed)]
-    keep = None if kept == WHOLE else graph_files.read(study, kept)
-    key = experiment.setup.key(tuple(parts), kept, repr(options))
-
-    result = (
-        jobs.compute(
-            ("ablate", *key),
-            lambda _: circuits.ablate(model, parts, task, keep=keep, **options),
-            "Ablate",
-        )
-        or jobs.halt()
-    )
-    for note in result.notes:
-        st.warning(note)
-    display.show_table(result.summary(), "means")
-    display.show_chart(result.chart(), "ablated", result.frame())
-    table = result.frame()
-    for column in ("top_clean", "top_ablated"):
-        table[column] = model.vocabulary.pieces(table[column].tolist())
-    display.show_table(table, "prompts", result.frame())
-
-    st.subheader("The text that follows", anchor=False)
-    count = address.choose_number(
-        st.number_input, "Tokens", "tokens", 8, 1, MAX_GENERATED, width=150
-    )
-    few = task.take(range(len(task))[:CONTINUED])
-
-    def continued(_: jobs.Job) -> pd.DataFrame:
-        # The mean is over the whole task, as it is above.
-        own = {"reference": task} if options.get("reference", "") is None else {}
-        how = {"remove": parts, "keep": keep, **options, **own}
-        texts = {"prompt": prompt_texts(model, few)}
-        texts["clean"] = circuits.generate(model, few, tokens=count)
-        texts["ablated"] = circuits.generate(model, few, tokens=count, **how)
-        return pd.DataFrame(texts)
-
-    with frame.section():
-        button = f"Continue the first {len(few)} prompts"
-        if (texts := jobs.compute(("generate", count, *key), continued, button)) is not None:
-            display.show_table(texts, "texts")
-
-    file = {} if keep is None else {"keep": "circuit.json"}
-    display.show_code(
-        experiment.task_code(),
-        *["# Save the circuit's graph as circuit.json."] * len(file),
-        "found = " + display.call("ablate", "model", repr(parts), "task", **file, **options),
-        table="found.frame()",
-        chart="circuits.chart(found)",
-    )
+    row = st.container(horizontal=True, vertical_alignment="bottom")
+    st.text(f"The task's positions: {', '.join(position_names(scene.task))}.")
+    with row:
+        parts = pick_parts(scene, how)
+    about = experiment.about(ablation=ablation, subject=" ".join([how, *parts]))
+    display.name_results(experiment.model.name, about)
+    if how == "steer":
+        code = interventions.show_steering(scene, parts)[1]
+        lines = experiment.task_code(), f"found = {code}", "print(found.continuations())"
+        display.show_code(*lines, table="found.frame()", chart="found.chart()")
+    elif how == "remove":
+        with row:
+            change = pick_removal(scene, parts)
+        show_change(scene, change)
+    else:
+        show_change(scene, interventions.pick_change(scene, parts, how))

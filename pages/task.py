@@ -29,6 +29,7 @@ with frame.page(
         task_choice.show_prompts(task)
         task_choice.show_task_check(model, task)
         with st.container(horizontal=True):
+            frame.link("report", "Make its report")
             frame.link("discover", "Find its circuit")
             frame.link("graph", "Test the graph on it")
         lines = source.code(model), "check = circuits.check_task(model, task)", "print(check)"

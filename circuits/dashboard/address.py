@@ -21,7 +21,7 @@ _MAX_LENGTH = 20_000
 PLACEMENT = ("device", "dtype", "stream", "precision")
 _KEPT_ON_SWITCH = {
     *PLACEMENT,
-    *("study", "measure", "ablation", "calibration", "run"),
+    *("study", "measure", "calibration", "run"),
     *(
         "text",
         "text_id",
@@ -40,6 +40,7 @@ _SETTINGS = (
     *("ablation", "positions", "unit", "target", "search_steps", "max_prompts"),
     *("report_target", "report_steps", "pairs", "boxes", "arrows", "stability"),
 )
+_STEADY = ("ablation", "position", "test", "look")  # often changed while a job runs
 _KEPT_PREFIXES = ("min_", "train_", "timeline_")
 
 
@@ -109,8 +110,10 @@ def put(**values: object) -> None:
     stale += ["scope"] * ("edge" in values)
     if any(name in ("ablation", "position") or is_task_choice(name) for name in values):
         stale.append("experiment")
+    if any(name in _SETTINGS or is_task_choice(name) for name in values):
+        stale += ["report", "group", "opened"]
     if any(map(is_task_choice, values)):
-        stale += [*OF_ONE_TEXT, "shown_prompt", "position", "report"]
+        stale += [*OF_ONE_TEXT, "shown_prompt", "position"]
     if values.get("task", kind := kind_of(choices())) != kind:
         task_source.put_aside(study(), choices())
     merged = choices() | dict.fromkeys(stale) | values
@@ -168,7 +171,7 @@ def switch_model(name: str, **others: object) -> None:
     """The task and the user's texts stay. Choices among the last model's parts are forgotten."""
 
     def stays(choice: str) -> bool:
-        listed = choice in _KEPT_ON_SWITCH or choice.startswith(_KEPT_PREFIXES)
+        listed = choice in (*_KEPT_ON_SWITCH, *_SETTINGS) or choice.startswith(_KEPT_PREFIXES)
         return listed or is_task_choice(choice) or name == get("model")
 
     put(**{choice: None for choice in choices() if not stays(choice)} | {"model": name} | others)
@@ -194,12 +197,16 @@ def was_asked_for(work: Hashable) -> bool:
 
 def bind(name: str, value: object, write: Callable[[Any], object] = lambda x: x) -> dict[str, Any]:
     """Arguments for a widget that shows `value`, and stores a change as the choice `name`."""
-    return show_value(f"choice_{name}", value, lambda new: put(**{name: write(new)}))
+    return show_value(
+        f"choice_{name}", value, lambda new: put(**{name: write(new)}), name in _STEADY
+    )
 
 
-def show_value(key: str, value: object, changed: Callable[[Any], object]) -> dict[str, Any]:
+def show_value(
+    key: str, value: object, changed: Callable[[Any], object], steady: bool = False
+) -> dict[str, Any]:
     """Arguments for a widget that holds no state of its own: it always shows `value`."""
-    tabs.set_widget(key, value)
+    tabs.set_widget(key, value, steady)
     return {"key": key, "on_change": lambda: changed(st.session_state[key])}
 
 
@@ -251,8 +258,6 @@ def choose_number(
     **settings: Any,
 ) -> N:
     """Draws `st.slider` or `st.number_input` for a choice."""
-    if widget == st.slider:
-        tabs.forget_widget(f"choice_{name}")
     return widget(label, least, most, **bind(name, number(name, default, least, most)), **settings)
 
 

@@ -9,16 +9,17 @@ import pandas as pd
 import streamlit as st
 
 import circuits
-from circuits.core.parts import Edge
+from circuits.core.parts import Edge, parse_parts
 from circuits.dashboard import address, display, frame, graph_view, jobs, tabs
 from circuits.dashboard.evidence import offer_verification, pick_evidence
 from circuits.dashboard.experiments import Experiment
 from circuits.dashboard.task_choice import text_options
 from circuits.dashboard.text import sentence
 from circuits.discovery.metrics import figure_table
+from circuits.discovery.records import node_table
 from circuits.graph import queries
-from circuits.graph.build import Graph, Key, add_edges
-from circuits.graph.circuit_graphs import circuit_parts, describe_size, parse_edges
+from circuits.graph.build import Graph, Key, add_edges, unit_of
+from circuits.graph.circuit_graphs import circuit_parts, parse_edges
 from circuits.graph.drawing import MAX_DRAWN
 from circuits.models.presets import short_name
 from circuits.study import findings, searches
@@ -62,6 +63,7 @@ def require_search(experiment: Experiment, options: dict[str, Any]) -> tuple[str
             f"{options['steps']} steps",
         )
         about += ("by position",) * options.get("positions", False)
+        about += (f"of {options['unit']}s",) if "unit" in options else ()
         found = Search.of(result, task, job.preview)
         searches.keep(study, search, found, ", ".join(about), choices(study) | settings)
 
@@ -73,7 +75,7 @@ def require_search(experiment: Experiment, options: dict[str, Any]) -> tuple[str
 
 def _show_quick_answer(shortlist: pd.DataFrame) -> None:
     st.subheader("Quick answer", anchor=False)
-    st.caption("The shortlist, ranked by EAP-IG. These are estimates: no circuit has run.")
+    st.caption("The shortlist, ranked by attribution. These are estimates: no circuit has run.")
     display.show_table(shortlist, "shortlist")
 
 
@@ -91,25 +93,38 @@ def pick_size(search: str, found: Search) -> int:
     def chosen(new: int) -> None:
         address.put(search=search, size=new, edited=None, add=None, remove=None)
 
-    unit = "pairs" if "positions" in found.graphs[size].graph else "edges"
+    unit = _counted(found.graphs[size])
     bound = address.show_value("choice_size", size, chosen)
     st.selectbox("Size", sizes, format_func=f"{{:,}} {unit}".format, width=150, **bound)
     return size
 
 
+def _counted(graph: Graph) -> str:
+    by_position = "pairs" if "positions" in graph.graph else "edges"
+    return by_position if unit_of(graph) == "edge" else "nodes"
+
+
+def parts_table(graph: Graph) -> pd.DataFrame:
+    """Its edges or its nodes, the strongest first."""
+    if unit_of(graph) != "edge":
+        return node_table(graph)
+    return queries.edge_table(graph).drop(columns="strength")
+
+
 def pick_edits(search: str, found: Search, size: int) -> Edits:
     """The study holds each size's edits. The address holds them too, so that Back undoes one."""
     study, graph = address.study(), found.graphs[size]
+    unit = "edge" if unit_of(graph) == "edge" else "node"
     shown, here = st.session_state.setdefault("_edits", {}), str(sorted(address.choices().items()))
     if tabs.came_back() and here in shown:
         searches.change_edits(study, search, size, lambda _: shown[here])
-    present, stored = _names(queries.edge_table(graph)), searches.edits(study, search, size)
+    present, stored = _names(parts_table(graph)), searches.edits(study, search, size)
     added, removed = stored.get("add", []), [n for n in stored.get("remove", []) if n in present]
     edits = shown[here] = {"remove": _less(removed, added), "add": added}
 
     def bound(name: str) -> dict[str, Any]:
         def changed(typed: list[str]) -> None:
-            names = [str(part) for part in parse_edges(typed)]
+            names = [str(part) for part in (parse_edges if unit == "edge" else parse_parts)(typed)]
             new, gone = [n for n in names if n not in edits[name]], set(edits[name]) - set(names)
 
             def change(now: Edits) -> Edits:
@@ -126,17 +141,18 @@ def pick_edits(search: str, found: Search, size: int) -> Edits:
 
         return address.show_value(f"choice_{name}", edits[name], frame.reporting(changed))
 
-    st.multiselect("Remove edges", present, placeholder="Strongest first", **bound("remove"))
+    st.multiselect(f"Remove {unit}s", present, placeholder="Strongest first", **bound("remove"))
     kept = {*present, *edits["add"]} - set(edits["remove"])
     absent = [name for name in _names(found.shortlist) if name not in kept and name not in present]
     fed, heard = _connected(tuple(name.split(":")) for name in kept if name.count(":") == 2)
-    joining = [name for name in absent if name.split(":")[0] in fed and name.split(":")[1] in heard]
+    ends = {name: name.split(":") for name in absent if ":" in name}
+    joining = [name for name in ends if ends[name][0] in fed and ends[name][1] in heard]
     st.multiselect(
-        "Add edges",
+        f"Add {unit}s",
         list(dict.fromkeys([*edits["add"], *joining[:_OFFERED], *absent[:_OFFERED]])),
         accept_new_options=True,
-        placeholder="Choose, or type any edge",
-        help="Edges that join on to the circuit at both ends come first.",
+        placeholder=f"Choose, or type any {unit}",
+        help="Edges that join on to the circuit at both ends come first." if ends else None,
         **bound("add"),
     )
     return {name: edges for name, edges in edits.items() if edges}
@@ -164,8 +180,8 @@ def edited(experiment: Experiment, search: str, found: Search, size: int, edits:
         options: dict[str, Any] = {"ablation": experiment.ablation, **edits}
         options |= {"reference": experiment.task} if experiment.ablation == "mean" else {}
         new = circuits.evaluate_circuit(experiment.model, graph, task, **options).graph
-        summed = found.shortlist.groupby(["writer", "reader", "kind"]).sum(numeric_only=True)
-        ranked = summed.to_dict("index")
+        ends = [name for name in ("writer", "reader", "kind", "node") if name in found.shortlist]
+        ranked = found.shortlist.groupby(ends).sum(numeric_only=True).to_dict("index")
         unscored = (key for key in _added(edits) if new.has_edge(*key) and key in ranked)
         add_edges(new, [(key, ranked[key]) for key in unscored if not graph.has_edge(*key)])
         for name in _OF_THE_SEARCH:
@@ -180,7 +196,7 @@ def edited(experiment: Experiment, search: str, found: Search, size: int, edits:
 
 
 def _added(edits: Edits) -> list[Key]:
-    return [Edge.parse(name.partition("@")[0]).key for name in edits.get("add", [])]
+    return [Edge.parse(name.partition("@")[0]).key for name in edits.get("add", []) if ":" in name]
 
 
 def show_figures(now: Graph, before: Graph, edits: Edits, prompts: list[str]) -> None:
@@ -193,7 +209,7 @@ def show_figures(now: Graph, before: Graph, edits: Edits, prompts: list[str]) ->
         measured = (graph.graph.get(name) for name in _FIGURES)
         return [len(circuit_parts(graph)), *(float("nan") if x is None else x for x in measured)]
 
-    labels = {"Pairs" if "positions" in now.graph else "Edges": ",d"}
+    labels = {_counted(now).title(): ",d"}
     labels |= dict.fromkeys(_FIGURES.values(), ".3f")
     with st.container(horizontal=True):
         for label, new, old in zip(labels, figures(now), figures(before), strict=True):
@@ -220,13 +236,17 @@ def show_figures(now: Graph, before: Graph, edits: Edits, prompts: list[str]) ->
     change = abs(now.graph["kl_recovered"] - before.graph["kl_recovered"])
     if edits and not explained and change < _ROUNDING:
         st.info(
-            "These edits move no figure beyond rounding. An edge counts only where the ablation "
+            "These edits move no figure beyond rounding. A part counts only where the ablation "
             "changes what it carries, and where the circuit passes that on to a scored token. A "
             "query for a token that both prompts share, for one, is the same with it and without."
         )
 
 
 def show_circuit(experiment: Experiment, graph: Graph, edits: Edits) -> None:
+    subject = f"{len(circuit_parts(graph))} {_counted(graph)}" + " edited" * bool(edits)
+    if unit_of(graph) != "edge":
+        graph_view.show_nodes(graph, "circuit", subject)
+        return
     with st.container(horizontal=True, vertical_alignment="bottom"):
         folding = address.choose(
             st.radio, "Draw", "fold", list(_FOLDINGS), format_func=_FOLDINGS.get, horizontal=True
@@ -262,7 +282,7 @@ def show_circuit(experiment: Experiment, graph: Graph, edits: Edits) -> None:
         lambda edge: graph.get_edge_data(*edge.key, default={}),
         "This circuit has no edges. Choose a larger size, or add edges, above.",
         always=[queries.edge_name(key) for key in always],
-        subject=describe_size(graph).replace("(edge, position) ", "") + " edited" * bool(edits),
+        subject=subject,
     )
     graph_view.show_graph(view, evidence)
 
@@ -280,6 +300,8 @@ def _label_heads(experiment: Experiment) -> None:
 
 def _names(table: pd.DataFrame) -> list[str]:
     """By position, a name for each of an edge's positions."""
+    if "node" in table:
+        return list(table["node"] + "@" + table["at"])
     keys = table[["writer", "reader", "kind"]].to_numpy()
     if "at" not in table:
         return [queries.edge_name(key) for key in keys]

@@ -68,15 +68,20 @@ def show_chart(chart: style.Chart, name: str, data: Table, on_pick: OnPick | Non
 
 
 def show_network(
-    chart: style.Chart, name: str, selected: str | None = None, on_pick: OnPick | None = None
+    chart: style.Chart,
+    name: str,
+    selected: str | None = None,
+    on_pick: OnPick | None = None,
+    own_size: bool = False,
 ) -> None:
-    """A graph's drawing, as wide as the page, with `selected` lit. A click leaves it zoomed.
+    """A drawing, as wide as the page or scaled down to it, with `selected` lit.
 
-    The browser itself lights a clicked mark. Only a selection made elsewhere redraws the chart.
+    The browser itself lights a clicked mark, and stays zoomed.
+    Only a selection made elsewhere redraws the chart.
     """
     held = st.session_state.setdefault(f"_network_{name}", {"turn": 0, "first": None, "lit": None})
-    if selected != held["lit"]:
-        held.update(turn=held["turn"] + 1, first=selected, lit=selected)
+    if selected != held["lit"] or (own_size and chart is not held.get("chart")):
+        held.update(turn=held["turn"] + 1, first=selected, lit=selected, chart=chart)
 
     def picked(mark: str) -> None:
         if mark and on_pick is not None:
@@ -91,9 +96,8 @@ def show_network(
     for parameter in spec["params"]:
         if parameter["name"] == style.PICK and held["first"]:
             parameter["value"] = [{"id": held["first"]}]
-    st.vega_lite_chart(
-        spec, width="stretch", **({} if on_pick is None else _listening(key, picked))
-    )
+    listening = {} if on_pick is None else _listening(key, picked)
+    st.vega_lite_chart(spec, width="content" if own_size else "stretch", **listening)
 
 
 def _listening(key: str, picked: OnPick) -> dict[str, Any]:
@@ -155,6 +159,12 @@ def show_code(
             imports = ["import circuits", "import pandas", "", _WIDE]
         program = "\n".join([*imports, "", *loading, *lines, *showing])
         st.code(program, "python", wrap_lines=True)
+
+
+class Code(str):
+    """An option of a `call` that is an expression, and so is not quoted."""
+
+    __repr__ = str.__str__
 
 
 def call(function: str, *arguments: str, **options: object) -> str:

@@ -9,7 +9,7 @@ import torch
 
 from circuits.ablation.graphs import RUN_IN_FULL
 from circuits.core.parts import KINDS, Edge, Node, node_fields
-from circuits.dashboard import address, tabs
+from circuits.dashboard import address
 from circuits.dashboard.display import call
 from circuits.dashboard.evidence import Evidence
 from circuits.dashboard.experiments import pick_cutoffs
@@ -38,7 +38,6 @@ def pick_selection(values: EdgeValues) -> Selection:
         st.selectbox, "Select by", "rule", list(rules), format_func=rules.get, help=hint, width=150
     )
     chosen: dict[str, Any] = {}
-    tabs.forget_widget("choice_threshold" if rule == "threshold" else "choice_edges")
     if rule == "threshold":
         chosen[rule] = _pick_threshold(
             values, "Least effect size" if of_effects else "Least excess"

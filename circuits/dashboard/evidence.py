@@ -154,7 +154,9 @@ def _offer_experiments(
             show_experiment(study, held[labels[label]], with_task)
 
     current = next((label for label, key in labels.items() if key == shown), None)
-    bound = address.show_value("experiment_shown", current, chosen)
+    bound = address.show_value(
+        "experiment_shown", current, chosen, steady=len(labels) <= _MOST_PILLS
+    )
     title = "Verdicts from" if shown in held else "Other experiments have verdicts"
     if len(labels) <= _MOST_PILLS:
         st.pills(title, sorted(labels), format_func=sentence, **bound)

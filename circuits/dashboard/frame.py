@@ -63,6 +63,15 @@ _STYLE = """<style>
 .st-key-value_columns textarea {white-space: pre}
 [data-testid=stSidebarHeader] {height: 2rem; margin: 0}
 .stVegaLiteChart {display: block; max-width: 100%; overflow-x: auto}
+:is(.st-key-mechanism, .st-key-draft, [class*=st-key-inspector]) .stVegaLiteChart .marks {
+  max-width: 100%; height: auto !important
+}
+.st-key-graph_and_inspector {overflow: visible; align-items: flex-start}
+.st-key-graph_and_inspector > div:first-child {min-width: 0}
+@media (min-width: 1181px) {  /* the drawing stays in view beside a long inspector */
+  .st-key-graph_and_inspector > div:first-child {position: sticky; top: 0.5rem}
+}
+[class*=st-key-inspector] [data-testid=stText] * {font-size: 0.875rem}
 @media (max-width: 1180px) {  /* no room beside the drawing: the inspector becomes a sheet below */
   .st-key-graph_and_inspector {flex-direction: column; align-items: stretch; overflow: visible}
   .st-key-graph_and_inspector > div {width: 100%; flex: none}
@@ -163,7 +172,7 @@ def pick_task_kind(where: str) -> None:
         if kind in OWN_KINDS:
             go_to("task")
 
-    shown = address.show_value(f"task_in_{where}", kind_of(address.choices()), chosen)
+    shown = address.show_value(f"task_in_{where}", kind_of(address.choices()), chosen, steady=True)
     kinds = [*TASKS, *OWN_KINDS]
     st.selectbox("Task", kinds, format_func=lambda k: OWN_KINDS.get(k, k), width=220, **shown)
 
@@ -192,7 +201,7 @@ def _sidebar(name: str) -> Any:
         with st.container(border=True, gap="xsmall", key="study_box"):
             _show_study()
         job_list = st.empty()
-        with st.container(gap=None, key="places"):
+        with st.container(gap="xsmall", key="places"):
             for place, pages in PLACES.items():
                 opens = name if name in pages else next(iter(pages))  # so that it is lit
                 st.page_link(script(opens), label=place, query_params=address.choices())

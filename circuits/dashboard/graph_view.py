@@ -6,12 +6,14 @@ from functools import partial
 
 import streamlit as st
 
+import circuits
 from circuits.charts.export import chart_bytes
 from circuits.charts.network import Drawing, network_chart
 from circuits.core.errors import InputError
 from circuits.core.parts import Edge, Node, Part, node_order
 from circuits.dashboard import address, display, frame, inspector, pickers, transfers
 from circuits.dashboard.evidence import Evidence
+from circuits.discovery.records import node_table
 from circuits.graph import queries
 from circuits.graph.build import Graph, Record
 from circuits.graph.drawing import drawing, tested_edges, weak_edges
@@ -110,6 +112,21 @@ def show_graph(view: GraphView, evidence: Evidence) -> None:
         opened = "inspector_open" if pickers.selected() else "inspector"
         with st.container(border=True, width=340, key=opened), frame.section():
             inspector.show_inspector(view.drawn, view.attributes, evidence)
+
+
+def show_nodes(graph: Graph, name: str, subject: str = "") -> None:
+    """A circuit of nodes, which lists no edges."""
+    study, carry = address.study(), False
+
+    def content() -> bytes:
+        return graph_bytes(graph_files.with_prompts(study, graph) if carry else graph)
+
+    about = graph.graph | {"subject": subject, "titled": True}
+    with display.results_of(str(graph.graph.get("model") or ""), about):
+        display.show_chart(circuits.chart(graph), name, node_table(graph))
+        with st.container(horizontal=True, vertical_alignment="center"):
+            transfers.offer_download("Download JSON", content, f"{name}.json", "application/json")
+            carry = offer_prompts(study, graph)
 
 
 def folds_weak() -> bool:

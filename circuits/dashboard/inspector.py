@@ -9,15 +9,30 @@ import streamlit as st
 
 import circuits
 from circuits.charts import style, token_views
-from circuits.core.parts import Edge, Node, Part
-from circuits.dashboard import address, display, experiments, frame, jobs, pickers, verdict_view
+from circuits.core.parts import LOGITS, Edge, Node, Part
+from circuits.dashboard import (
+    address,
+    display,
+    experiments,
+    frame,
+    interventions,
+    jobs,
+    part_views,
+    pickers,
+    study_panel,
+    verdict_view,
+)
 from circuits.dashboard.evidence import Evidence, show_experiment
 from circuits.dashboard.explain_views import show_grid
+from circuits.dashboard.interventions import Scene
+from circuits.dashboard.models import require_model
 from circuits.dashboard.text import literal, sentence
 from circuits.graph import queries
 from circuits.graph.build import Graph, Key, Record, new_graph
 from circuits.graph.experiments import ExperimentKey, describe_experiment, verification_in
-from circuits.study import findings
+from circuits.graph.figure import OUTPUT
+from circuits.graph.outline import Outline, arrow_id
+from circuits.study import contents, findings, reports
 
 _LISTED = 8
 _SCORES = {"score": "Score", "excess": "Excess", "z": "z", "kl_share": "Share of the KL"}
@@ -44,6 +59,50 @@ def show_inspector(graph: Graph, attributes: Callable[[Edge], Record], evidence:
         _show_edge(part, attributes(part), evidence)
     else:
         _show_node(part, graph, evidence)
+    _link_to_reports(part, evidence)
+    if evidence.setup is not None and part != LOGITS:
+        scene, names = None, [str(Part(part, evidence.setup.position))]
+        if evidence.experiment is not None:
+            scene = Scene(evidence.experiment, evidence.experiment.task)
+        elif (address.get("test") or address.get("look")) and not evidence.setup.request.is_loaded:
+            require_model()
+            st.rerun()  # the page above has yet to learn of the model
+        interventions.show_tests(scene, names, names[0])
+        part_views.show_views(scene, names)
+
+
+def _link_to_reports(part: Node | Edge, evidence: Evidence) -> None:
+    """The boxes and arrows that hold it, in this model's newest report that has any."""
+
+    def show(key: str, mark: str) -> None:
+        if item := contents.find(evidence.study, "report", key):
+            study_panel.open_item(item)
+            address.put(group=mark)
+
+    for key, report in reports.of_model(evidence.study, evidence.owner).items():
+        outline = Outline.of(report.graph, whole=True)
+        names = {box: group["name"] for box, group in outline.by_id.items()} | {OUTPUT: OUTPUT}
+        ends = [
+            [
+                box
+                for box in names
+                if str(node) in outline.by_id.get(box, {"members": [box]})["members"]
+            ]
+            for node in (part[:2] if isinstance(part, Edge) else [part])
+        ]
+        marks = {
+            box: f"In the box {names[box]}" for box in ends[0] if box in ends[-1] and box != OUTPUT
+        }
+        for arrow in outline.arrows if isinstance(part, Edge) else ():
+            source, target, kind = arrow["source"], arrow["target"], part.kind
+            if source in ends[0] and target in ends[1] and kind in arrow["kinds"]:
+                marks[arrow_id(arrow)] = f"Under the arrow {names[source]} → {names[target]}"
+        for mark, words in marks.items():
+            st.button(
+                sentence(words), f"to_{mark}", on_click=show, args=(key, mark), type="tertiary"
+            )
+        if marks:
+            return
 
 
 def _show_summary(graph: Graph, evidence: Evidence) -> None:

@@ -85,6 +85,7 @@ def selected() -> str | None:
 
 def select(name: str | None) -> None:
     """From a callback. Selecting a head keeps the edge, for the pages that are about one."""
+    address.put(test=None)
     if name is None:
         address.put(node=None, head=None, edge=None)
     elif is_head(name):

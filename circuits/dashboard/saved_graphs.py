@@ -11,7 +11,8 @@ from circuits.dashboard.models import require_weights
 from circuits.dashboard.text import literal, sentence
 from circuits.dashboard.transfers import offer_upload
 from circuits.graph import queries
-from circuits.graph.build import Graph, check_same_model
+from circuits.graph.build import Graph, check_same_model, unit_of
+from circuits.graph.circuit_graphs import describe_size
 from circuits.models.model import Weights
 from circuits.study import findings, graph_files
 
@@ -43,10 +44,13 @@ def show_opened(graph: Graph) -> None:
     with st.container(horizontal=True, vertical_alignment="center"):
         file = literal(graph_files.name_of(address.study(), choice))
         source = literal(model) if model else "a model that it does not name"
-        st.markdown(f"{file}, a graph of {source}: {len(graph.edges):,} edges.", width="content")
+        st.markdown(f"{file}, a graph of {source}: {describe_size(graph)}.", width="content")
         st.button("Close it", on_click=_open, args=(None,))
         use_model = st.empty()
     if not _merge_or_ask(choice, graph):
+        return
+    if unit_of(graph) != "edge":
+        graph_view.show_nodes(graph, "graph")
         return
     weights = _weights_of(graph)
     if model and weights is None and model != address.get("model"):

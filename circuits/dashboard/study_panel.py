@@ -11,6 +11,7 @@ from circuits.dashboard.transfers import offer_upload
 from circuits.study import catalogue, contents, task_source
 from circuits.study.study import Study
 
+EXAMPLE = "Saved example: GPT-2 on IOI"
 _PAGES = {
     "task": "task",
     "report": "report",
@@ -87,7 +88,7 @@ def open_item(item: contents.Item) -> None:
         from circuits.study import reports  # it imports torch
 
         origin = reports.origin(address.study(), item.key)
-        address.reopen(origin or {}, report=item.key, opened=None, group=None)
+        address.reopen(origin or {}, report=item.key, test=None, look=None)
     elif item.kind == "graph":
         address.put(graph=item.key, focus=None, pins=None, experiment=None, node=None)
     else:

@@ -43,18 +43,17 @@ def drawing(page: str) -> Iterator[None]:
     state["_in_browser"] = state["_sent"]
 
 
-def set_widget(key: str, value: object) -> None:
-    """A value that the browser has is not sent again: it would undo a change that is on its way."""
+def set_widget(key: str, value: object, steady: bool = False) -> None:
+    """A value that is sent again can undo a change that the user makes while the page runs.
+
+    So a `steady` widget gets only a new one. It must not be in a menu or an expander, where the
+    browser builds it later, from the latest run alone.
+    """
     state = st.session_state
-    if not (key in state["_in_browser"] and key in state and state[key] == value):
+    if not (steady and key in state["_in_browser"] and key in state and state[key] == value):
         state["_in_browser"].discard(key)
         state[key] = value
     state["_sent"].add(key)
-
-
-def forget_widget(key: str) -> None:
-    """For a slider, which other limits make another widget."""
-    st.session_state["_in_browser"].discard(key)
 
 
 def button_key(label: str) -> str:

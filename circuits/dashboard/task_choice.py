@@ -50,12 +50,14 @@ def set_option(name: str, value: object) -> None:
     address.put_task(replace(source, options=options).choices(address.study()))
 
 
-def require_task(model: Model, n_prompts: int | None = None) -> Task:
+def require_task(
+    model: Model, n_prompts: int | None = None, source: TaskSource | None = None
+) -> Task:
     """The task, tokenised for this model. If it cannot be, halts with the cause and a way on."""
     try:
-        source = task_source(n_prompts)
-        key = "task", model_key(model), source.key
-        made = jobs.compute(key, lambda _: _make(model, source), title="Reading the prompts")
+        given = source or task_source(n_prompts)
+        key = "task", model_key(model), given.key
+        made = jobs.compute(key, lambda _: _make(model, given), title="Reading the prompts")
     except InputError as error:
         made = OptionError(str(error))
     if isinstance(made, OptionError):

@@ -273,6 +273,7 @@ def _pick_column(role: str, offered: tuple[str, ...]) -> None:
         f"Column for {role}",
         list(dict.fromkeys(choices)),
         accept_new_options=True,
+        help="Type its number, from 1, if the columns have no names." if role == "clean" else None,
         width=150,
         **address.bind(f"column_{role}", current, lambda to: None if to == AUTOMATIC else to),
     )

@@ -70,8 +70,11 @@ def pick_options(model: Model, source: TaskSource) -> None:
         switch("Add the start token", "bos", True)
         if not built_in and (chats or "chat" in options):
             switch("Wrap prompts in the chat template", "chat")
-    if options.keys() & {"chat", "system", "reply"}:
+    if options.keys() & {"chat", "system", "reply", "date"}:
         with st.container(horizontal=True):
             for label, name in (("System prompt", "system"), ("The reply starts with", "reply")):
                 bound = bind_option(name, str(options.get(name, "")), "")
                 st.text_area(label, height=68, placeholder="Optional", **bound)
+            if "strftime_now" in str(chats) or "date" in options:
+                bound = bind_option("date", str(options.get("date", "")), "")
+                st.text_input("The template's date", placeholder="2025-01-31", width=160, **bound)

@@ -1,9 +1,13 @@
 """A study's reports. Each change is made to the stored one, and can be undone."""
 
+import gzip
 import hashlib
+import zlib
+from collections import Counter
 from collections.abc import Callable, Mapping
 
 from circuits.core.errors import InputError
+from circuits.core.parts import Part
 from circuits.graph.files import graph_bytes
 from circuits.graph.verbs import graph_from_bytes
 from circuits.reporting.reports import Report
@@ -45,6 +49,36 @@ def origin(study: Study, key: str) -> Choices | None:
     return None if task is None else task | how
 
 
+def of_model(study: Study, fingerprint: str, first: str | None = None) -> dict[str, Report]:
+    """The one with the key `first`, and then the newest."""
+    keys = [item.key for item in reversed(contents.listed(study, "report"))]
+    found = {key: read(study, key) for key in sorted(keys, key=lambda key: key != first)}
+    return {k: x for k, x in found.items() if x and x.graph.graph.get("fingerprint") == fingerprint}
+
+
+def boxes(study: Study, fingerprint: str, first: str | None = None) -> dict[str, list[str]]:
+    """The parts of each box of that first report, by its id and by any name that is its alone."""
+    if (report := next(iter(of_model(study, fingerprint, first).values()), None)) is None:
+        return {}
+    groups = report.graph.graph["groups"]
+    names = Counter(group["name"] for group in groups)
+    named = {
+        x["name"]: x["id"] for x in groups if names[x["name"]] == 1 and not _is_part(x["name"])
+    }
+    return {
+        name: report.parts(key)
+        for name, key in (named | {x["id"]: x["id"] for x in groups}).items()
+    }
+
+
+def _is_part(name: str) -> bool:
+    """A box may be called MLP0, and that must still mean the MLP at every position."""
+    try:
+        return bool(Part.parse(name))
+    except InputError:
+        return False
+
+
 def change(study: Study, key: str, what: str, make: Callable[[Report], Report]) -> None:
     """`make` may be slow, so no lock is held for it. It runs again if another change came first."""
     while True:
@@ -55,7 +89,8 @@ def change(study: Study, key: str, what: str, make: Callable[[Report], Report]) 
             if graph_files.read(study, key) is not before.graph:
                 continue
             if (old := graph_bytes(before.graph, check=False)) != graph_bytes(after.graph):
-                entry, step = index["graphs"][key], {"what": what, "before": study.keep_input(old)}
+                step = {"what": what, "before": study.keep_input(gzip.compress(old, 3, mtime=0))}
+                entry = index["graphs"][key]
                 entry["changes"] = [*entry.get("changes", []), step][-MAX_UNDONE:]
                 graph_files.write(study, key, after.graph)
             return
@@ -70,5 +105,11 @@ def undo(study: Study, key: str, step: Mapping[str, str]) -> None:
     with study.editing() as index:
         if last_change(study, key) != step:
             raise InputError("The report was changed in another tab. Look at it, then undo again.")
-        graph_files.write(study, key, graph_from_bytes(key, study.input(step, "before") or b""))
+        try:
+            before = gzip.decompress(study.input(step, "before") or b"")
+        except (OSError, EOFError, zlib.error):
+            raise InputError(
+                "The report's earlier state is damaged, so it stays as it is."
+            ) from None
+        graph_files.write(study, key, graph_from_bytes("The report's earlier state", before))
         index["graphs"][key]["changes"].pop()

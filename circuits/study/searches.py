@@ -23,7 +23,7 @@ Edits = dict[str, list[str]]  # the `add` and `remove` arguments of `evaluate_ci
 
 _COLUMNS = {
     "curve": {"method", "size", "edges", "kl_recovered", "faithfulness"},
-    "shortlist": {"writer", "reader", "kind", "score"},
+    "shortlist": {"score"},  # and either a node, or an edge's three ends
 }
 
 
@@ -101,7 +101,10 @@ def parse_search(name: str, data: bytes) -> Search:
         graphs = {int(size): read_graph(name, graph) for size, graph in content["graphs"].items()}
         curve, shortlist = (pd.DataFrame(content[table]) for table in _COLUMNS)
         rows = list(map(int, content["judged_rows"]))
-        if not (_COLUMNS["curve"] <= set(curve) and _COLUMNS["shortlist"] <= set(shortlist)):
+        named = "node" in shortlist or {"writer", "reader", "kind"} <= set(shortlist)
+        if not (
+            named and _COLUMNS["curve"] <= set(curve) and _COLUMNS["shortlist"] <= set(shortlist)
+        ):
             raise ValueError("a table lacks a column")
         size = graphs[content["size"]].graph["size"]
         curve = curve.astype({"faithfulness": float})

@@ -25,7 +25,7 @@ def test_a_circuit_is_found_edited_folded_and_downloaded(tab, small_folder):
     size = tab.choices()["size"]
     assert figures(tab.back()) == [edges, recovered, faithfulness]
     tab.page.go_forward()
-    assert figures(tab.reload()) == edited
+    assert figures(tab.settle().reload()) == edited
     assert figures(tab.fill("Size", "3 edges"))[0] <= 3
     assert figures(tab.fill("Size", f"{size} edges")) == edited
 

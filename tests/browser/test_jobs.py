@@ -63,3 +63,11 @@ def test_a_half_typed_note_outlasts_the_job_that_loads_the_model(tab, model, tmp
     tab.settle()
     expect(note).to_have_value("Half a")
     expect(note).to_be_focused()
+
+
+def test_a_menu_that_is_opened_after_several_runs_has_its_choices(tab, model):
+    tab.open("verify", model=model, edge="L0H1:L2H3:V", min_effect=0.5, ablation="zero")
+    tab.fill("Ablation", "mean").fill("Ablation", "zero").press("Cut-offs")
+
+    assert tab.page.get_by_label("least size of the effect").input_value() == "0.5"
+    assert tab.press("Cut-offs").press("Verify").choices()["min_effect"] == "0.5"

@@ -25,6 +25,12 @@ def test_rows_follow_a_template_as_it_is_typed(tab, model):
     assert "18 prompts" in tab.settle().reload().text()
     assert "So {city} lies in" in tab.page.get_by_label("Template 3").input_value()
 
+    for name, words in {"city": "Bern Riga Oslo", "answer": "C L N"}.items():
+        tab.page.locator(f".st-key-values_{name} textarea").press("Control+End")
+        tab.page.keyboard.type("\n" + words.replace(" ", "\n"))  # with no pause after an Enter
+    tab.page.keyboard.press("Control+Enter")
+    assert "27 prompts" in tab.settle().text() and tab.errors() == []
+
 
 def test_a_file_is_mended_step_by_step_and_the_next_starts_afresh(tab, model):
     tab.open("task", model=model, task="file")

@@ -40,3 +40,16 @@ def test_streamlit_has_the_private_names_that_tabs_use_and_a_page_opens_without_
 
     monkeypatch.setattr(tabs, "runtime", SimpleNamespace(scriptrunner=None, exists=lambda: False))
     assert Page("task").app.title[0].value == "Task" and not tabs.is_open("another")
+
+
+def test_the_sidebars_choices_are_sent_only_when_the_browser_lacks_them(small_folder):
+    """Sent again, they would undo a change that the user made while the page was running."""
+    page = Page("task", model=small_folder("gpt2"), prompts_induction=2, ablation="zero")
+
+    def sent():
+        return [box.proto.set_value for box in page.app.sidebar.selectbox]
+
+    page.run()
+    assert sent() == [False, False]
+    page.app.get_by_key("task_in_page").set_value("text").run()
+    assert sent() == [True, False] and page.app.sidebar.selectbox[0].value == "text"

@@ -135,11 +135,6 @@ def test_the_roles_page_labels_the_graph_with_its_own_seed(toy):
     assert findings.read(page.study, toy.fingerprint).graph["roles"] == {"seed": 3}
 
 
-def downloads(page):
-    """By the name under which each is offered: a function that gives its bytes."""
-    return page.app.session_state["_downloads"]
-
-
 def test_an_edited_circuit_is_drawn_and_saved_with_its_own_figures_and_says_why_they_stay(
     model, small
 ):
@@ -153,7 +148,7 @@ def test_an_edited_circuit_is_drawn_and_saved_with_its_own_figures_and_says_why_
     searches.keep(page.study, search, replace(found, graphs={3: graph}, size=3), "", {})
 
     def check(edges, said=""):
-        saved = json.loads(downloads(page)["circuit.json"]())
+        saved = json.loads(page.download("circuit.json"))
         assert {"{source}:{target}:{key}".format(**edge) for edge in saved["edges"]} == {*edges}
         assert set(network(page)[1].index) == {*edges}
         recovered = judge(edges).kl_recovered
@@ -184,17 +179,17 @@ def test_downloads_hold_what_is_on_screen_and_the_json_every_confirmed_edge(mode
     title, drawn, _ = network(page)
     assert set(zero) - set(drawn.index)
 
-    saved = graph_from_bytes("saved", data := downloads(page)["graph.json"]())
+    saved = graph_from_bytes("saved", data := page.download("graph.json"))
     assert {*zero, *drawn.index} <= {":".join(key) for key in saved.edges(keys=True)}
-    marked = nx.parse_graphml(downloads(page)["graph.graphml"]().decode(), force_multigraph=True)
+    marked = nx.parse_graphml(page.download("graph.graphml").decode(), force_multigraph=True)
     assert {":".join(key) for key in marked.edges(keys=True)} == set(drawn.index)
-    assert "zero ablation" not in (html := downloads(page)["graph.html"]().decode())
+    assert "zero ablation" not in (html := page.download("graph.html").decode())
     assert title["subtitle"][0] in html
 
     opened = {"graph": graph_files.keep(page.study, "g.json", data), "study": page.study.id}
     alone = network(page := Page("graph", **opened))[1]["verdict"]
     assert network(page.press("Use its model"))[1]["verdict"].equals(alone)
-    again = graph_from_bytes("again", downloads(page)["graph.json"]())
+    again = graph_from_bytes("again", page.download("graph.json"))
     records = [r for *_, rs in again.edges(data="verifications", default=()) for r in rs]
     assert {record["cutoffs"]["effect"] for record in records} == {0.002}
 

@@ -1,5 +1,6 @@
 """Every page's "Reproduce in Python" runs, prints, draws, and gives the page's own numbers."""
 
+import re
 from pathlib import Path
 
 import pandas as pd
@@ -30,9 +31,11 @@ CASES = [  # a page, its choices, and the buttons to press
     ("patching", {"site": "head"}, ["Run the patches"]),
     ("patching", {"site": "edge"}, ["Run the patches"]),
     ("discover", {"prompts_induction": 4, "search_steps": 2, "positions": True}, ["Find the"]),
-    ("report", {"prompts_induction": 4, "report_steps": 2, "pairs": 60}, ["Make the report"]),
-    ("ablate", {"parts": "L0H1, MLP0:logits@END"}, ["Ablate", "Continue the first"]),
-    ("ablate", {"ablation": "mean", "reference": "text"}, ["Ablate", "Continue the first"]),
+    ("report", {"prompts_induction": 4, "report_steps": 2, "boxes": 4}, ["Make the report"]),
+    ("discover", {"prompts_induction": 4, "search_steps": 2, "unit": "node"}, ["Find the"]),
+    ("ablate", {"parts": "L0H1, MLP0:logits @END", "temperature": 1}, ["Ablate", "Continue"]),
+    ("ablate", {"ablation": "mean", "reference": "text"}, ["Ablate", "Continue"]),
+    ("ablate", {"change": "scale", "parts": "L0N3 resid2@END", "factor": -1}, ["Run", "Continue"]),
     ("compare", {"first_from": "frobenius", "second_from": "tight"}, []),
     *(
         ("roles", {"roles_view": view}, [])
@@ -115,10 +118,14 @@ def test_the_program_gives_the_pages_table_and_chart(
     assert page.run().said("error") == ""
 
     names = {}
+    for file in re.findall(r"load_graph\('(.*?)'", page.app.code[-1].value):
+        Path(file).write_bytes(page.download("report.json"))
     exec(page.app.code[-1].value, names)
 
     printed = capsys.readouterr().out
     assert len(names["table"]) and all(str(column) in printed for column in names["table"])
+    for texts in (table for table in tables if "changed" in getattr(table, "columns", ())):
+        assert all(str(list(texts[name])) in printed for name in ("clean", "changed"))
     assert any(same(names["table"], data() if callable(data) else data) for data in tables)
     if "chart" in names:
         assert Path("figure.svg").read_text().count("<path") > 2

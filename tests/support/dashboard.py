@@ -63,7 +63,7 @@ class Page:
 
     def __init__(self, name, **choices):
         self.study = catalogue.find(choices.get("study")) or catalogue.create("test")
-        choices["study"] = self.study.id
+        self.choices = choices = choices | {"study": self.study.id}
         self.app = AppTest.from_file(ROOT / "app.py", default_timeout=120)
         self.app.switch_page(script(name)).query_params.update(
             {n: str(v) for n, v in choices.items()}
@@ -95,6 +95,10 @@ class Page:
     def said(self, *kinds):
         """The text of these elements: `page.said("error", "info")`."""
         return " ".join(str(each.value) for kind in kinds for each in getattr(self.app, kind))
+
+    def download(self, name):
+        """The bytes of the file whose name ends so."""
+        return self.app.session_state["_downloads"][name]()
 
     def buttons(self):
         return [button.label for button in self.app.main.button]
@@ -207,15 +211,23 @@ class Tab:
         box.press("Enter")
         return self.settle()
 
+    def pick(self, label):
+        """One of a row of pills."""
+        self.page.get_by_test_id("stButtonGroup").get_by_text(label, exact=True).click()
+        return self.settle()
+
     def mark(self, name):
         return self.page.locator(f':is(path, line)[aria-label="{name}"]').first
 
-    def click_mark(self, name):
-        """A real mouse click on the chart, where this mark is the topmost."""
+    def point_of(self, name):
+        """A point of the chart, scrolled into view, where this mark is the topmost."""
         mark = self.mark(name)
         mark.wait_for(state="attached")
         mark.evaluate("mark => mark.scrollIntoView({block: 'center'})")
-        self.page.mouse.click(*mark.evaluate(_CLICKABLE_POINT))
+        return mark.evaluate(_CLICKABLE_POINT)
+
+    def click_mark(self, name):
+        self.page.mouse.click(*self.point_of(name))
         return self.settle()
 
     def tooltip(self, name):
@@ -271,7 +283,8 @@ _CLICKABLE_POINT = """mark => {
         points.push([Math.round(point.x), Math.round(point.y)]);
     }
     const filled = (mark.getAttribute("fill") ?? "none") !== "none";
+    if (filled) points.splice(1, 0, [box.x + 4, box.y + box.height / 2]);
     const id = element => element?.__data__?.datum?.id;
     const hits = point => id(document.elementFromPoint(...point)) === id(mark);
-    return (!filled && points.slice(1).find(hits)) || points[0];
+    return points.slice(filled ? 0 : 1).find(hits) || points[0];
 }"""
