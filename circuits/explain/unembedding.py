@@ -118,7 +118,8 @@ class Reading:
                 )
                 if part.writer.is_neuron:
                     assert isinstance(mlp := state.block.mlp, MLP) and state.mlp_in is not None
-                    values = mlp.hidden(state.mlp_in, part.writer.index)[..., 0]
+                    one = slice(part.writer.index, part.writer.index + 1)
+                    values = mlp.hidden(state.mlp_in, one)[..., 0]
                     neurons[self.neurons.index(part)] = values
 
         final, means = forward(network, batch.tokens, capture).resid, []
