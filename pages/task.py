@@ -26,6 +26,7 @@ with frame.page(
     if source is not None:
         task = task_choice.require_task(model)
         st.caption(sentence(task_choice.describe_task(task, source)))
+        task_options.pick_donors(task, source)
         task_choice.show_prompts(task)
         task_choice.show_task_check(model, task)
         with st.container(horizontal=True):

@@ -50,6 +50,7 @@ _OPTIONS = {
     "templates": "in templates",
     "answer": "first token of each answer",
     "skip_bad_rows": "bad rows skipped",
+    "donors": "paired with donors",
     "only_correct": "only those it gets right",
 }
 _STYLE = """<style>

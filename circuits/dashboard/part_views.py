@@ -1,6 +1,7 @@
 """An inspector's closer looks at some parts. Each runs the model on the prompts at hand."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import pandas as pd
@@ -21,8 +22,11 @@ _LEADING = 100
 _WIDTH = 190  # of a plot, beside its labels
 
 
-def show_views(scene: Scene | None, names: Sequence[str]) -> None:
-    """Offers those that these parts have. `scene` is None until one has been asked for."""
+def show_views(scene: Scene | None, names: Sequence[str], leading: Sequence[str] = ()) -> None:
+    """Offers those that these parts have. `scene` is None until one has been asked for.
+
+    `leading` are a box's neurons, as its report ranks them.
+    """
     parts = [Part.parse(name) for name in names]
     nodes = [part for part in parts if isinstance(part.what, Node)]
     heads = [part for part in nodes if part.writer.is_head]
@@ -32,7 +36,10 @@ def show_views(scene: Scene | None, names: Sequence[str]) -> None:
         "Why there": (_show_lifts, heads),
         "Carries": (_show_carried, parts),
         "Writes": (_show_writes, nodes),
-        "Neurons": (_show_neurons, [part for part in nodes if part.writer.is_mlp] or heads),
+        "Neurons": (
+            partial(_show_neurons, leading),
+            [part for part in nodes if part.writer.is_mlp] or heads,
+        ),
         "Composition": (_show_composition, edges * (len(parts) > 1 or bool(parts[0].at))),
     }
     offered = [name for name, (_, own) in views.items() if own]
@@ -101,20 +108,22 @@ def _show_writes(scene: Scene, nodes: list[Part]) -> None:
     st.text(f"On the first prompt it raises {' '.join(tokens[:5])}", width="stretch")
 
 
-def _show_neurons(scene: Scene, nodes: list[Part]) -> None:
-    """Of an MLP, those that write most to the metric; of a head, those it composes with most."""
-    (node, at), model = _pick_one(nodes), scene.experiment.model
-    if isinstance(node, Node) and node.is_mlp:
-        neurons = _run(scene, circuits.attribute_logits, neurons=_LEADING).frame()
-        own = neurons[neurons["part"].str.startswith(f"L{node.layer}N")]
-        names = list(own.sort_values("share", key=abs, ascending=False)["part"])
-        st.caption(f"Its neurons among the model's {_LEADING} that write most to the metric.")
-    else:
-        key = "neuron scores", model_key(model), node
-        table = jobs.compute(key, lambda _: circuits.score(model, part=str(node)).frame(top=5))
+def _show_neurons(leading: Sequence[str], scene: Scene, nodes: list[Part]) -> None:
+    """An MLP's that matter most, or those that a head composes with most; and one's card."""
+    layers, at = {part.writer.layer for part in nodes}, nodes[0].at
+    names = [name for name in leading if Node.parse(name).layer in layers]
+    if nodes[0].writer.is_head:
+        head, model = str(_pick_one(nodes).what), scene.experiment.model
+        key = "neuron scores", model_key(model), head
+        table = jobs.compute(key, lambda _: circuits.score(model, part=head).frame(top=5))
         ends = table.sort_values("excess", ascending=False)[["writer", "reader"]].to_numpy()
-        names = [name for name in dict.fromkeys(ends.flat) if name != str(node)]
+        names = [name for name in dict.fromkeys(ends.flat) if name != head]
         st.caption("The neurons that its weights compose with most. These are untested.")
+    elif not names:
+        shares = _run(scene, circuits.attribute_logits, neurons=_LEADING).frame()
+        ranked = shares.sort_values("share", key=abs, ascending=False)["part"]
+        names = list(ranked[ranked.str.startswith(tuple(f"L{layer}N" for layer in layers))])
+        st.caption(f"Its neurons among the model's {_LEADING} that write most to the metric.")
     if not names:
         st.info("It has none: it acts through later layers.")
         return

@@ -235,7 +235,8 @@ def _show_work(
 ) -> None:
     carries = record.get("carries", ())
     interventions.show_tests(scene, parts, subject, carries, partial(bench.pin, parts))
-    part_views.show_views(scene, parts)
+    leading = (record.get("neurons") or {}).get("leading", ())
+    part_views.show_views(scene, parts, [neuron["name"] for neuron in leading])
 
 
 def _show_removed(record: Record, subject: str) -> None:

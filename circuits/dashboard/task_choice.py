@@ -84,6 +84,8 @@ def _show_refusal(error: OptionError) -> None:
     with st.container(horizontal=True, vertical_alignment="center"):
         if error.option == "skip_bad_rows":
             st.button("Go on without them", on_click=set_option, args=("skip_bad_rows", True))
+        if "no variable" in error.problem:  # one that the pairs came from has been typed away
+            st.button("Use the task's own pairs", on_click=set_option, args=("donors", None))
         if st.session_state["_page"] != "task":
             frame.link("task", "Mend the task")
 

@@ -198,8 +198,10 @@ def _edit_rows(rows: Rows, hints: Mapping[str, str], keep: Callable[[Rows], Rows
 
 def _edit_file(source: TaskSource) -> None:
     def take(name: str | None, data: bytes = b"") -> None:
-        """The columns and the encoding were the last file's."""
-        options = {n: v for n, v in source.options.items() if n not in ("columns", "encoding")}
+        """The columns, the encoding and the variables were the last file's."""
+        options = {
+            n: v for n, v in source.options.items() if n not in ("columns", "encoding", "donors")
+        }
         address.put_input("task_file", None if name is None else _utf8(name) + b"\0" + data)
         choices = replace(source, content=None, options=options).choices(address.study())
         address.put_task(choices)

@@ -10,6 +10,7 @@ from circuits.models.model import Model
 from circuits.study.task_source import MAX_SEED, TaskSource
 from circuits.tasks.readers.records import MAX_ROWS
 from circuits.tasks.registry import METRICS, TASKS
+from circuits.tasks.task import Task
 
 AUTOMATIC = "(automatic)"
 
@@ -29,6 +30,16 @@ def bind_option(name: str, value: object, default: object) -> dict[str, Any]:
     return address.show_value(
         f"option_{name}", value, lambda new: set_option(name, None if new == default else new)
     )
+
+
+def pick_donors(task: Task, source: TaskSource) -> None:
+    """Once the task is made, since only then are its variables known."""
+    if len(names := task.variable_names) > 1:
+        hint = "Each prompt is paired with its donor for one of these, so that a search covers all."
+        chosen = [name for name in source.options.get("donors", ()) if name in names]
+        bound = bind_option("donors", chosen, [])
+        label = "Take the corrupt prompts from these variables"
+        st.multiselect(label, names, placeholder="The task's own", help=hint, width=420, **bound)
 
 
 def pick_options(model: Model, source: TaskSource) -> None:

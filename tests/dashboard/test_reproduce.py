@@ -33,6 +33,7 @@ CASES = [  # a page, its choices, and the buttons to press
     ("discover", {"prompts_induction": 4, "search_steps": 2, "positions": True}, ["Find the"]),
     ("report", {"prompts_induction": 4, "report_steps": 2, "boxes": 4}, ["Make the report"]),
     ("discover", {"prompts_induction": 4, "search_steps": 2, "unit": "node"}, ["Find the"]),
+    ("discover", {"prompts_induction": 4, "search_steps": 0, "unit": "neuron"}, ["Find the"]),
     ("ablate", {"parts": "L0H1, MLP0:logits @END", "temperature": 1}, ["Ablate", "Continue"]),
     ("ablate", {"ablation": "mean", "reference": "text"}, ["Ablate", "Continue"]),
     ("ablate", {"change": "scale", "parts": "L0N3 resid2@END", "factor": -1}, ["Run", "Continue"]),

@@ -132,3 +132,15 @@ def test_a_task_that_is_put_aside_comes_back_whole_and_is_listed(small_folder):
             "clean"
         ][0]
     )
+
+
+def test_pairs_come_from_chosen_variables_and_one_that_is_gone_has_a_way_on(small_folder):
+    values = [{"a": a, "b": b, "answer": a} for a, b in ("xp", "yq", "zr")]
+    document = json.dumps({"templates": ["{a} and {b} is"], "values": values}).encode()
+    page = opened(small_folder("gpt2"), TaskSource("template", document)).set(
+        "option_donors", ["b"]
+    )
+    assert [text[0] for text in prompts(page)["corrupt"]] == ["x", "y", "z"]
+
+    assert "no variable" in page.set("template_own_0", "{a} is").said("error")
+    assert page.press("Use the task's own pairs").said("error") == ""
