@@ -17,7 +17,7 @@ from circuits.tasks.batching import Batch, map_batches
 from circuits.tasks.readers.answers import AnswerEncoder
 from circuits.tasks.readout import Readout
 from circuits.tasks.task import Task
-from circuits.tasks.token_ids import as_answer, tokens_of
+from circuits.tasks.token_ids import Ids, as_answer, tokens_of
 from circuits.tasks.token_views import (
     donor_columns,
     label_columns,
@@ -55,7 +55,7 @@ def gets_right(model: Model, task: Task) -> list[bool]:
 
 def other_joins(model: Model, task: Task) -> pd.DataFrame:
     """By row: its first answer with the space before it changed, and its probability so."""
-    encoder, found = AnswerEncoder(model, verbatim=True), {}
+    encoder, found = AnswerEncoder(model, verbatim=True), dict[int, tuple[Ids, Ids]]()
     for row, (prompt, answers) in enumerate(zip(task.clean, task.answers or (), strict=False)):
         ours = prompt, tokens_of(answers[0])
         with suppress(BadRow):
