@@ -11,7 +11,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import asdict, dataclass, field
 from functools import lru_cache
-from itertools import groupby
+from itertools import chain, groupby
 
 import numpy as np
 
@@ -134,11 +134,16 @@ def line_width(texts: Iterable[str]) -> float:
 
 
 def shortened(text: str, room: float, size: float, bold: bool = False) -> str:
-    """The text, or its two ends."""
+    """The text, or its two ends. If it has several words, they stay whole where they can."""
     if text_width(text[:400], size, bold) <= room:
         return text
-    ends = (f"{text[: (n + 1) // 2]}…{text[len(text) - n // 2 :]}" for n in range(200, -1, -1))
-    return next((each for each in ends if text_width(each, size, bold) <= room), "")
+    words = text.split(" ")
+    by_word = (
+        " ".join([*words[: n // 2], "…", *words[-((n + 1) // 2) :]])
+        for n in range(min(40, len(words) - 1), 0, -1)
+    )
+    by_letter = (f"{text[:n]}…" for n in range(min(200, len(text)), -1, -1))
+    return next((x for x in chain(by_word, by_letter) if text_width(x, size, bold) <= room), "")
 
 
 def wrapped(text: str, room: float, size: float, most: int, bold: bool = False) -> list[str]:
@@ -253,7 +258,7 @@ def _on_the_grid(
     def flow(shape: Shape) -> float:
         return sum(map(weight_of, outline.out_of(shape.group["id"])))
 
-    gap = 14 + 2 * (len(outline.arrows) // 12)
+    gap = 14 + 2 * min(2, len(outline.arrows) // 12)
     heads = Counter(arrow["target"] for arrow in outline.arrows)
     spans, left = {}, gap
     for at in positions:

@@ -20,7 +20,7 @@ _STEPS = (0, 1), (1, 0), (0, -1), (-1, 0)
 CLEAR = 2  # between a box and any line that passes it
 _CORNER = 4  # of a box's top, kept free for its id
 
-_MOST_BENDS = 6
+_MOST_BENDS, _MOST_ROUTED_TWICE = 6, 40
 _BEND, _CROSSING, _BESIDE, _UNDER_A_LABEL, _ON_ANOTHER, _IN_A_BOX = 13, 12, 1.2, 25, 400, 1e6
 _HIDES_A_LABEL = 60  # or a box, or an arrowhead
 _TRUNK = 0.55  # the cost of a step that is shared, where a step of its own costs 1
@@ -71,7 +71,8 @@ def find_routes(routes: Sequence[Route], boxes: Sequence[Rect], size: Point) -> 
     trees = [
         [x for x in routes if x.source == box] for box in dict.fromkeys(x.source for x in routes)
     ]
-    for batch in [routes, *trees]:  # the second time, each box's arrows see all the others
+    # The second time, each box's arrows see all the others.
+    for batch in [routes, *trees * (len(routes) <= _MOST_ROUTED_TWICE)]:
         for route in batch:
             route.follow([])
         for route in batch:

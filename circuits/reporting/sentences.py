@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from circuits.core.parts import is_head
 from circuits.graph.build import Graph, Record
 
 FIGURE_NAMES = {
@@ -76,9 +77,13 @@ def specific(graph: Graph) -> str:
     controls = graph.graph["evidence"]["specific"]
     best = figure(max(controls, key=lambda each: each["kl_recovered"]), "kl_recovered")
     if "arrows" in graph.graph:
+        swapped, heads = controls[0]["swapped"], sum(map(is_head, graph))
+        if not swapped:
+            return "This cannot be tested: the circuit's layers have no other heads to swap in."
+        which = "its heads" if swapped == heads else f"{swapped} of its {heads} heads"
         return (
-            "With the same boxes and arrows, but other heads of the same layers as far as there "
-            f"are any, the best of {len(controls)} tries recovers {best} of the KL."
+            f"With {which} swapped for others of the same layers, the best of {len(controls)} "
+            f"circuits of the same shape recovers {best} of the KL."
         )
     sizes = sorted({each["size"] for each in controls})
     size = f"{sizes[0]:,}" + f" to {sizes[-1]:,}" * (len(sizes) > 1)
