@@ -3,15 +3,17 @@
 import re
 from dataclasses import replace
 
+import safetensors.torch
 import streamlit as st
 
+import circuits
 from circuits.core.parts import parse_parts
-from circuits.dashboard import address, display, experiments, frame, interventions, pickers
+from circuits.dashboard import address, display, experiments, frame, interventions, jobs, pickers
 from circuits.dashboard.display import Code
 from circuits.dashboard.interventions import CHANGES, Change, Scene
 from circuits.dashboard.task_choice import show_task
 from circuits.dashboard.task_views import show_means
-from circuits.dashboard.transfers import slug
+from circuits.dashboard.transfers import offer_download, slug
 from circuits.study import contents, reports, searches
 from circuits.tasks.positions import position_names
 from circuits.tasks.registry import TASKS
@@ -63,6 +65,23 @@ def pick_removal(scene: Scene, parts: list[str]) -> Change:
     )
 
 
+def show_directions(scene: Scene, change: Change) -> None:
+    parts, variable = change.parts, change.options["edits"][0].source
+
+    def run(_: jobs.Job) -> tuple:
+        found = circuits.interchange(scene.experiment.model, parts, scene.task, variables=variable)
+        file = safetensors.torch.save({"vectors": found.directions(variable).contiguous()})
+        return found.ranks(variable), found.chart(variable), found.coordinates(variable), file
+
+    found = jobs.compute(scene.key("directions", parts, variable), run, "Find its directions")
+    ranks, chart, points, file = found or jobs.halt()
+    st.caption("How much of the effect the leading directions keep, beside as many random ones.")
+    show_means(ranks, "ranks")
+    display.show_chart(chart, "directions", points)
+    name, mime = "directions.safetensors", "application/octet-stream"
+    offer_download("Download the directions", lambda: file, name, mime)
+
+
 def show_change(scene: Scene, change: Change) -> None:
     model = scene.experiment.model
     result = interventions.measured(scene, change, "Run" if "edits" in change.options else "Ablate")
@@ -74,6 +93,10 @@ def show_change(scene: Scene, change: Change) -> None:
     tokens = {name: model.vocabulary.pieces(result.frame()[name].tolist()) for name in tops}
     display.show_table(result.frame().assign(**tokens), "prompts", result.frame())
 
+    if address.get("change") == "swap":
+        st.subheader("In which directions", anchor=False)
+        with frame.section():
+            show_directions(scene, change)
     st.subheader("The text that follows", anchor=False)
     sampling, generating = interventions.pick_sampling(len(scene.task)), list[str]()
     with frame.section():

@@ -12,8 +12,7 @@ from circuits.scores.measures import MEASURES
 def show_boxes(result: Comparison) -> tuple[str, str]:
     """Returns the expressions for its table and its chart, as does `show_overlap`."""
     st.text(repr(result), width="stretch")
-    with st.container(key="mechanism"):
-        display.show_chart(result.chart(), "comparison", result.boxes)
+    display.show_chart(result.chart(), "comparison", result.boxes)
     display.show_table(result.boxes(), "boxes")
     return "both.boxes()", "both.chart()"
 

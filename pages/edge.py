@@ -17,6 +17,7 @@ from circuits.dashboard import (
     jobs,
     pickers,
     task_choice,
+    text_choice,
     weight_views,
 )
 from circuits.dashboard.models import model_key, require_model
@@ -37,7 +38,8 @@ def pick_options(model: Model, edge: Edge) -> dict[str, Any]:
 
 
 def show_channels(model: Model, edge: Edge) -> None:
-    options = pick_options(model, edge)
+    prompt = text_choice.Prompt({}, 0) if edge.between_heads else text_choice.use_task(model)
+    options = pick_options(model, edge) if edge.between_heads else {"task": prompt.task}
     button = "Extend the embedding" if "extended" in options else None
     channels, code = explain_views.run(edge_channels, model, str(edge), button=button, **options)
     with st.container(horizontal=True):
@@ -56,12 +58,15 @@ def show_channels(model: Model, edge: Edge) -> None:
         display.show_chart(bars.properties(width=220), "channels", channels.frame())
 
     st.subheader("What the top channels say", anchor=False)
-    st.caption(f"Where the writer attends to a token on the left, {FAR_SIDE[edge.kind]}.")
+    acts = "attends to" if edge.between_heads else "is at"
+    st.caption(f"Where the writer {acts} a token on the left, {FAR_SIDE[edge.kind]}.")
     table = channels.tokens()
     for column in ("responds_to", "promotes"):
         table[column] = ["  ".join(map(token_label, pieces)) for pieces in table[column]]
     display.show_table(table, "channel-tokens", channels.tokens)
-    display.show_code(f"channels = {code}", table="channels.tokens()", chart="channels.chart(128)")
+    display.show_code(
+        prompt.assign("channels", code), table="channels.tokens()", chart="channels.chart(128)"
+    )
 
 
 def show_channel_ablation(model: Model, edge: Edge) -> None:
@@ -135,9 +140,10 @@ with frame.page(
                 st.button(f"Explain the {role}", on_click=pickers.open_head, args=(str(head),))
         st.button("Verify it", on_click=pickers.open_edge, args=(str(edge),))
     if not edge.between_heads:
-        st.info(
-            "Channels belong to an edge between two heads. Choose such an edge, or verify this one."
-        )
+        if edge.writer.is_mlp and edge.reader.is_head:
+            show_channels(model, edge)
+        else:
+            st.info("Channels lead into a head, from a head or an MLP. Verify this edge instead.")
         jobs.halt()
     views = {
         "Channels": partial(show_channels, model, edge),

@@ -11,6 +11,7 @@ from circuits.dashboard import address, display, explain_views, frame, pickers, 
 from circuits.dashboard.attribution_views import show_attribution
 from circuits.dashboard.models import require_model
 from circuits.dashboard.task_views import INTERVALS, pick_position, show_means
+from circuits.dashboard.text import sentence
 from circuits.models.model import Model
 
 
@@ -74,6 +75,26 @@ def show_set(model: Model) -> None:
     display.show_code(code, "print(result.frame())", table=table, chart="result.chart()")
 
 
+def show_lens(model: Model) -> None:
+    prompt = text_choice.use_task(model)
+    assert prompt.task is not None
+    hint = "Such as L9H9, MLP10@END, L10N7 or resid9. resid or MLP alone means every layer's."
+    with st.container(horizontal=True):
+        bound = address.bind("lens", address.get("lens") or "resid")
+        parts = st.text_input("Read", help=hint, width=360, **bound).replace(",", " ").split()
+        labels = [None, *prompt.task.labels]
+        look: dict[str, Any] = {"format_func": lambda name: name or "nothing", "width": 200}
+        label = address.choose(st.selectbox, "Against the label", "lens_label", labels, **look)
+    result, code = prompt.run(circuits.lens, model, parts, button="Read the prompts")
+    st.caption(
+        sentence(" ".join(["What each adds to the logits, over their mean.", *result.notes]))
+    )
+    display.show_chart(result.chart(label), "lens", result.summary())
+    show_means(result.frame(), "prompts")
+    lines = prompt.assign("result", code), "print(result.frame())"
+    display.show_code(*lines, table="result.summary()", chart=f"result.chart({label!r})")
+
+
 def show_prompts(result: Any, run: str) -> None:
     row = result.frame().set_index("head").loc[run]
     with st.container(horizontal=True):
@@ -111,6 +132,7 @@ with frame.page(
     model = require_model()
     views = {
         "Direct logit attribution": show_attribution,
+        "Lens": show_lens,
         "Ablate each head": show_each,
         "Ablate a set of heads": show_set,
     }

@@ -52,14 +52,17 @@ def show_attribution(model: Model) -> None:
 
 
 def _show_shares(model: Model, prompt: Prompt, target: str, heads_only: bool) -> None:
-    result, code = prompt.run(circuits.attribute_logits, model, button=_BUTTON, target=target)
+    apart = {} if heads_only else text_choice.pick_neurons(model)
+    result, code = prompt.run(
+        circuits.attribute_logits, model, button=_BUTTON, target=target, **apart
+    )
     single = len(result.task) == 1
     if single and target == "prediction":
         top = result.predictions().set_index("id")
         labels = top["token"].map(token_label) + top["probability"].map("  {:.1%}".format)
         token = _pick_token(model, prompt, labels.to_dict())
         if token != top.index[0]:
-            result, code = prompt.run(circuits.attribute_logits, model, token=token)
+            result, code = prompt.run(circuits.attribute_logits, model, token=token, **apart)
         st.markdown("It predicts " + ", ".join(map(literal, labels)) + ".")
     summary, what = result.summary(), sentence(result.quantity.replace("the", "The", 1))
     if target == "prediction" and len(ids := result.tokens.unique()) == 1:

@@ -64,9 +64,7 @@ _STYLE = """<style>
 .st-key-value_columns textarea {white-space: pre}
 [data-testid=stSidebarHeader] {height: 2rem; margin: 0}
 .stVegaLiteChart {display: block; max-width: 100%; overflow-x: auto}
-:is(.st-key-mechanism, .st-key-draft, [class*=st-key-inspector]) .stVegaLiteChart .marks {
-  max-width: 100%; height: auto !important
-}
+.stVegaLiteChart svg.marks {max-width: 100%; height: auto !important}
 .st-key-graph_and_inspector {overflow: visible; align-items: flex-start}
 .st-key-graph_and_inspector > div:first-child {min-width: 0}
 @media (min-width: 1181px) {  /* the drawing stays in view beside a long inspector */

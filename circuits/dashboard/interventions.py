@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, NamedTuple
 
 import pandas as pd
@@ -199,9 +200,7 @@ def continued(
         if not any(at in has(row) for row in rows):
             rows += [next((row for row in order if at in has(row)), order[0])]
     others = (row for row in order if row not in rows and (has(row) or not wanted))
-    rows = sorted(
-        {*rows, *(row for _, row in zip(range(prompts - len(rows)), others, strict=False))}
-    )
+    rows = sorted({*rows, *islice(others, max(0, prompts - len(rows)))})
 
     def run(_: jobs.Job) -> pd.DataFrame:
         few = task.take(rows)

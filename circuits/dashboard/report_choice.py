@@ -127,8 +127,7 @@ def _offer_search(experiment: Experiment, key: str, options: dict[str, Any], but
         reports.keep(setup.study, key, found, name, choices)
 
     def show_draft(chart: Any) -> None:
-        with st.container(key="draft"):
-            st.vega_lite_chart(chart_spec(chart), width="content")
+        st.vega_lite_chart(chart_spec(chart), width="content")
 
     title = f"Reporting on {setup.source.describe()}"
     jobs.action(("report", setup.study.id, key), run, button, title, show_draft)

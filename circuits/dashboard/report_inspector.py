@@ -63,6 +63,10 @@ class Workbench:
     def pin(self, parts: list[str], text: str, python: str) -> None:
         removes = address.get("test") == "remove"
         command = Repeats(self.report.graph.graph).removal(parts)["command"] if removes else None
+        if parts != [address.get("group")]:  # a box or an arrow may yet be edited
+            text += (
+                f" It then held {' '.join(parts) if len(parts) <= 30 else f'{len(parts)} parts'}."
+            )
         claim = {"name": "Your claim", "text": text, "command": command, "python": python}
         self.change_claims("the pin", lambda own: [*(x for x in own if x != claim), claim])
         st.toast("Pinned under The evidence. The report's downloads hold it too.")

@@ -130,8 +130,8 @@ def show_lifts(model: Model, head: Node, prompt: Prompt) -> None:
     with st.container(horizontal=True, vertical_alignment="bottom"):
         query = pick_position("From the position", "lift_from", prompt.task, "every token", usual)
         key = pick_position("To the position", "lift_to", prompt.task, "where it attends", None)
-        first_token = text_choice.pick_first_token()
-    options: dict[str, Any] = {"query": query, "key": key, "first_token": first_token}
+        first_token, apart = text_choice.pick_first_token(), text_choice.pick_neurons(model)
+    options: dict[str, Any] = {"query": query, "key": key, "first_token": first_token, **apart}
     result, code = prompt.run(circuits.decompose, model, str(head), button="Decompose", **options)
     total = result.total().iloc[0]
     st.caption(

@@ -129,6 +129,13 @@ def pick_first_token() -> bool:
     return address.switch(st.checkbox, "Count the first token", "sink", help=hint)
 
 
+def pick_neurons(model: Model) -> dict[str, Any]:
+    """The option that lists the leading neurons apart from their MLPs."""
+    has_mlps = model.network.blocks[0].mlp is not None
+    apart = has_mlps and address.switch(st.checkbox, "Set 20 neurons apart", "neurons_apart")
+    return {"neurons": 20} if apart else {}
+
+
 def sink_note(first_token: bool) -> str:
     return f"The first token, the attention sink, is {'counted' if first_token else 'left out'}."
 

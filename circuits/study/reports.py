@@ -36,7 +36,7 @@ def keep_file(study: Study, name: str, data: bytes) -> str:
 
 def read(study: Study, key: str | None) -> Report | None:
     graph = graph_files.read(study, key) if contents.find(study, "report", key) else None
-    return None if graph is None else Report(graph)
+    return Report(graph) if graph is not None and "groups" in graph.graph else None
 
 
 def origin(study: Study, key: str) -> Choices | None:

@@ -58,10 +58,12 @@ CASES = [  # a page, its choices, and the buttons to press
     ("patching", {"site": "path", "by_position": True, "patched_at": "END"}, ["Run the patches"]),
     ("roles", {"roles_view": "Attention on the task", "pair": "corrupt"}, []),
     *(
-        ("head", {"head_view": view, "text_source": "task"}, [])
+        ("head", {"head_view": view, "text_source": "task", "neurons_apart": True}, [])
         for view in ("Why it attends", "What it writes")
     ),
-    ("output", {"text_source": "task"}, []),
+    ("output", {"text_source": "task", "shares_of": "all", "neurons_apart": True}, []),
+    ("output", {"output_view": "Lens", "prompts_induction": 2}, []),
+    ("edge", {"edge": "MLP0:L2H3:K", "prompts_induction": 2}, []),
     ("output", {"text_source": "typed"}, []),
     (
         "output",

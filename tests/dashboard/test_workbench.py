@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import circuits
+from circuits.ablation.edits import read_vectors
 from circuits.reporting.sentences import number
 from circuits.study import catalogue, contents, reports
 from circuits.study.task_source import TaskSource
@@ -63,12 +64,14 @@ def test_a_box_is_changed_on_the_test_prompts_and_a_pinned_result_runs_again(ben
         claim = saved(page.press("Pin to the report"))["own_claims"][-1]
         names = {"circuits": circuits, "model": model, "task": task, "found": found}
         assert eval(claim["python"], names).effect == pytest.approx(result.effect, abs=1e-6)
-        assert claim["text"].encode() in page.download("report.html")
+        assert claim["text"][:80].encode() in page.download("report.html")
     assert len(saved(page.press("Unpin"))["own_claims"]) == 2
 
     page.set("choice_test", "steer").press("Keep the vector")
     assert contents.listed(page.study, "vector")[-1].name.startswith("pet from")
     assert page.press("More options").app.text_input("choice_parts").value == " ".join(parts)
+    page = bench("ablate", parts="embed@pet", change="swap").press("Run").press("Find its")
+    assert read_vectors("d.safetensors", page.download("directions.safetensors")).shape[1] == 32
 
 
 def test_every_mark_offers_its_closer_looks(bench):
