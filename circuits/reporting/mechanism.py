@@ -250,8 +250,9 @@ def _one_more(
     profiles: Profiles,
     experiment: Experiment,
 ) -> Circuit:
-    with portion(0, 0.6):
+    with portion(0, 0.1):
         searched = Evaluator(experiment.on(experiment.task.take(rows)), full_graph)
+    with portion(0.1, 0.6):
         learnt = search(searched, _first_search(options))
     with portion(0.6, 1):
         return _figure(learnt, searched, profiles, options)[1]
