@@ -26,6 +26,7 @@ CASES = {
     "capitals": "gpt2",
     "agreement": "pythia-160m",
 }
+TESTED = 0.799  # of a report's progress: after that, it finds what the figure's parts carry
 POSITIONS = {"previous token": "S1+1", "duplicate token": "S2", "induction": "S2"}  # else END
 OPPOSITES = """hot cold big small up down fast slow happy sad good bad old new high low rich poor
     strong weak hard soft long short wet dry open closed early late full empty clean dirty thick
@@ -56,9 +57,17 @@ def run(case: str, seed: int) -> None:
     def on_draft(_: object) -> None:
         print(f"{case}, seed {seed}: first figure at {elapsed()}", flush=True)
 
+    def progress(label: str, done: float) -> None:
+        if done > TESTED and not tested and hasattr(circuits, "interchange"):
+            tested.append(label)
+            print(f"tested figure at {elapsed()}, process peak {peak_memory() / 1e9:.2f} GB")
+
+    tested: list[str] = []
     model = circuits.load(CASES[case], device="cpu")
     task = opposites(model, seed) if case == "opposites" else case
-    report = circuits.report(model, task, seed=seed, cache=False, on_draft=on_draft)
+    report = circuits.report(
+        model, task, seed=seed, cache=False, on_draft=on_draft, progress=progress
+    )
     print(f"done at {elapsed()}, process peak {peak_memory() / 1e9:.2f} GB")
     print(report, report.summary().to_string(index=False), sep="\n", flush=True)
     if "arrows" in (about := report.graph.graph):

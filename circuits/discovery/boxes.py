@@ -22,9 +22,11 @@ from circuits.graph.figure import INPUTS, OUTPUT, Arrow, Box, Figure
 Boxes = Int[Tensor, "member"]
 """Each member's box, as a number. It is -1 for one that is left out."""
 
+Purity = tuple[float, float]
+"""How much the traits of a head count, and those of an MLP, which works on whatever is near it."""
+
 ALIKE = 0.012  # boxes are merged, even below the limit, if that adds less to the traits' variance
 LEAVING_OUT = 3.0  # a box, to meet the limit, costs as much as moving it this squared distance
-LOOSE = 0.1  # an MLP's traits count this much when members are moved: it works on what is near it
 _SLIGHT = 1e-7  # the attribution of an edge that has none, as where attention is saturated
 
 
@@ -87,7 +89,7 @@ class Members:
             weights[one] = total
         return boxes
 
-    def rearranged(self, boxes: Boxes, arrows: int, purity: float) -> Boxes:
+    def rearranged(self, boxes: Boxes, arrows: int, purity: Purity) -> Boxes:
         """Moves members, and merges boxes, while that lowers the attribution which so many arrows
         leave undrawn, plus `purity` times the variance of the traits within boxes."""
         boxes = self._moved(boxes, arrows, purity)
@@ -115,15 +117,18 @@ class Members:
             sizes[arrow] = [own[kind] for kind in arrow.kinds]
         return Figure(tuple(drawn), tuple(sizes)), sizes
 
-    def _moved(self, boxes: Boxes, arrows: int, purity: float) -> Boxes:
+    def _moved(self, boxes: Boxes, arrows: int, purity: Purity) -> Boxes:
         flows = self.flows.sum(0)
         for _ in range(4):
             inside, numbers = _one_hot(boxes), boxes[boxes >= 0].unique()
-            undrawn, spread = _undrawn(inside.T @ flows @ inside[:-1], arrows), self._spread(inside)
+            undrawn, spread = (
+                _undrawn(inside.T @ flows @ inside[:-1], arrows),
+                self._spread(inside, purity),
+            )
             elsewhere = (inside[:-1].T @ (self.at[:, None] == self.at).float() == 0).T
             for row in (boxes >= 0).nonzero()[:, 0].tolist():
                 costs = undrawn @ (flows[row] @ inside[:-1]) + flows[:, row] @ inside @ undrawn
-                costs = (costs + purity * spread[row]).masked_fill(elsewhere[row], torch.inf)
+                costs = (costs + spread[row]).masked_fill(elsewhere[row], torch.inf)
                 inside[row] = torch.arange(len(costs)) == costs.argmin()
             moved = numbers[inside[:-1].argmax(1)].where(boxes >= 0, -1)
             if torch.equal(moved, boxes):
@@ -131,16 +136,17 @@ class Members:
             boxes = moved
         return boxes
 
-    def _cost(self, boxes: Boxes, arrows: int, purity: float) -> float:
+    def _cost(self, boxes: Boxes, arrows: int, purity: Purity) -> float:
         inside = _one_hot(boxes)
         between = inside.T @ self.flows.sum(0) @ inside[:-1]
-        spread = (self._spread(inside) * inside[:-1]).sum()
-        return float((between * _undrawn(between, arrows)).sum() + purity * spread)
+        spread = (self._spread(inside, purity) * inside[:-1]).sum()
+        return float((between * _undrawn(between, arrows)).sum() + spread)
 
-    def _spread(self, inside: Float[Tensor, "reader box"]) -> Float[Tensor, "member box"]:
+    def _spread(
+        self, inside: Float[Tensor, "reader box"], purity: Purity
+    ) -> Float[Tensor, "member box"]:
         """What each member would add to the variance of each box."""
-        mlps = torch.tensor([part.writer.is_mlp for part in self.parts])
-        weights = self.weights.where(~mlps, LOOSE * self.weights)
+        weights = self.weights * torch.tensor([purity[x.writer.is_mlp] for x in self.parts])
         shares = inside[:-1].T * weights
         centres = shares @ self.traits / shares.sum(1, keepdim=True).clamp(min=1e-30)
         return weights[:, None] * torch.cdist(self.traits, centres).square()

@@ -11,7 +11,7 @@ from circuits.core.parts import EMBED, Part
 from circuits.core.progress import portion
 from circuits.discovery import arrows
 from circuits.discovery.attribution import Attribution, attribute
-from circuits.discovery.boxes import Boxes, Members
+from circuits.discovery.boxes import Boxes, Members, Purity
 from circuits.discovery.evaluator import Evaluator
 from circuits.discovery.gates import node_budget
 from circuits.discovery.metrics import CircuitMetrics
@@ -23,7 +23,7 @@ from circuits.discovery.sizes import run_sizes
 from circuits.graph.figure import Arrow, Figure
 
 EDGE_POINTS = (0.0, 1 / 3, 2 / 3)
-PURITIES = (1.0, 0.3, 0.1, 0.03, 0.01)  # each gives coarser boxes than the one before
+PURITIES = ((5.0, 0.3), (3.0, 0.1), (0.3, 0.03), (0.1, 0.01), (0.02, 0.002))  # ever coarser boxes
 CYCLES_MAY_COST = 0.04  # of the quality: if leaving them out costs more, the boxes are too fine
 ARROWS_MAY_COST = 0.1  # the same for the limit on arrows, once they have been learnt
 NODES_PRICE = 0.1  # of the quality, for a whole budget of nodes
@@ -113,7 +113,7 @@ class FigureSearch:
         return Members.of(graph.of_edges, circuit, scores, self.profiles), scores
 
     def _coarse_enough(
-        self, members: Members, boxes: Boxes, purities: list[float], judge: Evaluator, whole: float
+        self, members: Members, boxes: Boxes, purities: list[Purity], judge: Evaluator, whole: float
     ) -> Boxes:
         """In a deep model, nodes of unlike traits feed each other in turn, and must share a box."""
         while purities:

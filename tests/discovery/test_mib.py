@@ -47,7 +47,9 @@ def test_cpr_and_cmd_match_their_definition(small, which, request):
     assert found["cpr"] == pytest.approx(np.trapezoid(signed, mib_oracle.SHARES), abs=5e-4)
     distances = abs(1 - np.array(absolute))
     assert found["cmd"] == pytest.approx(np.trapezoid(distances, mib_oracle.SHARES), abs=5e-4)
-    assert ["do not compare" in note for note in found["notes"]] == [True] * (which == "unpaired")
+    *others, last = found["notes"]
+    assert ["do not compare" in note for note in others] == [True] * (which == "unpaired")
+    assert "puts a start token before every prompt" in last
 
 
 def test_a_graph_that_scores_few_edges_is_told_that_the_figures_mean_little(small, paired):
