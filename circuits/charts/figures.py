@@ -9,12 +9,13 @@ from circuits.charts import style
 from circuits.charts.discovery import node_chart
 from circuits.charts.mechanism import mechanism_chart
 from circuits.charts.network import Drawing, network_chart
-from circuits.charts.scores import overview_chart
+from circuits.charts.scores import neuron_chart, overview_chart
 from circuits.core.errors import InputError
 from circuits.core.parts import PartLike, parse_parts
 from circuits.graph.build import is_report, unit_of
 from circuits.graph.drawing import drawing
 from circuits.graph.experiments import choose_experiment
+from circuits.scores.neurons import NeuronScores
 from circuits.scores.result import Scores
 
 
@@ -48,6 +49,8 @@ def chart(
         raise InputError("experiment, fold_weak and pinned are for a graph. Leave them out.")
     if isinstance(result, Scores):
         return overview_chart(result)
+    if isinstance(result, NeuronScores):
+        return neuron_chart(result)
     if not hasattr(result, "chart"):
         raise InputError(
             f"A {type(result).__name__} has no chart. Give a graph or a verb's result."

@@ -6,7 +6,9 @@ import pandas as pd
 
 from circuits.charts import style
 from circuits.charts.heatmaps import Side, heatmap, side_by_side
+from circuits.charts.parts import ranked_bars
 from circuits.core.parts import KINDS, Edge, Node
+from circuits.scores.neurons import NeuronScores
 from circuits.scores.result import Scores
 from circuits.scores.table import PerEdge
 
@@ -51,6 +53,12 @@ def head_table(scores: Scores, writer_layer: int, reader_layer: int) -> pd.DataF
 def overview_chart(scores: Scores) -> style.Chart:
     """A click picks a pair of layers, as `4:5`."""
     return heatmaps(layer_table(scores.values, scores.n_heads), scores.baseline, "layer")
+
+
+def neuron_chart(scores: NeuronScores) -> style.Chart:
+    """A part's leading edges of each kind."""
+    excess = scores.frame(5).set_index("edge")["excess"]
+    return ranked_bars(excess, len(excess)).properties(title=f"Edges of {scores.part}")
 
 
 def heatmaps(table: pd.DataFrame, baseline: float, unit: str, title: str = "Score") -> style.Chart:

@@ -155,7 +155,7 @@ class Decomposition(TaskDecomposition):
     def part_lifts(self) -> pd.DataFrame:
         return super().part_lifts()[["query_lift", "key_lift"]]
 
-    def total(self) -> Float[Tensor, "query key"]:  # type: ignore[override]
+    def total(self) -> Float[Tensor, "query key"]:
         """The sum of all terms."""
         return self.scale * self.q.sum(0) @ self.k.sum(0).T
 

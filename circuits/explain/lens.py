@@ -6,6 +6,7 @@ ended there, which is the logit lens (nostalgebraist 2020).
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -184,19 +185,22 @@ def lens(
     with portion(0.9, 1):
         cards = make_cards(model, made, reading.neurons, found.pop("places"), found.pop("neurons"))
     names = tuple(map(str, chosen)), tuple(words), variable
-    fields = found | {"outputs": reading.outputs, "cards": cards, "notes": notes}
+    fields: dict[str, Any] = {"outputs": reading.outputs, "cards": cards, "notes": notes, **found}
     return Lens(*pooling.origin(model, made), *names, **fields)
 
 
 def _parts(model: Model, task: Task, given: PartLike | Iterable[PartLike]) -> list[Part]:
     layers = range(model.arch.n_layers)
-    every = {"resid": [*map(Node.resid, [*layers, len(layers)])], "mlp": [*map(Node.mlp, layers)]}
+    every: dict[str, list[Any]] = {
+        "resid": [*map(Node.resid, [*layers, len(layers)])],
+        "mlp": [*map(Node.mlp, layers)],
+    }
     several = isinstance(given, Iterable) and not isinstance(given, str | Node | Part | Edge)
     parts = []
-    for name in given if several else [given]:  # type: ignore[union-attr]
+    for name in given if several else [given]:
         what, marked, at = str(name).partition("@")
-        nodes = every.get(what.strip().lower())
-        parts += [Part.parse(f"{node}{marked}{at}") for node in nodes or [what]]
+        nodes = every.get(what.strip().lower()) or [what]
+        parts += [Part.parse(f"{node}{marked}{at}") for node in nodes]
     if not parts:
         raise InputError("No part was named. Name at least one, as in 'MLP10@END' or 'resid'.")
     for part in parts:

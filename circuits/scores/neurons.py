@@ -17,7 +17,7 @@ from torch import Tensor
 from circuits.core.errors import InputError, check_count
 from circuits.core.parts import INTO, KINDS, Node
 from circuits.core.progress import track
-from circuits.core.results import Chart, Result
+from circuits.core.results import Result
 from circuits.engine.composition import BASELINE_READERS, BASELINE_SEED, BASELINE_WRITERS
 from circuits.engine.factors import product
 from circuits.engine.folding import fold
@@ -61,13 +61,6 @@ class NeuronScores(Result):
         table.insert(0, "writer", np.where(writes, str(self.part), others))
         table.insert(1, "reader", np.where(writes, others, str(self.part)))
         return table.assign(edge=table["writer"] + ":" + table["reader"] + ":" + table["kind"])
-
-    def chart(self, top: int = 5) -> Chart:
-        """The leading edges of each kind."""
-        from circuits.charts.parts import ranked_bars
-
-        excess = self.frame(top).set_index("edge")["excess"]
-        return ranked_bars(excess, len(excess)).properties(title=f"Edges of {self.part}")
 
 
 def score_part(model: Model, part: Node, distance: int = 0) -> NeuronScores:

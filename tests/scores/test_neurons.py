@@ -27,9 +27,11 @@ def test_scores_match_their_definition_and_list_each_edge_once(small, family, pa
 
 
 def test_the_leading_edges_are_listed_and_can_be_verified(small):
-    table = circuits.score(small("llama"), part="L1H2").frame(1)
+    scores = circuits.score(small("llama"), part="L1H2")
+    table = scores.frame(1)
 
     assert sorted(table["kind"]) == ["K", "Q", "V", "in"]
+    assert set(table["edge"]) < set(circuits.chart(scores).data["edge"])
     for edge in table["edge"]:
         assert circuits.verify(small("llama"), edge, PAIRED).output_change > 0
 
