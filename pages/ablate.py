@@ -29,7 +29,8 @@ def pick_parts(scene: Scene, how: str) -> list[str]:
     boxes = reports.boxes(
         address.study(), scene.experiment.model.fingerprint, address.get("report")
     )
-    default = address.get("group") if address.get("group") in boxes else pickers.selected()
+    mark = address.get("group") or ""  # what was last clicked in the figure
+    default = mark if mark in boxes or "@" in mark else pickers.selected()
     bound = address.bind("parts", address.get("parts") or default or "L0H0")
     typed = st.text_input("Remove" if how == "remove" else "Parts", help=HINT, **bound)
     if boxes:

@@ -54,7 +54,8 @@ def pick_settings() -> dict[str, Any]:
         pick("Searches for stability", "stability", None, 0, 20, placeholder="automatic")
         hint = "Searches edge by edge for this many (edge, position) pairs, which is slower."
         pick("Pairs", "edges", None, 1, 5000, placeholder="none", step=50, help=hint)
-    return options
+    usual = {"boxes": defaults.MOST_BOXES, "arrows": defaults.MOST_ARROWS}
+    return {name: value for name, value in options.items() if value != usual.get(name)}
 
 
 def offer_others() -> None:

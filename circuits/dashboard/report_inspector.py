@@ -24,6 +24,7 @@ from circuits.study import reports
 from circuits.study.study import Study
 
 _PENDING, _RUNNING = "_figure_edit", "_figure_job"
+_ASKED = "_figure_edits"  # their count: a menu with a new key is a closed one
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Workbench:
     def rerun(self, what: str, make: Callable[[Report], Report]) -> None:
         """The page starts it once the model is loaded, on a report that has its experiment."""
         st.session_state[_PENDING] = self.key, what, make
+        st.session_state[_ASKED] = st.session_state.get(_ASKED, 0) + 1
 
     def pin(self, parts: list[str], text: str, python: str) -> None:
         removes = address.get("test") == "remove"
@@ -140,7 +142,7 @@ def _show_heading(bench: Workbench, words: str, offer_edits: Callable[[], None])
     with st.container(horizontal=True, vertical_alignment="center", gap="xsmall"):
         st.markdown(f"**{sentence(words)}**")
         if bench.is_editable:
-            with st.popover("Edit", key=f"edit_{words}_{_PENDING in st.session_state}"):
+            with st.popover("Edit", key=f"edit_{words}_{st.session_state.get(_ASKED)}"):
                 offer_edits()
         st.button("Close", on_click=bench.select, args=(None,), type="tertiary")
 
