@@ -1,7 +1,7 @@
 """This code beside an earlier commit's, on GPT-2: `python -m benchmarks.release [COMMIT] [JOB …]`.
 
 Each job gets a fresh process on each side, so that no earlier job has shaped its heap, and the two
-take turns run by run. They use only the public API. Time, in processor seconds on one thread, and
+run at once, on a core each. They use only the public API. Time, in processor seconds on one thread, and
 memory are each the least of the runs, since noise only adds to them.
 """
 
@@ -84,16 +84,20 @@ def compare(commit: str, names: list[str]) -> None:
                 names = list(known)
         for name in names:
             with _workers(old) as (workers, known):
-                runs = [[_answer(worker, name) for worker in workers] for _ in range(known[name])]
+                runs = [_run(workers, name) for _ in range(known[name])]
             (then, held), (now, holds) = np.min(runs, 0)
             memory = f"{held / 1e6:5.0f} MB to {holds / 1e6:5.0f} MB"
             print(f"{name:12}{then:7.2f} s to {now:7.2f} s   {memory}", flush=True)
 
 
-def _answer(worker: subprocess.Popen[str], question: str | None = None) -> list:
-    assert worker.stdin is not None and worker.stdout is not None
-    if question is not None:
-        print(question, file=worker.stdin, flush=True)
+def _run(workers: list[subprocess.Popen[str]], job: str) -> list[list]:
+    for worker in workers:
+        print(job, file=worker.stdin, flush=True)
+    return [*map(_answer, workers)]
+
+
+def _answer(worker: subprocess.Popen[str]) -> list:
+    assert worker.stdout is not None
     return json.loads(worker.stdout.readline())
 
 

@@ -1,5 +1,7 @@
 """What parts carry: each variable's effect, the prompts in its directions, and steering."""
 
+from typing import Any
+
 import altair as alt
 import pandas as pd
 
@@ -18,7 +20,7 @@ def kl_bars(table: pd.DataFrame, caption: str) -> style.Chart:
 def prompt_scatter(points: pd.DataFrame, variable: str, label: str | None) -> style.Chart:
     """Numbers colour by size. Of many words, the commonest have colours, and each has its name."""
     shown = points[["first", "second"]].assign(prompt=points["prompt"].str[:200])
-    colour: object = alt.value(style.BLUE)
+    colour: Any = alt.value(style.BLUE)
     if label is not None:
         values, title = points[f"label:{label}"], style.drawable(label)
         shown["value"] = values
@@ -35,7 +37,7 @@ def prompt_scatter(points: pd.DataFrame, variable: str, label: str | None) -> st
     y = alt.Y("second:Q", title="Second direction", scale=alt.Scale(padding=24))
     tooltip = ["prompt:N", *["value:N"] * (label is not None)]
     chart = alt.Chart(style.rows(shown)).mark_circle(size=55, opacity=0.85)
-    chart = chart.encode(x=x, y=y, color=colour, tooltip=tooltip)  # type: ignore[arg-type]
+    chart = chart.encode(x=x, y=y, color=colour, tooltip=tooltip)
     if "group" in shown and _NAMED_VALUES < shown["value"].nunique() <= _LABELLED_POINTS:
         centres = shown.groupby("value", as_index=False)[["first", "second"]].mean()
         names = alt.Chart(style.rows(centres)).mark_text(dy=-9, fontSize=10, color=style.GREY)

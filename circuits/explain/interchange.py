@@ -258,7 +258,7 @@ def interchange_each(
     def work(batch: Batch, plan: Plan) -> Columns:
         starts = [[Edit(Part(last, at), to="zero") for at in places] for places in by_places]
         windows = [Window(experiment.window(batch, False, edits)) for edits in starts]
-        runs, found = experiment.prepare_each(plan, batch, writers, windows), {}
+        runs, found = experiment.prepare_each(plan, batch, writers, windows), dict[int, Tensor]()
         first = runs[0]
         if 4 * len(batch.read[0]) * experiment.model.arch.d_vocab < plan.scratch // 4:
             first.readout.keep_clean()
