@@ -1,10 +1,11 @@
 """This code beside an earlier commit's, on GPT-2: `python -m benchmarks.release [COMMIT] [JOB …]`.
 
 Each job gets a fresh process on each side, so that no earlier job has shaped its heap, and the two
-run at once, on a core each. They use only the public API. Time, in processor seconds on one thread, and
-memory are each the least of the runs, since noise only adds to them.
+run at once, on a core each. They use only the public API. Time, in processor seconds on one thread,
+and memory are each the least of the runs, since noise only adds to them.
 """
 
+import inspect
 import json
 import os
 import subprocess
@@ -15,6 +16,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -27,6 +29,8 @@ def jobs(folder: str) -> dict[str, tuple[Callable[[], object], int]]:
     """Each with the number of times that it is run."""
     model = circuits.load("gpt2", device="cpu")
     ids = [token for prompt in circuits.make_task(model, "text").clean for token in prompt][:128]
+    has_units = "unit" in inspect.signature(circuits.discover).parameters
+    by_neuron: dict[str, Any] = {"unit": "neuron"} if has_units else {}  # or else by edge
     return {
         "scores": (partial(circuits.score, model, cache=False), 9),
         "calibrated": (partial(circuits.score, model, "calibrated", cache=False), 1),
@@ -39,6 +43,7 @@ def jobs(folder: str) -> dict[str, tuple[Callable[[], object], int]]:
         "heads": (partial(circuits.ablate_heads, model), 1),
         "patching": (partial(circuits.patch_activations, model, "ioi"), 2),
         "discover": (partial(circuits.discover, model, "ioi"), 1),
+        "neurons": (partial(circuits.discover, model, "greater-than", **by_neuron), 1),
         "ablate": (partial(circuits.ablate, model, ["L9H9@END", "L8H6:L10H0:Q"], "ioi-abc"), 2),
         "train": (lambda: circuits.train(tempfile.mkdtemp(dir=folder), steps=300), 5),
     }
