@@ -8,6 +8,7 @@ circuit and are cheap. Everything stays on the model's device, and no step waits
 
 import math
 from dataclasses import dataclass
+from itertools import cycle
 
 import torch
 from jaxtyping import Float
@@ -15,7 +16,7 @@ from torch import Tensor
 
 from circuits.ablation.circuit import AnyRoute
 from circuits.core.computation_graph import ComputationGraph, NodeGraph
-from circuits.core.progress import track
+from circuits.core.progress import portion, track
 from circuits.discovery.evaluator import Evaluator
 from circuits.discovery.metrics import METRIC_WEIGHT
 from circuits.discovery.ranking import Ranking, as_circuit
@@ -36,6 +37,7 @@ class Schedule:
     ramps: tuple[float, float]  # first and last: a gate opens over this much priority
     budgets: tuple[int, int]  # the least and, from a third of the way on, the greatest
     span: int = 150  # the least is at most the shortlist over this
+    rate: float = LEARNING_RATE
 
     def budget(self, step: int, steps: int, count: int, wanted: int) -> float:
         """The first ones reach half of the shortlist, and all can pass the `wanted` size."""
@@ -70,7 +72,10 @@ def schedule_of(full_graph: ComputationGraph) -> Schedule:
 class Priorities:
     """Of some candidates, which start in their given order."""
 
-    def __init__(self, count: int, trust: float, device: torch.device) -> None:
+    def __init__(
+        self, count: int, trust: float, device: torch.device, rate: float = LEARNING_RATE
+    ) -> None:
+        self._rate = rate
         self._values = -trust * torch.arange(1.0, count + 1, device=device).log()
         self._optimiser = torch.optim.Adam([self._values], betas=(0.7, 0.99), eps=1e-10, fused=True)
 
@@ -79,7 +84,7 @@ class Priorities:
 
     def step(self, gates: PerCandidate, slope: Tensor, credit: Tensor | float, done: float) -> None:
         self._values.grad = _within_budget(slope, credit, gates)
-        self._optimiser.param_groups[0]["lr"] = LEARNING_RATE * min(1, 2 * (1 - done))
+        self._optimiser.param_groups[0]["lr"] = self._rate * min(1, 2 * (1 - done))
         self._optimiser.step()
 
     def order(self) -> Ranking:
@@ -92,6 +97,7 @@ def learn_order(
     steps: int,
     wanted: int = 0,
     credit: PerCandidate | None = None,
+    given: Schedule | None = None,
 ) -> Ranking:
     """The shortlist, reordered.
 
@@ -99,13 +105,13 @@ def learn_order(
     itself.
     """
     device, count = evaluator.experiment.model.device, len(shortlist)
-    schedule, candidates = schedule_of(evaluator.full_graph), shortlist.to(device)
+    schedule, candidates = given or schedule_of(evaluator.full_graph), shortlist.to(device)
     worth = (torch.zeros(count) if credit is None else credit).to(device)
     route = fixed_route(evaluator, shortlist)
 
     def learn() -> Ranking:
-        losses = step_losses(evaluator, steps, isinstance(evaluator.full_graph, NodeGraph))
-        priorities = Priorities(count, schedule.trust, device)
+        losses = step_losses(evaluator, steps, evaluator.full_graph.unit == "node")
+        priorities = Priorities(count, schedule.trust, device, schedule.rate)
         for step in track(range(steps), "Learning gates"):
             budget = schedule.budget(step, steps, count, wanted)
             gates = priorities.gates(budget, schedule.ramp(step / steps))
@@ -114,6 +120,37 @@ def learn_order(
         return shortlist[priorities.order()]
 
     return evaluator.retrying(learn)
+
+
+def learn_neurons(evaluator: Evaluator, pool: Ranking, steps: int, wanted: int) -> Ranking:
+    """The pool, reordered in two rounds. It is too long for every gate to get a turn.
+
+    Many neurons do like jobs, so what a small circuit lacks is often far down the first order. Each
+    shut gate's slope in such circuits picks those to try again.
+    """
+    most = max(wanted, node_budget(evaluator.full_graph))
+    first, rest = pool[: 6 * most], pool[6 * most :]
+    early = Schedule(0.5, (2.0, 1.0), (most // 12, most), span=24, rate=0.25)
+    with portion(0, 0.45):
+        order = learn_order(evaluator, first, 2 * steps // 5, 0, None, early)
+    order, kept = torch.cat([order, rest]), most // 4
+
+    def slopes() -> Tensor:
+        on_device, route = order.to(evaluator.experiment.model.device), whole_route(evaluator, pool)
+        sizes, total = (most // 6, most // 5, most // 3, most // 2), torch.zeros(len(order))
+        for size, loss in zip(sizes, cycle(step_losses(evaluator, len(sizes), False))):
+            gates = (torch.arange(len(order)) < size).to(on_device.device, torch.float32)
+            slope = loss_slope(evaluator, loss, route, on_device, gates).cpu()
+            total += slope / slope.abs().max().clamp(min=1e-30)
+        return total
+
+    wanting = order[kept:][evaluator.retrying(slopes)[kept:].argsort(stable=True)]
+    in_turn = torch.stack([order[kept:], wanting], 1).flatten()
+    order = order.new_tensor([*dict.fromkeys([*order[:kept].tolist(), *in_turn.tolist()])])
+    late, count = Schedule(0.5, (1.2, 0.4), (most // 7, 3 * most // 5), 4, 0.1), 4 * most // 3
+    with portion(0.5, 1):
+        again = learn_order(evaluator, order[:count], steps - 2 * steps // 5, 0, None, late)
+    return torch.cat([again, order[count:]])
 
 
 def step_losses(evaluator: Evaluator, steps: int, with_metric: bool) -> list[SampledKL]:

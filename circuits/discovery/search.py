@@ -14,7 +14,7 @@ from circuits.core.progress import portion
 from circuits.core.statistics import NO_DIFFERENCE
 from circuits.discovery.attribution import EAP_IG, NODE_POINTS, Attribution, attribute
 from circuits.discovery.evaluator import Evaluator
-from circuits.discovery.gates import learn_order, node_budget
+from circuits.discovery.gates import learn_neurons, learn_order, node_budget
 from circuits.discovery.metrics import CircuitMetrics
 from circuits.discovery.options import SHORTLIST, SHORTLIST_BY_POSITION, Options
 from circuits.discovery.ranking import Ranking, grow, main_edges, rank
@@ -97,7 +97,7 @@ def search(
     length = max(SHORTLIST_BY_POSITION if by_position else SHORTLIST, 3 * wanted)
     if by_node:
         wanted = max(options.nodes or 0, 2 * node_budget(full_graph) // 3)
-        length = 3 * max(wanted, node_budget(full_graph))
+        length = (3 if full_graph.unit == "node" else 20) * max(wanted, node_budget(full_graph))
     if on_shortlist is not None:
         on_shortlist(ranking_table(full_graph, ranking[:length], scores))
     if on_attribution is not None:
@@ -107,6 +107,8 @@ def search(
         edges = ranking[:length]
         credit = credit_of(evaluator, scores, edges) if by_position else None
         with portion(0.27, 1):
+            if full_graph.unit == "neuron" and options.steps:
+                return {"order": learn_neurons(evaluator, edges, options.steps, wanted)}
             return {"order": learn_order(evaluator, edges, options.steps, wanted, credit)}
 
     ranking[:length] = cached([key, wanted, options.steps], learn, cache)["order"]
