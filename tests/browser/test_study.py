@@ -56,6 +56,7 @@ def test_back_undoes_one_choice_or_one_move_at_a_time(tab, model):
         lambda: tab.follow("Verify an edge"),
         lambda: tab.fill("Edge (writer", "L0H1:L2H3:V"),
         lambda: tab.fill("Ablation", "zero"),
+        lambda: tab.follow("Explain"),
         lambda: tab.follow("This edge"),
         lambda: tab.press("Explain the writer"),
     ]
