@@ -15,6 +15,7 @@ from circuits.charts.mechanism_layout import (
 from circuits.graph.build import Graph, Record
 from circuits.graph.circuit_graphs import describe_size
 from circuits.graph.outline import Outline
+from circuits.tasks.bad_rows import counted
 
 INK, FAINT, _WARNING = "#1A1A1A", "#5F6670", "#B23C00"
 _TOKEN_SIZE = 14
@@ -43,10 +44,6 @@ def title_of(graph: Graph) -> str:
 def warnings_of(graph: Graph) -> list[str]:
     """The notes that stand at the top of every form. A report with no `arrows` marks none."""
     return list(graph.graph.get("warnings" if "arrows" in graph.graph else "notes", ()))
-
-
-def counted(count: int, one: str, many: str = "") -> str:
-    return f"{count:,} {one if count == 1 else many or one + 's'}"
 
 
 def figure_size(outline: Outline) -> str:

@@ -6,12 +6,12 @@ Each clause is filled from a measurement or an arrow. None names a task, a model
 from collections import defaultdict
 
 from circuits.charts.mechanism_layout import token_runs
-from circuits.charts.mechanism_words import counted
 from circuits.core.parts import INTO, is_head
 from circuits.graph.build import Graph, Record
 from circuits.graph.figure import OUTPUT
 from circuits.graph.outline import Outline, carried_by, is_input, nodes_of, weight_of
 from circuits.reporting.sentences import figure, listed, quoted
+from circuits.tasks.bad_rows import counted
 from circuits.tasks.positions import OTHER
 
 MOST_SENTENCES = 8

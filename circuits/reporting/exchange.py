@@ -18,7 +18,6 @@ from circuits.charts.comparison import (
 )
 from circuits.charts.export import chart_bytes
 from circuits.charts.figures import chart
-from circuits.charts.mechanism_words import counted
 from circuits.charts.network import Drawing, network_chart
 from circuits.core.errors import InputError, check_choice, check_count
 from circuits.core.files import PathLike, is_same_file, name_as_text, write_file
@@ -35,6 +34,7 @@ from circuits.graph.files import graph_bytes
 from circuits.graph.queries import edge_name
 from circuits.graph.verbs import load_graph
 from circuits.models.loading import ModelLike, open_weights
+from circuits.tasks.bad_rows import counted
 
 GraphLike: TypeAlias = Graph | PathLike
 

@@ -51,8 +51,8 @@ class Problem(NamedTuple):
     message: str
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+def counted(number: int, noun: str, plural: str = "") -> str:
+    return f"{number:,} {noun if number == 1 else plural or noun + 's'}"
 
 
 def count_rows(places: Iterable[str]) -> int:
