@@ -5,7 +5,7 @@ import pandas as pd
 
 from circuits.charts import style
 from circuits.core.parts import Node
-from circuits.graph.build import Graph, positions_of
+from circuits.graph.build import Graph, Record, positions_of
 from circuits.graph.circuit_graphs import describe_size, node_weights
 
 METHOD_COLOURS = {
@@ -102,7 +102,7 @@ def node_grid(table: pd.DataFrame, positions: list[str], fill: alt.Fill) -> styl
         y=alt.Y("layer:O", title="Layer", sort="descending"),
         tooltip=[f"{name}:N" for name in ("id", "found", "weight") if name in cells],
     )
-    x = {"scale": alt.Scale(domain=[0, total], nice=False), "axis": axis}
+    x: Record = {"scale": alt.Scale(domain=[0, total], nice=False), "axis": axis}
     boxes = base.mark_rect(stroke="white", strokeWidth=2, cornerRadius=4, cursor="pointer")
     boxes = boxes.encode(x=alt.X("x:Q", **x), x2="x2:Q", fill=fill, description="id:N")
     words = base.mark_text(fontSize=10, color="#1A1A1A", aria=False)

@@ -142,7 +142,8 @@ class Picture:
             encoding[lit] |= {"condition": _PICKED}
         is_named = mark in ("rect", "point") or "member" in table  # one mark for each id
         look["aria"] = is_named if "id" in table else mark == "text"
-        return alt.Chart(style.rows(table), alt.FacetedEncoding(**encoding), {"type": mark} | look)
+        drawn: Any = {"type": mark} | look
+        return alt.Chart(style.rows(table), alt.FacetedEncoding(**encoding), drawn)
 
     def _box(self, shape: Shape) -> Record:
         group = shape.group
@@ -199,7 +200,7 @@ class Picture:
             for edge in (True, False):
                 for line in (line for line in lines if line.arrow["source"] == source):
                     width = _MAIN_WIDTH if arrow_id(line.arrow) in self._main else _SIDE_WIDTH
-                    look = {"color": "#FFFFFF" if edge else self._colour(line.arrow)}
+                    look: Record = {"color": "#FFFFFF" if edge else self._colour(line.arrow)}
                     look |= {"strokeWidth": width + 4 * edge, "detail": len(rows)}
                     rows += [
                         {"x": x, "y": y, "order": n} | look | self._about(line.arrow)
@@ -246,7 +247,7 @@ class Picture:
 
 def side_by_side(pictures: list[Picture]) -> style.Chart:
     lefts = [0, *accumulate(picture.width for picture in pictures)]
-    size = {"width": lefts[-1], "height": max(picture.height for picture in pictures)}
+    size: Record = {"width": lefts[-1], "height": max(picture.height for picture in pictures)}
     return alt.LayerChart(
         layer=[
             x for own, left in zip(pictures, lefts, strict=False) for x in own.layers(left, **size)
