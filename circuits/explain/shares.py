@@ -96,28 +96,31 @@ def split_target(target: Target, task: Task) -> tuple[tuple[str, ...], Columns]:
 
 
 def _split_batch(target: Target, batch: Batch) -> tuple[dict[str, Parts], Columns]:
-    network, cells, known = target.model.network, target.cells(batch), target.known(batch)
-    norm, parts = network.unembedding.norm, dict[str, Parts]()
+    network, cells = target.model.network, target.cells(batch)
+    norm, directions, parts = network.unembedding.norm, dict[str, Tensor](), dict[str, Parts]()
 
-    def add(outputs: LayerOutputs, probes: dict[str, Probe]) -> None:
-        attention = network.block(outputs.layer).attention
-        for name, probe in probes.items():
-            direction = probe.direction(norm)
-            if name not in parts:
-                read = stream.along(direction)
-                parts[name] = stream.embedding_parts(network, batch.tokens, read, cells)
-            outputs.add_effects(parts[name], attention, direction)
+    def begin(probes: dict[str, Probe]) -> None:
+        for name in probes.keys() - directions.keys():
+            directions[name] = probes[name].direction(norm)
+            read = stream.along(directions[name])
+            parts[name] = stream.embedding_parts(network, batch.tokens, read, cells)
+
+    def add(outputs: LayerOutputs) -> None:
+        for name, direction in directions.items():
+            outputs.add_effects(parts[name], network.block(outputs.layer).attention, direction)
 
     def capture(state: LayerState) -> LayerOutputs | None:
         """A layer's outputs are kept only if the probes have to wait for the end of the run."""
         outputs = LayerOutputs.of(state, cells, target.neurons)
-        add(outputs, known)
-        return None if known else outputs
+        add(outputs)
+        return None if directions else outputs
 
+    begin(target.known(batch))
     done = forward(network, batch.tokens, capture, label="Splitting the stream")
     probes, found = target.read(batch, done.resid)
+    begin(probes)
     for outputs in filter(None, done.captured):
-        add(outputs, probes)
+        add(outputs)
     scale = norm.scale(done.resid[cells])[:, 0]
     for name, probe in probes.items():
         parts[name] = {part: effect / scale for part, effect in parts[name].items()}
