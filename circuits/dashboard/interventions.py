@@ -110,7 +110,7 @@ def pick_change(
         words = f"{'each ' * (len(parts) > 1)}given {strength:g} times the vector {item.name}"
         edit, written = {"add": vector, "scale": strength}, {"add": f"./{file}", "scale": strength}
         lines, stored = ["# Run this beside the vector's file."], item.key
-    edits = [circuits.Edit(part, **edit) for part in parts]  # type: ignore[arg-type]
+    edits = [circuits.Edit(part, **edit) for part in parts]
     code = Code(f"[{display.call('Edit', 'part', **written)} for part in {list(parts)!r}]")
     return Change(tuple(parts), words, {"edits": edits}, {"edits": code}, lines, stored)
 

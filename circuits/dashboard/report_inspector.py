@@ -151,7 +151,8 @@ def _show_box(bench: Workbench, group: Record, scene: Scene | None) -> None:
     box, parts = group["id"], bench.report.parts(group["id"])
 
     def rename(field: str, text: str) -> None:
-        words = {f"{field}s": {box: text.strip() or group.get(f"measured_{field}", group[field])}}
+        given = text.strip() or group.get(f"measured_{field}", group[field])
+        words: dict = {f"{field}s": {box: given}}
         bench.change(f"the {field} of {box}", lambda report: report.rename(**words))
 
     def named(field: str) -> dict:

@@ -94,7 +94,7 @@ def install(opened: StudyFile, take_theirs: bool = True, as_copy: bool = False) 
             index[field] = _joined(index.get(field, {}), theirs.get(field, {}), take_theirs)
         index["graphs"] |= mine
         for key in reports:  # one that was edited on either side is kept both ways
-            data = opened.files.get(f"graphs/{key}.json")
+            data = opened.files.get(f"graphs/{key}.json", b"")
             if data and data != study.folder.read(f"graphs/{key}.json"):
                 entry, other = dict(theirs["graphs"][key]), hashlib.sha256(data).hexdigest()[:32]
                 study.folder.write(f"graphs/{other}.json", data)
