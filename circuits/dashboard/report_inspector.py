@@ -204,8 +204,11 @@ def _show_member(bench: Workbench, part: str, group: Record, scene: Scene | None
     _link(bench, "In", group["id"])
     for role in data.get(name, {}).get("roles", ()):
         if role["at"] == group["at"]:
-            direct = estimate(role["direct"], True)
-            st.text(f"It {role['role']}. Its direct effect is {direct}.", width="stretch")
+            does, direct = (
+                role["role"][:1].upper() + role["role"][1:],
+                estimate(role["direct"], True),
+            )
+            st.text(f"{does}. Its direct effect is {direct}.", width="stretch")
     _show_removed(data.get(name, {}), f"{name} at any position")
     _show_work(bench, scene, [part], part, group)
 
