@@ -8,7 +8,6 @@ from jaxtyping import Float
 from torch import Tensor
 
 from circuits.core.parts import Node
-from circuits.engine.layouts import Cells
 from circuits.engine.loop import LayerState, forward
 from circuits.engine.plan import Plan
 from circuits.explain import pooling, stream
@@ -34,8 +33,10 @@ class Target:
     def prompts(self, task: Task) -> Task:
         return pooling.without_answers(task) if self.name == PREDICTION else task
 
-    def cells(self, batch: Batch) -> Cells:
+    def cells(self, batch: Batch) -> stream.Index:
         """Where it is read."""
+        if self.name == TOKENS:  # as a slice, so that nothing is copied
+            return 0, slice(-1)
         return batch.cells(batch.last_tokens) if self.name == PREDICTION else batch.read
 
     def known(self, batch: Batch) -> dict[str, Probe]:
@@ -68,7 +69,9 @@ class Target:
         """Along which a part's output gives its centred share."""
         norm, cells = self.model.network.unembedding.norm, self.cells(batch)
         along = self.read(batch, final)[0]["centred"].direction(norm) / norm.scale(final[cells])
-        return torch.zeros_like(final).index_put_(cells, along)[None]
+        everywhere = torch.zeros_like(final)
+        everywhere[cells] = along
+        return everywhere[None]
 
     def gather(
         self, batch: Batch, values: Float[Tensor, "... cell"]

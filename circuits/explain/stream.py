@@ -27,7 +27,7 @@ Parts = dict[str, Float[Tensor, "*token width"]]
 Read = Callable[[Float[Tensor, "*token d_model"]], Float[Tensor, "*token width"]]
 Direction = Float[Tensor, "*#token d_model"]
 Tokens = Int[Tensor, "prompt pos"]
-Index = tuple[Tensor, Tensor] | tuple[slice, slice]
+Index = tuple[Tensor, Tensor] | tuple[int | slice, slice]
 """Some of a batch's tokens, as their prompts and their positions."""
 
 EVERY_TOKEN: Index = slice(None), slice(None)

@@ -56,7 +56,8 @@ def score_calibrated(
                 reader.inputs.add(normed)
                 for moments, heads in zip(reader.written, written, strict=False):
                     moments.add(heads / scale)
-            del readers, written
+            readers.clear()  # or the loop would hold them while the next batch is run
+            written.clear()
     with portion(0.5, 1):
         return shrinking(lambda scratch: _shares(model, usage, distance, scratch), budget).cpu()
 
