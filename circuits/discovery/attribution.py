@@ -4,7 +4,7 @@ EAP is by Syed, Rager and Conmy (2023), and EAP-IG by Hanna, Pezzelle and Belink
 edge's score is its writer's clean output minus its ablated one, dotted with a gradient at its
 reader's input, summed over positions and averaged over prompts. Helpful edges are positive.
 
-A node's score is the gradient of its gate, integrated as all the gates open together.
+A node's score is the gradient of its gate, averaged as all the gates open together.
 """
 
 from collections.abc import Sequence
@@ -22,8 +22,9 @@ from circuits.tasks.readout import total_of
 EAP = (1.0,)
 EAP_IG = tuple(k / 5 for k in range(5))
 """Where gradients are taken, on the line from the ablated embedding (0) to the clean one (1)."""
-NODE_POINTS = (1 / 8, 3 / 8, 5 / 8, 7 / 8)
-"""The same for nodes, from every gate shut (0) to every gate open (1)."""
+NODE_POINTS = (0.4, 0.7, 0.9, 1.0)
+"""The same for nodes, from every gate shut (0) to every gate open (1). They lie near the end, as a
+chain of nodes does nothing until all of its gates are well open."""
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ Boxes = Int[Tensor, "member"]
 """Each member's box, as a number. It is -1 for one that is left out."""
 
 Purity = tuple[float, float]
-"""How much the traits of a head count, and those of an MLP, which works on whatever is near it."""
+"""How much the traits count of a head that moves information, and of any other member."""
 
 ALIKE = 0.012  # boxes are merged, even below the limit, if that adds less to the traits' variance
 LEAVING_OUT = 3.0  # a box, to meet the limit, costs as much as moving it this squared distance
@@ -146,7 +146,7 @@ class Members:
         self, inside: Float[Tensor, "reader box"], purity: Purity
     ) -> Float[Tensor, "member box"]:
         """What each member would add to the variance of each box."""
-        weights = self.weights * torch.tensor([purity[x.writer.is_mlp] for x in self.parts])
+        weights = self.weights * torch.where(self.traits[:, 0] < 0.5, *purity)
         shares = inside[:-1].T * weights
         centres = shares @ self.traits / shares.sum(1, keepdim=True).clamp(min=1e-30)
         return weights[:, None] * torch.cdist(self.traits, centres).square()
@@ -208,7 +208,10 @@ def _traits(
     direct: Float[Tensor, "member"],
     n_layers: int,
 ) -> Float[Tensor, "member trait"]:
-    """`direct` is the share of its attribution that goes to the logits, signed by the metric's."""
+    """The first is how far a member works within its own token.
+
+    `direct` is the share of its attribution that goes to the logits, signed by the metric's.
+    """
     attention, relations = looks[:, : -len(RELATIONS)], looks[:, -len(RELATIONS) :]
     heads: Bool[Tensor, "member"] = torch.tensor([node.is_head for node in nodes])
     depth, rows = torch.tensor([float(node.depth) for node in nodes]), torch.arange(len(nodes))
@@ -225,5 +228,5 @@ def _traits(
     after = ((beside & (depth[:, None] > depth)) * moving).sum(1)
     after /= (beside * (moving + 0.2 * weights)).sum(1)
     signs = 0.7 * direct.clamp(min=0), 1.5 * direct.clamp(max=0)
-    others = local, *signs, 0.7 * depth / n_layers, 0.7 * after, 0.5 * heads
-    return torch.cat([sources, 0.7 * relations, torch.stack(others, 1)], 1)
+    others = *signs, 0.7 * depth / n_layers, 0.7 * after, 0.5 * heads
+    return torch.cat([local[:, None], sources, 0.7 * relations, torch.stack(others, 1)], 1)

@@ -23,7 +23,7 @@ from circuits.discovery.sizes import run_sizes
 from circuits.graph.figure import Arrow, Figure
 
 EDGE_POINTS = (0.0, 1 / 3, 2 / 3)
-PURITIES = ((5.0, 0.3), (3.0, 0.1), (0.3, 0.03), (0.1, 0.01), (0.02, 0.002))  # ever coarser boxes
+PURITIES = ((5.0, 0.3), (5.0, 0.02), (0.5, 0.01), (0.1, 0.01), (0.02, 0.002))  # ever coarser boxes
 CYCLES_MAY_COST = 0.04  # of the quality: if leaving them out costs more, the boxes are too fine
 ARROWS_MAY_COST = 0.1  # the same for the limit on arrows, once they have been learnt
 NODES_PRICE = 0.1  # of the quality, for a whole budget of nodes
@@ -57,7 +57,7 @@ class FigureSearch:
         """From attributions alone, with no choice made by a run."""
         members, scores = self._members(self._first(node_budget(self.node_graph) // 2), (0.25,))
         boxes = members.merged(self.options.boxes)
-        figure, _ = members.figure(members.rearranged(boxes, self.options.arrows, PURITIES[2]))
+        figure, _ = members.figure(members.rearranged(boxes, self.options.arrows, PURITIES[1]))
         figure = replace(figure, arrows=figure.arrows[: self.options.arrows])
         return Drawn(arrows.connected(self.node_graph.of_edges, figure), scores, {})
 

@@ -21,7 +21,7 @@ from circuits.discovery.ranking import Ranking, grow, main_edges, rank
 from circuits.discovery.records import ranking_table
 
 CREDIT = 0.035  # the KL recovered that would be given up for all of the metric's attribution
-NODE_CREDIT = 0.07  # the same for heads, each of which costs more than an edge
+NODE_CREDIT = 0.08  # the same for heads, each of which costs more than an edge
 ANY_SEARCH_COVERS = 600  # edges, so that smaller sizes share one stored search
 MOST_PRUNED = 50
 PRUNED_LOSS = 0.002  # of the KL recovered, over all the pairs that are pruned
