@@ -136,8 +136,8 @@ def learn_arrows(
                 loss = losses[-1 - step % len(losses)]
                 slope = loss_slope(evaluator, loss, route, edges, opened.detach())
                 slopes = torch.autograd.grad(opened @ slope, gates)
-            for each, *own in zip(both, gates, slopes, (credit, 0.0), strict=True):
-                each.step(*own, done)  # type: ignore[call-arg]
+            both[0].step(gates[0], slopes[0], credit, done)
+            both[1].step(gates[1], slopes[1], 0.0, done)
         return {"nodes": nodes[both[0].order()], "arrows": both[1].order()}
 
     if not (len(nodes) and count):

@@ -33,8 +33,7 @@ class Split:
             )
         self.used = given.on(self.task.sample(options.max_prompts, options.seed))
         parts = [given.on(self.task.take(rows)) if rows else None for rows in self.rows]
-        assert parts[_SEARCH] is not None
-        self.search: Experiment = parts[_SEARCH]
+        self.search: Experiment = parts[_SEARCH] or self.used
         self.test = parts[_TEST] or self.search  # one distinct prompt has to serve for both
         self.choice = parts[-1] or self.search
         self._leak = given.warn_of_leak()

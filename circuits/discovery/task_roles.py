@@ -157,7 +157,7 @@ class Roles:
 
 def add_roles(graph: Graph, profiles: Profiles) -> None:
     """Gives each head its `roles`, and the graph its `groups` of like heads, the deepest first."""
-    roles, groups = Roles(graph, profiles), []
+    roles, groups = Roles(graph, profiles), list[Record]()
     members = roles.give_to_heads()
     for role, heads in members.items():
         own = [use for head in heads for use in roles.outputs[head, role.at]]

@@ -29,7 +29,7 @@ def input_type(x: Tensor, width: int, fast: bool) -> torch.dtype:
 def _multiplies_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.get_device_capability(device) >= (8, 0)
-    abilities = getattr(torch.cpu, "get_capabilities", dict)()  # which older releases may lack
+    abilities: Any = getattr(torch.cpu, "get_capabilities", dict)()  # older releases may lack it
     return device.type == "cpu" and bool(abilities.get("avx512_bf16"))
 
 

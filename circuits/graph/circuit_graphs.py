@@ -17,6 +17,8 @@ from circuits.graph.verbs import load_graph
 CircuitLike = Any
 """A graph or its file, the result of `discover` or `evaluate_circuit`, or a list of edges."""
 
+_EVERYWHERE: tuple[str | None] = (None,)
+
 
 def as_graph(circuit: CircuitLike) -> Graph:
     if isinstance(circuit, str | os.PathLike):
@@ -43,7 +45,7 @@ def circuit_parts(graph: Graph) -> list[Part]:
     if unit_of(graph) != "edge":
         nodes = ((Node.parse(name), positions_of(data)) for name, data in graph.nodes(data=True))
         kept = sorted((node, names) for node, names in nodes if node not in (EMBED, LOGITS))
-        return [Part(node, at) for node, names in kept for at in names or [None]]
+        return [Part(node, at) for node, names in kept for at in names or _EVERYWHERE]
     edges = graph.edges(keys=True, data="at")
     return [Part(Edge.parse(key), at) for *key, names in edges for at in names or [None]]
 
@@ -59,7 +61,7 @@ def node_weights(graph: Graph) -> dict[Part, float]:
         return {part: size(graph.nodes[str(part.what)], part.at) for part in circuit_parts(graph)}
     weights: dict[Part, float] = defaultdict(float)
     for writer, _, data in graph.edges(data=True):
-        for at in positions_of(data) or [None]:
+        for at in positions_of(data) or _EVERYWHERE:
             weights[Part(Node.parse(writer), at)] += size(data, at)
     written = {part.what for part in weights} | {LOGITS}
     weights |= {Part(node): 0.0 for node in map(Node.parse, graph) if node not in written}

@@ -165,7 +165,8 @@ def _node_sizes(graph: Graph, names: dict[str, str], whole: bool) -> dict[Item, 
     for part, weight in node_weights(graph).items():
         node = str(whole_mlp(part.writer) if whole else part.writer)
         held = [names[part.at.casefold()]] if names and part.at else names.values()
-        for key in [(node, at) for at in held] or [(node,)]:
+        keys: list[Item] = [(node, at) for at in held]
+        for key in keys or [(node,)]:
             sizes[key] = sizes.get(key, 0.0) + weight
     return dict(sorted(sizes.items(), key=lambda each: (Node.parse(each[0][0]), each[0])))
 

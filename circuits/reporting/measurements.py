@@ -50,12 +50,12 @@ def add_figure(
     groups = sorted(map(roles.of_box, figure.boxes), key=lambda x: (-depth_of(x), -x["weight"]))
     ids = {group["id"]: f"G{number}" for number, group in enumerate(groups, 1) if renumber}
     arrows, parallel = [], graph.graph.get("parallel_attn_mlp", False)
-    weights = {(use.edge, use.at): use.weight for own in roles.outputs.values() for use in own}
+    weights = {Part(use.edge, use.at): use.weight for own in roles.outputs.values() for use in own}
     for arrow in figure.arrows:
         ends = {
             end: ids.get(x, x) for end, x in (("source", arrow.source), ("target", arrow.target))
         }
-        weight = sum(weights.get(part, 0.0) for part in figure.under(arrow, parallel))  # type: ignore[arg-type]
+        weight = sum(weights.get(part, 0.0) for part in figure.under(arrow, parallel))
         arrows.append(arrow.record() | ends | {"weight": weight})
     for group in groups:
         group["id"] = ids.get(group["id"], group["id"])

@@ -119,7 +119,8 @@ def add_other_tasks(
     for source, task in zip(given, track(tasks, "Running the figure on other tasks"), strict=True):
         named = {"source": os.fspath(source)} if isinstance(source, str | os.PathLike) else {}
         try:
-            experiment = Experiment(model, task, about["ablation"], own and own.reference)
+            reference = None if own is None else own.reference
+            experiment = Experiment(model, task, about["ablation"], reference)
             rows += [row | named for row in _rows(experiment, pairs)]
         except InputError as error:
             rows.append(_heading(task) | named | {"problem": str(error)})
