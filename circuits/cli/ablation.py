@@ -51,8 +51,8 @@ def ablate(args: argparse.Namespace) -> None:
 
 @command(
     "CSV with a row for each prompt",
-    _EDIT.but(required=True),
     flags.MODEL,
+    _EDIT.but(required=True),
     flags.REFERENCE,
     TASK,
     flags.SCHEDULER,

@@ -14,6 +14,7 @@ from circuits.core.parts import parse_parts
 
 @command(
     "CSV with a row for each variable",
+    flags.MODEL,
     flags.PARTS.but(help="a node or an edge, such as L8H6@END; several change together"),
     Flag("--variable", action="extend", nargs="+", metavar="NAME", help="default: all"),
     OneOf(
@@ -30,7 +31,6 @@ from circuits.core.parts import parse_parts
         "--vectors", metavar="FILE", help="save those directions or vectors: .safetensors or .npy"
     ),
     flags.MAX_PROMPTS,
-    flags.MODEL,
     TASK,
 )
 def interchange(args: argparse.Namespace) -> None:
