@@ -11,7 +11,7 @@ import torch
 from filelock import FileLock, Timeout
 
 from circuits.core.errors import InputError
-from circuits.core.progress import report_progress
+from circuits.core.progress import report_progress, reporting_to, silent
 from circuits.engine.patterns import INDUCTION_CIRCUIT, watch_heads
 from circuits.training import runs
 from circuits.training.language import repeated_blocks
@@ -75,7 +75,9 @@ def _repair(run: Run, latest: Learner) -> None:
 @torch.no_grad()
 def _reading(learner: Learner) -> runs.Reading:
     tokens, period = repeated_blocks(_PROBES)
-    scores, _ = watch_heads(learner.network, tokens.to(learner.device), INDUCTION_CIRCUIT, period)
+    tokens = tokens.to(learner.device)
+    with reporting_to(silent):  # the bar counts steps of training
+        scores, _ = watch_heads(learner.network, tokens, INDUCTION_CIRCUIT, period)
     best = scores.amax((1, 2))
     return (learner.step, learner.loss(), *best.tolist())
 

@@ -7,6 +7,7 @@ import pytest
 
 import circuits
 from circuits import InputError
+from circuits.core.progress import reporting_to
 from circuits.models.loading import is_at_hand
 from circuits.training import toy as toy_module
 from circuits.training.recipe import Recipe
@@ -94,16 +95,22 @@ def test_a_cache_that_cannot_be_written_still_gives_a_toy(quick_toy, tmp_path, m
 def test_threads_and_processes_that_ask_at_once_train_it_once(quick_toy):
     script = (
         "from circuits.training import toy; from circuits.training.recipe import Recipe\n"
-        f"toy.RECIPE = {QUICK}; print(flush=True); toy.ensure_toy(lambda *report: print(*report))"
+        "from circuits.core.progress import reporting_to\n"
+        f"toy.RECIPE = {QUICK}; print(flush=True)\n"
+        "with reporting_to(print): toy.ensure_toy()"
     )
     labels = []
+
+    def ask(_):
+        with reporting_to(lambda label, done: labels.append(f"{label} {done}")):
+            return toy_module.ensure_toy()
+
     environment = os.environ | {"OMP_NUM_THREADS": "1"}
     command = [sys.executable, "-c", script]
     with subprocess.Popen(command, stdout=subprocess.PIPE, text=True, env=environment) as other:
         other.stdout.readline()
         with ThreadPoolExecutor(3) as pool:
-            report = [lambda label, done: labels.append(f"{label} {done}")] * 3
-            assert len(set(pool.map(toy_module.ensure_toy, report))) == 1
+            assert len(set(pool.map(ask, range(3)))) == 1
         labels += other.stdout.read().splitlines()
 
     assert other.returncode == 0
