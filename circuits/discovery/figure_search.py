@@ -28,7 +28,7 @@ CYCLES_MAY_COST = 0.04  # of the quality: if leaving them out costs more, the bo
 ARROWS_MAY_COST = 0.1  # the same for the limit on arrows, once they have been learnt
 NODES_PRICE = 0.1  # of the quality, for a whole budget of nodes
 ARROW_PRICE, SLIGHT_PRICE = 0.002, 0.001  # for one arrow; and for one of its kinds, or a member
-FAITHFUL = 0.15  # a circuit has not reached its target while its faithfulness is further from 1
+FAITHFUL = 0.1  # a circuit has not reached its target while its faithfulness is further from 1
 SLIGHT_KIND = 0.2  # of an arrow's attribution: a large figure is tried without smaller kinds
 SMALL = 24  # members: a figure of no more can afford a run for each of its pieces
 
@@ -67,8 +67,9 @@ class FigureSearch:
             by_node, nodes = self._enough_nodes()
         with portion(0.15, 0.25):
             members, scores = self._members(nodes)
-        whole = self.choice.judge(as_circuit(self.node_graph, nodes)).quality
         boxes, purities = members.merged(options.boxes), list(PURITIES)
+        held = [part for part, box in zip(members.parts, boxes, strict=True) if box >= 0]
+        whole = self.choice.judge(self.node_graph.circuit(held)).quality
         best: tuple[float, Figure, dict[Arrow, list[float]], dict[int, Found]] | None = None
         for stretch in ((0.25, 0.8), (0.8, 0.85)):
             boxes = self._coarse_enough(members, boxes, purities, judge, whole)
@@ -171,14 +172,15 @@ class FigureSearch:
         with portion(0, 0.4):
             last = last if small else last[: len(last) // 2]
             figure = arrows.thinned(figure, last, without_arrows, quality, ARROW_PRICE, runs)
+        left = {(x.source, x.target, kind) for x in figure.arrows for kind in x.kinds}
         shares = {
             (x.source, x.target, kind): size / sum(own)
             for x, own in kinds.items()
             for kind, size in zip(x.kinds, own, strict=True)
-            if x in figure.arrows and (small or size < SLIGHT_KIND * sum(own))
+            if small or size < SLIGHT_KIND * sum(own)
         }
         with portion(0.4, 0.8):
-            inputs = sorted(shares, key=shares.__getitem__)
+            inputs = sorted((x for x in shares if x in left), key=shares.__getitem__)
             figure = arrows.thinned(
                 figure, inputs, arrows.without_inputs, quality, SLIGHT_PRICE, runs
             )
