@@ -134,7 +134,7 @@ class FigureSearch:
         nodes = nodes[[graph.part(index) in held for index in nodes.tolist()]]
 
         def learn() -> dict:
-            given = figure, nodes, credit_of(searched, self.learnt.scores, nodes), options.arrows
+            given = figure, nodes, credit_of(searched, self._effects(), nodes), options.arrows
             with portion(0, 0.8):
                 return arrows.learn_arrows(searched.of(graph.of_edges), *given, steps)
 
@@ -157,6 +157,16 @@ class FigureSearch:
                 circuit_of, judge, [x for x in figures if x] or figures, self._reached
             )
         return figures[self._chosen(found)], found
+
+    def _effects(self) -> Attribution:
+        """For a head, its direct effect on the metric if that is larger than its attribution.
+
+        Later heads make up for much of what one writes, and that hides it from the gradient.
+        """
+        scores, heads = self.learnt.scores, [node.is_head for node in self.node_graph.writers]
+        sizes, direct = scores.metric.abs(), self.profiles.direct.nanmean(-1).nan_to_num().abs()
+        sizes[:, 0, heads] = sizes[:, 0, heads].maximum(direct.T)
+        return replace(scores, metric=sizes)
 
     def _thinned(
         self, figure: Figure, kinds: dict[Arrow, list[float]], members: Members, judge: Evaluator
