@@ -118,7 +118,8 @@ class Evaluator:
             return ready, _ends(ready)
 
         def dealt() -> Iterator[tuple[Batch, Columns]]:
-            model, rows = self.experiment.model, self.task.shuffled_rows()
+            model, plain = self.experiment.model, self.full_graph.positions is None
+            rows = [*range(len(self.task))] if plain else self.task.shuffled_rows()
             for first in track(range(count)):
                 own = rows[first::count]
                 for batch, (ready, ends) in map_batches(

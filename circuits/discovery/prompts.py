@@ -1,5 +1,6 @@
 """A task's prompts, dealt into those that are searched, that choose a size, and that test it."""
 
+import random
 from collections.abc import Sequence
 from functools import cached_property
 from typing import Any
@@ -24,14 +25,15 @@ class Split:
     def __init__(self, given: Experiment, options: Options, choice: bool = False) -> None:
         self.task, self.options = given.task, options
         turns = (_SEARCH, _TEST, _CHOICE, _SEARCH) if choice else (_SEARCH, _TEST)
-        self.rows = split(self.task, options.max_prompts, options.seed, turns)
+        by_number = options.unit == "edge" and not choice  # so that released searches repeat
+        self.rows = split(self.task, options.max_prompts, options.seed, turns, by_number)
         if choice and not all(self.rows):
             raise InputError(
                 f"A report needs at least three different prompts from {self.task.name}: to search "
                 "on, to choose the size on, and to test on. Add prompts; 64 or more give useful "
                 "intervals."
             )
-        self.used = given.on(self.task.sample(options.max_prompts, options.seed))
+        self.used = given.on(self.task.take(sorted(row for own in self.rows for row in own)))
         parts = [given.on(self.task.take(rows)) if rows else None for rows in self.rows]
         self.search: Experiment = parts[_SEARCH] or self.used
         self.test = parts[_TEST] or self.search  # one distinct prompt has to serve for both
@@ -84,14 +86,17 @@ class Split:
         ]
 
 
-def split(task: Task, most: int, seed: int, turns: Sequence[int] = (0, 1)) -> list[list[int]]:
+def split(
+    task: Task, most: int, seed: int, turns: Sequence[int] = (0, 1), by_number: bool = False
+) -> list[list[int]]:
     """Deals the rows at random to the parts that `turns` numbers, in that order, over and over.
 
-    Copies of a prompt stay together, and the rows' order plays no part. Of more than `most` rows,
-    the task's sample of that many is used.
+    Copies of a prompt stay together, and of more than `most` rows a sample is used. The draw goes
+    by what the rows hold, and so not by their order, unless it is `by_number`.
     """
     copies: dict[tuple[int, ...], list[int]] = {}
-    for row in task.shuffled_rows(seed)[:most]:
+    drawn = random.Random(int(seed)).sample(range(len(task)), min(most, len(task)))
+    for row in drawn if by_number else task.shuffled_rows(seed)[:most]:
         copies.setdefault(task.clean[row], []).append(row)
     parts: list[list[int]] = [[] for _ in set(turns)]
     for number, rows in enumerate(copies.values()):
