@@ -2,7 +2,7 @@
 
 import re
 
-_PLAIN_WORD = re.compile(r"""[("'+-]?[^\W_]+(?:['’,-][^\W_]+|\.\d+)*[%)"'.,;:?]*|[±…→]""")
+_PLAIN_WORD = re.compile(r"""[("“'+-]?[^\W_]+(?:['’,-][^\W_]+|\.\d+)*[%)"”'.,;:?…]*|[±…→]""")
 
 
 def literal(text: object) -> str:

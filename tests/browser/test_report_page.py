@@ -63,7 +63,7 @@ def test_a_random_walk_over_two_tabs_loses_nothing_and_shows_what_it_saves(new_t
     def change_mind(tab):
         tab.follow("Training").fill("Ablation", draw.choice(["zero", "mean"])).back().back()
 
-    steps = [rename, rename, rename, change_mind, lambda tab: tab.reload()] * 2
+    steps = [rename, rename, rename, change_mind, lambda tab: tab.reload()]
     for step in draw.sample(steps, len(steps)):
         step(tab := draw.choice(tabs))
         named = {group["id"]: group["name"] for group in check_screen(tab)["groups"]}

@@ -12,11 +12,12 @@ def type_in_cell(tab, row, text):
     def opens():
         grid.click(position={"x": 200, "y": 52 + 35 * row}, delay=50)
         tab.comes_true(lambda: cell.get_attribute("aria-selected") == "true", seconds=5)
-        if not box.count():
+        # A click on a selected cell opens it, and Enter would then shut it again.
+        if not tab.comes_true(box.count, seconds=1):
             tab.page.keyboard.press("Enter")
         return tab.comes_true(box.count, seconds=5)
 
-    assert opens() or opens()  # the editor can stay shut, rarely, for a cause not known
+    assert any(opens() for _ in range(4))  # a key is lost if the grid has yet to take the focus
     box.fill(text)
     tab.page.wait_for_timeout(200)
     box.press("Enter")
