@@ -33,18 +33,18 @@ def jobs(folder: str) -> dict[str, tuple[Callable[[], object], int]]:
     by_neuron: dict[str, Any] = {"unit": "neuron"} if has_units else {}  # or else by edge
     return {
         "scores": (partial(circuits.score, model, cache=False), 9),
-        "calibrated": (partial(circuits.score, model, "calibrated", cache=False), 1),
+        "calibrated": (partial(circuits.score, model, "calibrated", cache=False), 3),
         "sweep": (partial(circuits.sweep, model, exact=0, cache=False), 1),
         "exact": (partial(circuits.sweep, model, cache=False), 1),
-        "verify": (partial(circuits.verify, model, "L4H11:L5H1:K"), 2),
+        "verify": (partial(circuits.verify, model, "L4H11:L5H1:K"), 5),
         "decompose": (partial(circuits.decompose, model, "L11H5", ids), 9),
         "attribution": (partial(circuits.attribute_logits, model, ids), 9),
-        "roles": (partial(circuits.head_roles, model), 2),
+        "roles": (partial(circuits.head_roles, model), 5),
         "heads": (partial(circuits.ablate_heads, model), 1),
         "patching": (partial(circuits.patch_activations, model, "ioi"), 2),
         "discover": (partial(circuits.discover, model, "ioi"), 1),
         "neurons": (partial(circuits.discover, model, "greater-than", **by_neuron), 1),
-        "ablate": (partial(circuits.ablate, model, ["L9H9@END", "L8H6:L10H0:Q"], "ioi-abc"), 2),
+        "ablate": (partial(circuits.ablate, model, ["L9H9@END", "L8H6:L10H0:Q"], "ioi-abc"), 5),
         "train": (lambda: circuits.train(tempfile.mkdtemp(dir=folder), steps=300), 5),
     }
 
