@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 
 import torch
 from jaxtyping import Bool
@@ -50,17 +51,18 @@ class BatchRun:
         return self.where & self.layout.select(self.batch.at(position))
 
     def sites(self, parts: Iterable[Part]) -> Sites:
-        masks: dict[Site, Tensor] = {}
+        """Those at one position share one mask, by which an `Editor` knows them to be alike."""
+        masks, mask = dict[Site, Tensor](), cache(self.mask)
         for what, position in parts:
-            masks[what] = self.mask(position) | masks.get(what, False)
+            masks[what] = mask(position) | masks[what] if what in masks else mask(position)
         return masks
 
     def placed(self, edits: Iterable[Edit]) -> list[PlacedEdit]:
         return [edit.placed(self.batch, self.layout, self.values) for edit in edits]
 
     def ablations(self, sites: Sites, source: str | None = None) -> list[PlacedEdit]:
-        values = self.values(source or self.ablation)
-        return [PlacedEdit(site, mask.float(), values) for site, mask in sites.items()]
+        values, weight = self.values(source or self.ablation), cache(Tensor.float)
+        return [PlacedEdit(site, weight(mask), values) for site, mask in sites.items()]
 
     def edit(
         self,
@@ -109,7 +111,8 @@ class BatchRun:
 
         def together(group: list[int]) -> EditedPass:
             used = dict.fromkeys(site for index in group for site in runs[index])
-            masks = {x: torch.stack([runs[i].get(x, nowhere) for i in group]) for x in used}
+            stack = cache(lambda *masks: torch.stack(masks))
+            masks = {x: stack(*(runs[i].get(x, nowhere) for i in group)) for x in used}
             return EditedPass(network, self.layout, self.clean, self.ablations(masks, source))
 
         # A layer that has to be fetched is fetched once for many groups.

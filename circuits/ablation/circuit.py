@@ -158,7 +158,8 @@ def fully_ablated(
         replacement = replace(replacement, mlps=biases)
         neurons = zeros, torch.zeros_like(window.positions)
     where = window.select(batch.after_first if ablation == "mean" else batch.real)
-    return FullyAblatedRun(model.network, window, embed, replacement, where, as_it_is, neurons)
+    given = model.network, window, embed, replacement, where
+    return FullyAblatedRun(*given, as_it_is, neurons, queries=not window.grouped)
 
 
 def run_circuit(

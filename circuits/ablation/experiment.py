@@ -1,7 +1,7 @@
 """An experiment: a model, a task, and what replaces an ablated part. Every ablation starts here."""
 
 import warnings
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import asdict, replace
 from functools import cache, partial
@@ -31,6 +31,7 @@ from circuits.tasks.positions import find_position
 from circuits.tasks.readout import Readout
 from circuits.tasks.task import CORRUPT, Task
 
+K = TypeVar("K")
 T = TypeVar("T")
 Narrowing = bool | Sequence[Edit]
 """Whether to run only a window of tokens: those that the ablation can change, or these edits."""
@@ -263,6 +264,17 @@ class Experiment:
         self, plan: Plan, batch: Batch, writers: Collection[Node], window: Window | None = None
     ) -> BatchRun:
         return self.prepare_each(plan, batch, writers, [window])[0]
+
+    def prepare_from(
+        self,
+        plan: Plan,
+        batch: Batch,
+        writers: Collection[Node],
+        edits: Mapping[K, Sequence[Edit]],
+    ) -> dict[K, BatchRun]:
+        """For each set of edits, a run of only the tokens that they can change."""
+        windows = [Window(self.window(batch, False, own)) for own in edits.values()]
+        return dict(zip(edits, self.prepare_each(plan, batch, writers, windows), strict=True))
 
     def prepare_each(
         self, plan: Plan, batch: Batch, writers: Collection[Node], windows: Sequence[Window | None]

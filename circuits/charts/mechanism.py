@@ -85,10 +85,7 @@ class Picture:
         self._canvas = [-left, width - left], [0, height]
         shapes, lines = self.placed.shapes, self.placed.lines[::-1]
         lines.sort(key=lambda line: arrow_id(line.arrow) in self._main)
-        bands = [
-            _rect((left - 6, layout.BOTTOM, right + 6, top + 13), fill="#F5F7FA")
-            for left, _, right, top in self.placed.columns.values()
-        ]
+        bands = [_rect(band, fill="#F1F4F8") for band in self.placed.columns.values()]
         hand = {"cursor": "pointer"}
         boxes = self._layer([*map(self._box, shapes)], "rect", cornerRadius=5, **hand)
         on_mark = "click[event.item && event.item.datum && event.item.datum.id]"

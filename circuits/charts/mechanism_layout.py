@@ -25,8 +25,10 @@ STEP = 8  # of the grid
 NAME_SIZE, TEXT_SIZE, LINE, PADDING, SPACE = 13, 11.5, 14, 6, 5
 NARROW, WIDE = 108, 160  # a box's text, among many columns and among few
 MOST_LINES = 3  # of a name, and of members
+FEW_COLUMNS = 3  # past these, boxes are narrow and columns are staggered
 FEW_BOXES = 6  # past these, each has a line of members fewer
 MOST_ABREAST = 3  # boxes of one position, in a row
+PAST_THE_MIDDLE = 3  # steps, from a column's middle to where the next may begin above it
 MARGIN, BOTTOM = 12, 44  # the example prompt is at the bottom
 
 Area = tuple[float, float, float, float]  # left, bottom, right, top
@@ -64,7 +66,7 @@ class Line:
 class Placed:
     shapes: list[Shape]
     lines: list[Line]
-    columns: dict[str, Area]  # by position
+    columns: dict[str, Area]  # by position: the band between its token and its boxes
     width: float
     height: float
 
@@ -79,7 +81,7 @@ def _placed(given: str) -> Placed:
     fields, example, opened = json.loads(given)
     outline = Outline(**fields)
     positions = _positions(outline, example)
-    room = NARROW if len(positions) > 3 else WIDE
+    room = NARROW if len(positions) > FEW_COLUMNS else WIDE
     most = MOST_LINES - (len(outline.groups) > FEW_BOXES)
     shapes = [
         _shape(group, room, None if group["id"] in opened else most) for group in outline.in_order()
@@ -88,7 +90,7 @@ def _placed(given: str) -> Placed:
     logits = {"id": OUTPUT, "at": [*last, positions[-1]][0], "members": [OUTPUT]}
     shapes.append(Shape(logits, [OUTPUT]))
     rows = min((_rows(outline, shapes, n + 1) for n in range(MOST_ABREAST)), key=_extent)
-    rects, size = _on_the_grid(outline, rows, positions)
+    rects, size = _on_the_grid(outline, rows, positions, len(positions) > FEW_COLUMNS)
     arrows = sorted(outline.arrows, key=lambda arrow: arrow not in outline.main_path)
     texts = [_labels(arrow, arrow in outline.main_path) for arrow in arrows]
     routes = [_route(arrow, own, rects) for arrow, own in zip(arrows, texts, strict=True)]
@@ -111,9 +113,19 @@ def _placed(given: str) -> Placed:
         )
         for arrow, own, route in zip(arrows, texts, routes, strict=True)
     ]
-    own = {at: np.array([x.area for x in shapes if x.group["at"] == at]) for at in positions}
-    columns = {at: (*own[at].min(0)[:2], *own[at].max(0)[2:]) for at in positions}
-    return Placed(shapes, lines, columns, xs[-1] + MARGIN, ys[-1] + STEP)
+    return Placed(shapes, lines, _columns(shapes, positions), xs[-1] + MARGIN, ys[-1] + STEP)
+
+
+def _columns(shapes: list[Shape], positions: list[str]) -> dict[str, Area]:
+    """Bands from the prompt up to each position's boxes. They stay apart where boxes overhang."""
+    own = [np.array([x.area for x in shapes if x.group["at"] == at]) for at in positions]
+    middles = [(areas[:, 0].min() + areas[:, 2].max()) / 2 for areas in own]
+    bands = {}
+    for at, areas, middle in zip(positions, own, middles, strict=True):
+        reach = (abs(middle - other) / 2 - 4 for other in middles if other != middle)
+        half = min([areas[:, 2].max() - middle + 6, *reach])
+        bands[at] = middle - half, BOTTOM, middle + half, areas[:, 3].max() - STEP
+    return bands
 
 
 def text_width(text: str, size: float, bold: bool = False) -> float:
@@ -251,9 +263,12 @@ def _comes_before(one: list[float], other: list[float]) -> bool:
 
 
 def _on_the_grid(
-    outline: Outline, rows: list[list[Shape]], positions: list[str]
+    outline: Outline, rows: list[list[Shape]], positions: list[str], staggered: bool
 ) -> tuple[dict[str, Rect], Point]:
-    """All boxes of a position are as wide, and its strongest stand one above another."""
+    """All boxes of a position are as wide, and its strongest stand one above another.
+
+    If `staggered`, they may overhang those of the position before, in rows that it leaves empty.
+    """
 
     def flow(shape: Shape) -> float:
         return sum(map(weight_of, outline.out_of(shape.group["id"])))
@@ -261,16 +276,21 @@ def _on_the_grid(
     gap = 14 + 2 * min(2, len(outline.arrows) // 12)
     heads = Counter(arrow["target"] for arrow in outline.arrows)
     spans, left = {}, gap
+    free = [gap] * len(rows)  # in each row, where a box may begin
     for at in positions:
         own = [[shape for shape in row if shape.group["at"] == at] for row in rows]
         widths = [max(x.width / STEP, heads[x.group["id"]] + 2) for row in own for x in row]
         width = 2 * math.ceil(max(widths) / 2)
         slots = [1, 0, 2] if max(map(len, own)) == MOST_ABREAST else range(max(map(len, own)))
+        held = [n for n, row in enumerate(own) if row]
+        left = max([left, *free[: held[-1] + 1][held[0] :]])
         for row in own:
             for slot, shape in zip(slots, sorted(row, key=flow, reverse=True), strict=False):
                 start = left + slot * (width + gap)
                 spans[shape] = start, start + width
-        left += len(slots) * (width + gap)
+        end = left + len(slots) * (width + gap)
+        free[held[0] : held[-1] + 1] = [end] * (held[-1] + 1 - held[0])
+        left = end - gap - width // 2 + PAST_THE_MIDDLE if staggered else end
     rects, floor = {}, gap - 2
     for row in rows:
         heights = [math.ceil(max(shape.height, 2 * LINE) / STEP) for shape in row]
@@ -280,13 +300,16 @@ def _on_the_grid(
                 spans[shape][0], bottom, spans[shape][1], bottom + height
             )
         floor += max(heights) + gap - 2
-    return rects, (left, floor)
+    return rects, (max(free), floor)
 
 
 def _labels(arrow: Record, is_main: bool) -> tuple[str, str]:
     """The inputs of heads that it enters, and what it carries: off the main path, only most."""
-    carries = ", ".join(carried_by(arrow)[: None if is_main else 1])
-    return "".join(x for x in arrow["kinds"] if x != INTO), shortened(carries, NARROW, TEXT_SIZE)
+    carried = carried_by(arrow)[: None if is_main else 1]
+    while len(carried) > 1 and text_width(", ".join(carried), TEXT_SIZE) > NARROW:
+        carried = carried[:-1]
+    kinds = "".join(x for x in arrow["kinds"] if x != INTO)
+    return kinds, shortened(", ".join(carried), NARROW, TEXT_SIZE)
 
 
 def _route(arrow: Record, labels: tuple[str, str], rects: dict[str, Rect]) -> Route:

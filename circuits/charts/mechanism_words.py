@@ -105,7 +105,7 @@ def prompt(example: Record, placed: Placed, width: float) -> list[Record]:
     homes = {run["name"]: n for n, run in enumerate(runs) if run["home"]}
     rows, gaps = [], [(-1, MARGIN - 8.0, MARGIN - 8.0)]
     for at, (left, _, right, _) in placed.columns.items():
-        x, room = (left + right) / 2, right - left + 8
+        x, room = (left + right) / 2, right - left + 4
         words = _legible(runs[homes[at]]["text"]) if at in homes else ""
         words = shortened(words, room, _TOKEN_SIZE, bold=True)
         rows.append(text(x, y, words, _TOKEN_SIZE, weight="bold"))

@@ -1,9 +1,13 @@
 """Means over prompts, and how sure they are."""
 
+from collections.abc import Iterable, Iterator
+from functools import lru_cache
+
 import numpy as np
 from numpy.typing import ArrayLike
 
 RESAMPLES = 2000
+_MOST_KEPT = 256  # prompts, whose draws take 4 MB
 NO_DIFFERENCE = 1e-6  # a metric or a KL below this is float32's rounding
 
 
@@ -20,14 +24,25 @@ def resampled_means(values: ArrayLike) -> np.ndarray:
     Every row is resampled in the same way, so ratios of rows are resampled rightly. NaNs are left
     out.
     """
-    array, rng = np.asarray(values, dtype=float), np.random.default_rng(0)
+    array = np.asarray(values, dtype=float)
     n, present, means = array.shape[-1], ~np.isnan(array), []
-    # A few samples at a time, so that the draws for 100,000 prompts are never all held.
-    for samples in np.array_split(range(RESAMPLES), 1 + n // 1000):
-        counts = rng.multinomial(n, np.full(n, 1 / n), len(samples)).T.astype(float)
+    for counts in _kept_draws(n) if n <= _MOST_KEPT else _draws(n):
         with np.errstate(invalid="ignore"):
             means.append(np.where(present, array, 0) @ counts / (present @ counts))
     return np.concatenate(means, -1)
+
+
+def _draws(n: int) -> Iterator[np.ndarray]:
+    """How often each prompt is in each sample, for a few samples at a time: those of 100,000
+    prompts are never all held."""
+    rng = np.random.default_rng(0)
+    for samples in np.array_split(range(RESAMPLES), 1 + n // 1000):
+        yield rng.multinomial(n, np.full(n, 1 / n), len(samples)).T.astype(float)
+
+
+@lru_cache(4)  # a report takes a thousand intervals over the same few counts
+def _kept_draws(n: int) -> Iterable[np.ndarray]:
+    return [*_draws(n)]
 
 
 def interval(values: ArrayLike) -> np.ndarray:

@@ -3,9 +3,12 @@
 A node's *traits* say where it takes information from, what it does to the logits and how deep it
 lies. Ward's method merges the nodes of one position whose traits are alike. Arrows may form no
 cycle and are few, so members are then moved to where less of their attribution is left undrawn.
+That frees boxes, and one whose early and late heads do different things is then split.
 """
 
+from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from itertools import combinations, product
 
 import numpy as np
@@ -26,6 +29,7 @@ Purity = tuple[float, float]
 """How much the traits count of a head that moves information, and of any other member."""
 
 ALIKE = 0.012  # boxes are merged, even below the limit, if that adds less to the traits' variance
+WORTH_A_BOX = 0.06  # the cost that a split must save: as much as ALIKE, at the finest purity
 LEAVING_OUT = 3.0  # a box, to meet the limit, costs as much as moving it this squared distance
 _SLIGHT = 1e-7  # the attribution of an edge that has none, as where attention is saturated
 
@@ -89,9 +93,19 @@ class Members:
             weights[one] = total
         return boxes
 
-    def rearranged(self, boxes: Boxes, arrows: int, purity: Purity) -> Boxes:
-        """Moves members, and merges boxes, while that lowers the attribution which so many arrows
-        leave undrawn, plus `purity` times the variance of the traits within boxes."""
+    def rearranged(self, boxes: Boxes, most: int, arrows: int, purity: Purity) -> Boxes:
+        """Moves members, and merges or splits boxes, while that lowers the attribution which so
+        many arrows leave undrawn, plus `purity` times the variance of the traits within boxes."""
+        boxes = self._merged_further(boxes, arrows, purity)
+        while len(boxes[boxes >= 0].unique()) < most:
+            cost = partial(self._cost, arrows=arrows, purity=purity)
+            split = self._moved(min(self._splits(boxes), key=cost, default=boxes), arrows, purity)
+            if cost(split) > cost(boxes) - WORTH_A_BOX:
+                break
+            boxes = split
+        return boxes
+
+    def _merged_further(self, boxes: Boxes, arrows: int, purity: Purity) -> Boxes:
         boxes = self._moved(boxes, arrows, purity)
         while True:
             place = {int(box): int(at) for box, at in zip(boxes, self.at, strict=True) if box >= 0}
@@ -101,6 +115,15 @@ class Members:
             if best is boxes:
                 return boxes
             boxes = self._moved(best, arrows, purity)
+
+    def _splits(self, boxes: Boxes) -> Iterator[Boxes]:
+        """Each box cut in two under each of its layers of heads. Such halves form no cycle."""
+        depths = torch.tensor([float(part.writer.depth) for part in self.parts])
+        heads = torch.tensor([part.writer.is_head for part in self.parts])
+        for inside in (boxes == box for box in boxes[boxes >= 0].unique()):
+            for cut in depths[inside & heads].unique():
+                if (inside & (depths < cut)).any():
+                    yield boxes.where(~inside | (depths < cut), boxes.max() + 1)
 
     def figure(self, boxes: Boxes) -> tuple[Figure, dict[Arrow, list[float]]]:
         """With every arrow that makes no cycle, the largest first; and the size of each's kinds."""

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
+from itertools import islice
 from typing import TypeVar
 
 import torch
@@ -25,6 +26,7 @@ from circuits.discovery.metrics import ENDS, MEASURED, CircuitMetrics, copies_in
 from circuits.discovery.sampled_kl import ROWS
 from circuits.engine.plan import Plan
 from circuits.tasks.batching import Batch, Columns, by_prompt, map_batches
+from circuits.tasks.readout import Final
 from circuits.tasks.task import Task
 
 T = TypeVar("T")
@@ -32,6 +34,7 @@ T = TypeVar("T")
 STEP_TOKENS = 100  # the window tokens in one step of the search, on a CPU
 STEP_TOKENS_BY_POSITION = 165  # of which a step computes only a few
 _STEP_BYTES = 3 * 10**9  # a large model's steps take fewer tokens than those, to stay under this
+_ROWS_AT_ONCE = 128  # of several runs' logits
 _BYTES_A_GATE = 40  # its two attributions, a step's value and gradient, and its place in the orders
 
 
@@ -90,8 +93,13 @@ class Evaluator:
 
         def runs(batch: CircuitBatch) -> Columns:
             finals = kept.finals_without(batch, (make() for make in track(removals, label)))
-            found = [_measure(batch, final) for final in finals]
-            return {name: torch.stack([each[name] for each in found]) for name in MEASURED}
+            reads = map(batch.read, finals)
+            together = max(
+                1, _ROWS_AT_ONCE // len(batch.batch.reading.cells)
+            )  # for one larger product
+            stacks = iter(lambda: [*islice(reads, together)], [])
+            found = [_measure_read(batch, torch.stack(each)) for each in stacks]
+            return {name: torch.cat([each[name] for each in found]) for name in MEASURED}
 
         if not removals:
             return []
@@ -140,15 +148,18 @@ def judge_once(kept: KeptCircuit) -> CircuitMetrics:
 
 
 def _measure(batch: CircuitBatch, final: Tensor) -> Columns:
-    found = batch.readout.measure(batch.read(final), kl=True, agreement=True)
+    return _measure_read(batch, batch.read(final))
+
+
+def _measure_read(batch: CircuitBatch, read: Final) -> Columns:
+    found = batch.readout.measure(read, kl=True, agreement=True)
     return dict(zip(MEASURED, found, strict=True))
 
 
 def _ends(batch: CircuitBatch) -> Columns:
     full, empty = _measure(batch, batch.clean), _measure(batch, batch.empty.resid)
-    return dict(
-        zip(ENDS, (full["metric"], full["accuracy"], empty["metric"], empty["kl"]), strict=True)
-    )
+    ends = full["metric"], full["accuracy"], empty["metric"], empty["kl"]
+    return dict(zip(ENDS, ends, strict=True))
 
 
 def _metrics(task: Task, columns: Columns) -> CircuitMetrics:

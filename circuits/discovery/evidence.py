@@ -18,7 +18,6 @@ from circuits.core.progress import track
 from circuits.discovery.evaluator import Evaluator
 from circuits.discovery.metrics import CircuitMetrics, estimate
 from circuits.discovery.profiles import Profiles, direct_effects, with_gradient
-from circuits.engine.layouts import Window
 from circuits.engine.plan import Plan
 from circuits.graph.build import Record
 from circuits.tasks.batching import Batch, Columns, by_prompt, map_batches
@@ -103,17 +102,16 @@ def in_the_model(
     edits = {group["at"]: experiment.removal(members_of(group)) for group in groups}
 
     def work(batch: Batch, plan: Plan) -> Columns:
-        # Each position has a window of its own, since nothing before it can change.
-        windows = [Window(experiment.window(batch, False, own)) for own in edits.values()]
-        ready = experiment.prepare_each(plan, batch, model.full_graph.writers, windows)
-        runs, found, metrics = dict(zip(edits, ready, strict=True)), Columns(), []
+        runs = experiment.prepare_from(plan, batch, model.full_graph.writers, edits)
+        found, reads = Columns(), []
         for group, parts in track([*zip(groups, removals, strict=True)], "Removing each box"):
             run = runs[group["at"]]
             done = run.ablate(run.sites(parts), capture=lambda x: (x.layer, x.heads.written))
-            metrics.append(run.metric(done.final()))
+            reads.append(run.read(done.final()))
             if group is writer:
                 found = _direct_effects(run, dict(done.captured), done.final())
-        return found | {"effects": torch.stack(metrics) - run.readout.metric(run.readout.clean)}
+        metrics = run.readout.metric(torch.stack([run.readout.clean, *reads]))
+        return found | {"effects": metrics[1:] - metrics[0]}
 
     found = by_prompt(map_batches(model, experiment.task, work, patterns=False))
     effects = [estimate(each, experiment.task) for each in found.pop("effects")]

@@ -57,7 +57,7 @@ class FigureSearch:
         """From attributions alone, with no choice made by a run."""
         members, scores = self._members(self._first(node_budget(self.node_graph) // 2), (0.25,))
         boxes = members.merged(self.options.boxes)
-        figure, _ = members.figure(members.rearranged(boxes, self.options.arrows, PURITIES[1]))
+        figure, _ = members.figure(members.rearranged(boxes, *self.options.limits, PURITIES[1]))
         figure = replace(figure, arrows=figure.arrows[: self.options.arrows])
         return Drawn(arrows.connected(self.node_graph.of_edges, figure), scores, {})
 
@@ -118,7 +118,7 @@ class FigureSearch:
     ) -> Boxes:
         """In a deep model, nodes of unlike traits feed each other in turn, and must share a box."""
         while purities:
-            boxes = members.rearranged(boxes, self.options.arrows, purities.pop(0))
+            boxes = members.rearranged(boxes, *self.options.limits, purities.pop(0))
             if self._quality(judge, members.figure(boxes)[0]) >= whole - CYCLES_MAY_COST:
                 break
         return boxes
@@ -243,5 +243,5 @@ def figure_of(
         return Figure((), ())
     members = Members.of(full_graph, circuit, scores, profiles)
     boxes = members.merged(options.boxes, leave_out=False)
-    figure, _ = members.figure(members.rearranged(boxes, options.arrows, PURITIES[0]))
+    figure, _ = members.figure(members.rearranged(boxes, *options.limits, PURITIES[0]))
     return replace(figure, arrows=figure.arrows[: options.arrows])

@@ -73,6 +73,10 @@ class Options:
         """The one that was asked for, in the search's unit."""
         return self.edges or self.nodes
 
+    @property
+    def limits(self) -> tuple[int, int]:
+        return self.boxes, self.arrows
+
     def record(self) -> dict[str, Any]:
         """The settings that decide which circuit is found, but for the seed."""
         names = "edges", "nodes", "target", "steps", "max_prompts"

@@ -88,11 +88,22 @@ def project_each(
         return every[..., torch.arange(len(heads), device=heads.device), heads, :, :]
     weight = linear.weight.unflatten(0, (-1, width))
     groups = heads // (attention.n_heads // len(weight))
-    weight = weight[groups] if len(weight) < attention.n_heads else some_heads(weight, heads)
-    x = _with_positions(attention, kind, normed, positions) @ widen(weight).mT
+    x = _by_group(_with_positions(attention, kind, normed, positions), weight, groups, attention)
     if linear.bias is not None:
         x = x + linear.bias.view(-1, 1, width)[groups]
     return _rotate(attention, kind, norm(x), positions)
+
+
+def _by_group(
+    x: Resid, weight: Float[Tensor, "group d_head d_model"], groups: Heads, attention: Attention
+) -> PerHead:
+    """Autograd would keep a copy of the chosen weights, so a CPU takes them where they lie."""
+    if x.is_cpu and x.requires_grad and len(groups) < attention.n_heads:
+        inputs = x.unbind(-3) if x.ndim > 2 else [x] * len(groups)
+        pairs = zip(inputs, groups.tolist(), strict=True)
+        return torch.stack([own @ widen(weight[group]).T for own, group in pairs], -3)
+    shared = len(weight) < attention.n_heads
+    return x @ widen(weight[groups] if shared else some_heads(weight, groups)).mT
 
 
 def _with_positions(attention: Attention, kind: str, normed: Resid, positions: Positions) -> Resid:
@@ -116,7 +127,11 @@ def some_heads(
     x: Float[Tensor, "*batch head rows columns"], heads: Heads | None
 ) -> Float[Tensor, "*batch chosen rows columns"]:
     """All of the heads, or None for them, need no copy."""
-    return x if heads is None or len(heads) == x.shape[-3] else x.index_select(-3, heads)
+    if heads is None or len(heads) == x.shape[-3]:
+        return x
+    if x.stride(-2) == 1:  # a transposed matrix, which is copied eight times faster as it lies
+        return x.movedim(-1, 0).index_select(-2, heads).movedim(0, -1)
+    return x.index_select(-3, heads)
 
 
 def put_heads(x: PerHead, heads: Heads, new: PerHead) -> PerHead:

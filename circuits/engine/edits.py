@@ -41,6 +41,7 @@ class PlacedEdit(NamedTuple):
     to: Outputs | Resid | None = None
     add: Resid | None = None
     along: Float[Tensor, "rank d_model"] | None = None  # orthonormal
+    neurons: Float[Tensor, "neuron"] | None = None  # of an MLP: 1 for each that is set to `to`
 
     @property
     def of_values(self) -> bool:
@@ -91,10 +92,12 @@ class Editor:
     def __init__(self, edits: Sequence[PlacedEdit], watched: Collection[Node] = ()) -> None:
         self._edits: dict[Site, list[PlacedEdit]] = defaultdict(list)
         self._edges: dict[Node, list[Edge]] = defaultdict(list)
+        self.in_bulk: dict[Site, list[PlacedEdit]] = defaultdict(list)
+        """By MLP: its edits of thousands of neurons at once."""
         for edit in edits:
             if isinstance(edit.site, Edge) and edit.site not in self._edits:
                 self._edges[edit.site.writer].append(edit.site)
-            self._edits[edit.site].append(edit)
+            (self._edits if edit.neurons is None else self.in_bulk)[edit.site].append(edit)
         self._watched = frozenset(watched)
         self.touches = {*map(writer_of, self._edits), *watched}
         self.inputs: dict[tuple[Node, str], list[tuple[Tensor, Resid]]] = {
@@ -103,6 +106,7 @@ class Editor:
         """For each input with an edited edge: the weight and the direction of each change."""
         self.outputs: dict[Node, Resid] = {}
         """Of the watched nodes, after any edit."""
+        self._latest: tuple[list[Tensor], Resid] = [], torch.empty(0)
 
     def write(self, node: Node, output: Output) -> Output:
         """The node's output after its own edits. Those of its edges are kept for their readers."""
@@ -130,9 +134,14 @@ class Editor:
 
     def read(self, reader: Node, kind: str, resid: Resid) -> Resid:
         """The residual stream as one input of one reader sees it."""
-        for weight, direction in self.inputs.get((reader, kind), ()):
-            resid = torch.addcmul(resid, weight[..., None], direction)
-        return resid
+        changes = self.inputs.get((reader, kind), ())
+        given = [resid, *(tensor for change in changes for tensor in change)]
+        # Under an arrow, all of a layer's heads get the same hundred changes.
+        if [*map(id, given)] != [*map(id, self._latest[0])]:
+            for weight, direction in changes:
+                resid = torch.addcmul(resid, weight[..., None], direction)
+            self._latest = given, resid
+        return self._latest[1]
 
     def project(
         self, attention: Attention, head: Node, kind: str, resid: Resid, positions: Positions
@@ -210,7 +219,8 @@ class EditedPass(Pass):
     def mlp(self, layer: int, mlp: FeedForward, resid: Resid) -> Resid:
         node = Node.mlp(layer)
         read = self.editor.read(node, INTO, resid)
-        if not (neurons := [each for each in self._inside.get(layer, ()) if each.is_neuron]):
+        neurons = [each for each in self._inside.get(layer, ()) if each.is_neuron]
+        if not neurons and node not in self.editor.in_bulk:
             return self._whole(node, mlp(read))
         assert isinstance(mlp, MLP)
         hidden = mlp.hidden(read)
@@ -218,6 +228,12 @@ class EditedPass(Pass):
             new = _stack([self.editor.activate(mlp, each, resid) for each in readers], -1)
             hidden = hidden.expand(*new.shape[:-1], -1).index_copy(-1, self._indices(readers), new)
         added, written = mlp.write(hidden)
+        for edit in self.editor.in_bulk.get(node, ()):
+            assert isinstance(edit.to, Outputs) and edit.neurons is not None
+            at = edit.weight.nonzero(as_tuple=True)
+            way = edit.to.neurons[layer].expand_as(written)[at] - written[at]
+            change = mlp.project(way * edit.neurons * edit.weight[at][:, None], slice(None))
+            added = added.index_put(at, change, accumulate=True)
         writers = [each for each in neurons if each in self.editor.touches]
         rows = mlp.output_weights([each.index for each in writers]).to(resid.device)
         pairs = zip(writers, rows[:, None], strict=True)

@@ -8,9 +8,9 @@ import torch
 from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
-from circuits.engine.attention import HeadStates, Resid, rewrite
+from circuits.engine.attention import QKV, HeadStates, Resid, rewrite
 from circuits.engine.layouts import Window
-from circuits.engine.loop import Pass, Source, run
+from circuits.engine.loop import LayerState, Pass, Source, run
 from circuits.engine.outputs import Outputs
 from circuits.engine.weights import Attention, FeedForward
 
@@ -31,21 +31,38 @@ class FullyAblatedRun(Pass):
         where: Bool[Tensor, "token"],
         as_it_is: bool = False,
         neurons: NeuronConstants | None = None,
+        queries: bool = True,
     ) -> None:
         """`embed` is the clean embedding. Outside `where`, nodes write what they compute.
 
         With `as_it_is` they do so everywhere: that is the same, if the replacements are the outputs
-        of a run on their own embedding.
+        of a run on their own embedding. Without `queries`, zeros are recorded in their place.
         """
         self.window, self.where, self._everywhere = window, where[:, None], bool(where.all())
         self.neurons = neurons
         self._replacement, self._as_it_is = replacement, as_it_is
         self.embed = torch.where(self.where, replacement.resids[0], embed)
         self.embed_change = embed - self.embed
-        super().__init__(self.embed, window, capture=lambda state: (state.heads, state.mlp_out))
+        self._queries, self._n_layers, self._room = queries, source.n_layers, embed.new_empty(0)
+        super().__init__(self.embed, window, capture=self._record)
         run(source, [self])
-        del self._replacement
+        del self._replacement, self._capture
         self._spans: dict[frozenset[int], Tensor] = {}
+
+    def _record(self, state: LayerState) -> tuple[HeadStates, Tensor | None]:
+        """Into one block of memory. Lying among a run's passing arrays, the recordings would hold
+        half as much again of the heap."""
+        heads, (q, k, v) = state.heads, state.heads.qkv
+        arrays = [k, v, heads.z, heads.written, heads.added, state.mlp_out, *[q] * self._queries]
+        own = {id(x): x for x in arrays if x is not None}
+        if len(self._room) < (size := sum(x.numel() for x in own.values())):
+            self._room = q.new_empty(size * (self._n_layers - state.layer))
+        for key, x in own.items():
+            place, self._room = self._room[: x.numel()], self._room[x.numel() :]
+            own[key] = place.view(x.shape).copy_(x)
+        k, v, z, written, added, mlp_out, *kept = (own.get(id(x)) for x in arrays)
+        q = kept[0] if kept else q.new_zeros(()).expand_as(q)
+        return HeadStates(QKV(q, k, v), z, written, added), mlp_out
 
     @cached_property
     def changed(self) -> frozenset[int]:

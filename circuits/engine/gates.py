@@ -70,6 +70,8 @@ class Route:
         live = full_graph.effective(support, self_consistent)
         readers, writers = live.any(2), live.any(1)
         readers[:, -1] = writers[:, 0] = True  # the logits and the embedding
+        if full_graph.positions is not None:
+            _add_queries(full_graph, readers, writers)
         self.shape, self.device, self._exists = support.shape, device, full_graph.edges
         self._cells = [
             (r.nonzero(), w.nonzero()[:, 0]) for r, w in zip(readers, writers, strict=True)
@@ -116,6 +118,20 @@ class Route:
 
     def _indices(self, flags: Bool[Tensor, "node"]) -> Heads:
         return flags.nonzero()[:, 0].to(self.device)
+
+
+def _add_queries(
+    full_graph: ComputationGraph,
+    readers: Bool[Tensor, "position reader"],
+    writers: Bool[Tensor, "position writer"],
+) -> None:
+    """By position few queries are used, so none is recorded, and a run computes all it needs."""
+    for stage in (stage for stage in full_graph.stages if stage.node.is_head):
+        read = writers[:, stage.writers]
+        inputs = readers[:, stage.readers].unflatten(1, (len(KINDS), -1))
+        if stage.coupled:
+            read = read.any(1, True) & (read | inputs.any(1)).any(0)
+        inputs[:, 0] |= read
 
 
 @dataclass(frozen=True)

@@ -56,7 +56,7 @@ class Window:
         inside: Bool[Tensor, "prompt pos"],
         groups: Int[Tensor, "prompt pos"] | None = None,
     ) -> None:
-        self.inside = inside
+        self.inside, self.grouped = inside, groups is not None
         labels = torch.zeros_like(inside, dtype=torch.long) if groups is None else groups
         order = labels[inside].argsort(stable=True)
         self.prompts, self.positions = inside.nonzero()[order].unbind(1)

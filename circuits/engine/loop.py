@@ -7,6 +7,7 @@ layer at a time, and takes every pass through that layer before it asks for the 
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, Protocol, runtime_checkable
 
 import torch
@@ -93,6 +94,7 @@ class LayerState:
     mlp_out: Tensor | None
     resid_out: Tensor
 
+    @cached_property
     def neurons(self) -> Float[Tensor, "... token neuron"]:
         """What each neuron multiplies its row by. It is computed only when it is asked for."""
         mlp = self.block.mlp

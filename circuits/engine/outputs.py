@@ -34,7 +34,7 @@ class Outputs:
         if NodeKind.HEAD in kinds:
             self.heads[layer] = written if layout is None else layout.select_heads(written)
         if NodeKind.NEURON in kinds:
-            self.neurons[layer] = select(state.neurons())
+            self.neurons[layer] = select(state.neurons)
         if NodeKind.MLP in kinds and state.mlp_out is not None:
             self.mlps[layer] = select(state.mlp_out)
         if Node.resid(layer + 1) in writers:

@@ -16,6 +16,7 @@ from torch import Tensor
 _ONE_DNN_LEAST = 2**24  # multiplications: it prepares a kernel for each new shape
 _CONVERTED = 2**22  # of a matrix's entries at once on the CPU, where a larger copy is slower
 _CONVERTED_ON_A_GPU = 2**26  # where a whole unembedding in float32 might not fit
+_TALL = 16  # times its width
 _LEAST_FAST_WIDTH = 512  # narrower products gain nothing, and average out less of the rounding
 
 
@@ -70,7 +71,9 @@ def linear(
     kind = input_type(x, min(weight.shape), fast)
     rows, bias = x.reshape(-1, x.shape[-1]).to(kind), None if bias is None else bias.to(x.dtype)
     step = max(1, (_CONVERTED if x.is_cpu else _CONVERTED_ON_A_GPU) // weight.shape[1])
-    if weight.dtype == kind or len(weight) <= step:
+    # A CPU multiplies by an unembedding a third faster if it takes the vocabulary in blocks.
+    tall = x.is_cpu and len(weight) > _TALL * weight.shape[1]
+    if (weight.dtype == kind and not tall) or len(weight) <= step:
         out = _product(rows, weight.to(kind), bias, x.dtype)
     else:
         out = x.new_empty(len(rows), len(weight))

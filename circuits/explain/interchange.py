@@ -4,7 +4,7 @@ These are the interchange interventions of Geiger et al. (2021).
 """
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -24,7 +24,6 @@ from circuits.core.parts import Node, Part, parse_parts
 from circuits.core.progress import Progress, portion, silent, track
 from circuits.core.results import Chart, Result
 from circuits.core.statistics import interval
-from circuits.engine.layouts import Window
 from circuits.engine.plan import Plan
 from circuits.explain import directions, steering
 from circuits.models.loading import ModelLike, load
@@ -240,11 +239,15 @@ def carried(kl: ArrayLike) -> list[int]:
 
 
 def interchange_each(
-    experiment: Experiment, sets: Sequence[Sequence[Part]], variables: Sequence[str]
+    experiment: Experiment,
+    sets: Sequence[Sequence[Part]],
+    variables: Sequence[str],
+    wanted: Callable[[int, str], bool] = lambda index, variable: True,
 ) -> Columns:
     """`metric_patched` and `kl` by set, variable and prompt; `kl_donor`; and `metric_clean`.
 
-    The prompts and each donor are run once, and each set only from where it begins.
+    The prompts and each donor are run once, and each set only from where it begins. A set is not
+    run with a variable that is not `wanted` for it, or whose donors differ only after it.
     """
     experiment = Experiment(experiment.model, experiment.task, "zero")  # which has nothing to run
     last = Node.resid(experiment.model.arch.n_layers)
@@ -254,22 +257,30 @@ def interchange_each(
     by_places = defaultdict(list)
     for index, parts in enumerate(sets):
         by_places[frozenset(part.at for part in parts)].append(index)
+    starts = {places: [Edit(Part(last, at), to="zero") for at in places] for places in by_places}
 
     def work(batch: Batch, plan: Plan) -> Columns:
-        starts = [[Edit(Part(last, at), to="zero") for at in places] for places in by_places]
-        windows = [Window(experiment.window(batch, False, edits)) for edits in starts]
-        runs, found = experiment.prepare_each(plan, batch, writers, windows), dict[int, Tensor]()
-        first = runs[0]
+        runs = [*experiment.prepare_from(plan, batch, writers, starts).values()]
+        first, measure = runs[0], _measurer(runs[0])
         if 4 * len(batch.read[0]) * experiment.model.arch.d_vocab < plan.scratch // 4:
             first.readout.keep_clean()
-        for run, indices in zip(track(runs), by_places.values(), strict=True):
-            sites = [run.sites(sets[index]) for index in indices]
-            each = [run.ablate_each(sites, _measurer(run), name) for name in track(variables)]
-            found |= dict(zip(indices, torch.stack(each, 1), strict=True))
-        metric, kl = torch.stack([found[index] for index in range(len(sets))]).unbind(2)
-        donors = torch.stack([first.values(name).of(last) for name in variables])
         clean = first.readout.metric(first.readout.clean)
-        kl_donor = _measurer(first)(donors)[:, 1]
+        found = torch.stack([clean, torch.zeros_like(clean)]).repeat(
+            len(sets), len(variables), 1, 1
+        )
+        for run, indices in zip(track(runs), by_places.values(), strict=True):
+            for column, name in enumerate(track(variables)):
+                pair = batch.paired(experiment.pairs(name))
+                differs = run.layout.select(pair.window(None))
+                sites = {index: run.sites(sets[index]) for index in indices if wanted(index, name)}
+                if rows := [
+                    n for n, x in sites.items() if any(differs[y].any() for y in x.values())
+                ]:
+                    found[rows, column] = run.ablate_each(
+                        [*map(sites.__getitem__, rows)], _measurer(run), name
+                    )
+        metric, kl = found.unbind(2)
+        kl_donor = measure(torch.stack([first.values(name).of(last) for name in variables]))[:, 1]
         return {"metric_patched": metric, "kl": kl, "kl_donor": kl_donor, "metric_clean": clean}
 
     def tokens(plan: Plan) -> int:  # every donor's outputs are held at once

@@ -57,7 +57,7 @@ class LayerOutputs:
                 assert isinstance(mlp := state.block.mlp, MLP)
                 indices, name = [node.index for node in own], f"{name} (rest)"
                 values, rows = (
-                    state.neurons()[..., indices][at],
+                    state.neurons[..., indices][at],
                     mlp.output_weights(indices).to(rest),
                 )
                 others |= {str(node): values[..., i, None] * rows[i] for i, node in enumerate(own)}

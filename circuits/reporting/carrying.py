@@ -6,7 +6,7 @@ from torch import Tensor
 
 from circuits.ablation.experiment import Experiment
 from circuits.core.parts import Part
-from circuits.core.progress import portion, report_progress, track
+from circuits.core.progress import portion, report_progress
 from circuits.discovery.metrics import estimate
 from circuits.explain.interchange import LEAST_KL, carried, interchange_each
 from circuits.graph.build import Graph, Record
@@ -14,7 +14,7 @@ from circuits.graph.figure import Figure
 from circuits.models.model import Model
 from circuits.tasks.task import Task
 
-TOKENS, LEAST_PROMPTS = 400, 8  # of the sample, as there is a run for each part and variable
+TOKENS, LEAST_PROMPTS = 360, 8  # of the sample, as there is a run for each part and variable
 SOME = 0.25  # of the KL of the variable that it carries most, under which it carries only some
 LEAST_OF_DONORS = 0.01  # of the largest KL that a whole donor causes: less is not worth a label
 _FIELDS = "variables", "carries", "carries_some"
@@ -68,19 +68,17 @@ def _label_arrows(
     about: Record, arrows: list[tuple[Record, list[Part]]], sample: Experiment
 ) -> None:
     moves = {group["id"]: group["variables"] for group in about["groups"]}
-    found: list[dict[str, Tensor]] = [{} for _ in arrows]
-    for name in track(sorted(sample.task.variables)):
-        tried = [
-            n
-            for n, (arrow, edges) in enumerate(arrows)
-            if edges and moves[arrow["source"]][name]["kl"]["mean"] >= _least(about["variables"])
-        ]
-        if tried:
-            kl = interchange_each(sample, [arrows[n][1] for n in tried], [name])["kl"]
-            for n, (values,) in zip(tried, kl, strict=True):
-                found[n][name] = values
-    for (arrow, _), kl_by_variable in zip(arrows, found, strict=True):
-        _label(arrow, kl_by_variable, sample.task, about["variables"])
+
+    def wanted(index: int, name: str) -> bool:
+        arrow, edges = arrows[index]
+        return bool(edges) and moves[arrow["source"]][name]["kl"]["mean"] >= _least(donors)
+
+    donors, rows = about["variables"], range(len(arrows))
+    names = [name for name in donors if any(wanted(index, name) for index in rows)]
+    kl = interchange_each(sample, [x for _, x in arrows], names, wanted)["kl"] if names else {}
+    for index, (arrow, _) in enumerate(arrows):
+        own = {name: kl[index][n] for n, name in enumerate(names) if wanted(index, name)}
+        _label(arrow, own, sample.task, donors)
 
 
 def _label(record: Record, kl: dict[str, Tensor], task: Task, donors: Record) -> None:
