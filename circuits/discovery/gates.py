@@ -123,17 +123,22 @@ def learn_order(
 
 
 def learn_neurons(evaluator: Evaluator, pool: Ranking, steps: int, wanted: int) -> Ranking:
-    """The pool, reordered in two rounds. It is too long for every gate to get a turn.
+    """The pool, reordered in three rounds. It is too long for every gate to get a turn.
 
     Many neurons do like jobs, so what a small circuit lacks is often far down the first order. Each
-    shut gate's slope in such circuits picks those to try again.
+    shut gate's slope in such circuits picks those to try again. The last round orders the leaders,
+    whose gates the larger budgets always leave open.
     """
     most = max(wanted, node_budget(evaluator.full_graph))
-    first, rest = pool[: 6 * most], pool[6 * most :]
+    early_steps, last_steps = 3 * steps // 10, steps // 5
+
+    def reorder(order: Ranking, count: int, steps: int, schedule: Schedule) -> Ranking:
+        leading = learn_order(evaluator, order[:count], steps, given=schedule)
+        return torch.cat([leading, order[count:]])
+
     early = Schedule(0.5, (2.0, 1.0), (most // 12, most), span=24, rate=0.25)
     with portion(0, 0.45):
-        order = learn_order(evaluator, first, 2 * steps // 5, 0, None, early)
-    order, kept = torch.cat([order, rest]), most // 4
+        order, kept = reorder(pool, 6 * most, early_steps, early), most // 4
 
     def slopes() -> Tensor:
         on_device, route = order.to(evaluator.experiment.model.device), whole_route(evaluator, pool)
@@ -147,10 +152,12 @@ def learn_neurons(evaluator: Evaluator, pool: Ranking, steps: int, wanted: int) 
     wanting = order[kept:][evaluator.retrying(slopes)[kept:].argsort(stable=True)]
     in_turn = torch.stack([order[kept:], wanting], 1).flatten()
     order = order.new_tensor([*dict.fromkeys([*order[:kept].tolist(), *in_turn.tolist()])])
-    late, count = Schedule(0.5, (1.2, 0.4), (most // 7, 3 * most // 5), 4, 0.1), 4 * most // 3
-    with portion(0.5, 1):
-        again = learn_order(evaluator, order[:count], steps - 2 * steps // 5, 0, None, late)
-    return torch.cat([again, order[count:]])
+    late = Schedule(0.5, (1.2, 0.4), (most // 7, 3 * most // 5), span=4, rate=0.1)
+    with portion(0.5, 0.9):
+        order = reorder(order, 4 * most // 3, steps - early_steps - last_steps, late)
+    last = Schedule(0.5, (1.2, 0.5), (most // 60, most // 10), span=12)
+    with portion(0.9, 1):
+        return reorder(order, most // 5, last_steps, last)
 
 
 def step_losses(evaluator: Evaluator, steps: int, with_metric: bool) -> list[SampledKL]:

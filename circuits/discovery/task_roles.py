@@ -103,7 +103,7 @@ class Roles:
         place = "the other tokens" if box.at == OTHER else box.at
         if EMBED not in weights:
             words = f"{'mainly ' * bool(heads)}the MLPs at {place}"
-            return record | {"name": f"MLPs at {box.at}", "role": words}
+            return record | {"name": f"MLPs at {place.removeprefix('the ')}", "role": words}
         workers = sorted({"MLPs" if node.is_mlp else "heads" for node in members if node != EMBED})
         words = f"the embedding at {place}" + f", with {' and '.join(workers)} there" * bool(
             workers

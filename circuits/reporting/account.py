@@ -52,17 +52,17 @@ def account(graph: Graph) -> list[str]:
 
 
 def _examples(graph: Graph) -> dict[str, str]:
-    """The example's word at each position where it has just one."""
+    """The example's words at each position that has one run of them."""
     runs = token_runs(graph.graph["example"])
     once = [run for run in runs if sum(x["name"] == run["name"] for x in runs) == 1]
-    return {run["name"]: run["text"] for run in once if 0 < len(run["text"].strip()) <= 24}
+    return {run["name"]: quoted(run["text"], 30) for run in once if run["text"].strip()}
 
 
 def _place(at: str, words: dict[str, str]) -> str:
     """A position. The first time, it takes its word out of `words`."""
     if at == OTHER:
-        return "the unnamed tokens"
-    return f"{at} ({quoted(words.pop(at))})" if at in words else at
+        return "the other tokens"
+    return f"{at} ({words.pop(at)})" if at in words else at
 
 
 def _inputs(outline: Outline, groups: list[Record], words: dict[str, str]) -> str:
