@@ -2,7 +2,7 @@
 
 Each run has a process of its own, and saves its report and figure in the current folder. Two more
 cases are `release`, which is the IOI report of an earlier commit, and `depth`, which times a search
-on generated weights. Seeds 0 to 3 were used to tune the search, so the default is 4 to 6.
+on generated weights. Seeds 0 to 4 were used to tune the search, so the default is 5 to 7.
 """
 
 import os
@@ -119,9 +119,9 @@ def main(names: list[str]) -> None:
             with tempfile.TemporaryDirectory() as old:
                 archive = subprocess.check_output(["git", "archive", RELEASE])
                 subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
-                in_a_process("ioi-abc", seed or "4", Path(old))
+                in_a_process("ioi-abc", seed or "5", Path(old))
         else:
-            for each in [seed] if seed else "456":
+            for each in [seed] if seed else "567":
                 in_a_process(case, each, Path(__file__).parents[1])
 
 

@@ -3,10 +3,12 @@
 A node's *traits* say where it takes information from, what it does to the logits and how deep it
 lies. Ward's method merges the nodes of one position whose traits are alike. Arrows may form no
 cycle and are few, so members are then moved to where less of their attribution is left undrawn.
-That frees boxes, and one whose early and late heads do different things is then split.
+A box whose early and late heads do different things is then split. At the limit, two others merge
+to make room for it.
 """
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import combinations, product
@@ -96,25 +98,28 @@ class Members:
     def rearranged(self, boxes: Boxes, most: int, arrows: int, purity: Purity) -> Boxes:
         """Moves members, and merges or splits boxes, while that lowers the attribution which so
         many arrows leave undrawn, plus `purity` times the variance of the traits within boxes."""
-        boxes = self._merged_further(boxes, arrows, purity)
-        while len(boxes[boxes >= 0].unique()) < most:
-            cost = partial(self._cost, arrows=arrows, purity=purity)
-            split = self._moved(min(self._splits(boxes), key=cost, default=boxes), arrows, purity)
+        cost = partial(self._cost, arrows=arrows, purity=purity)
+
+        def best(tried: Iterable[Boxes], default: Boxes) -> Boxes:
+            return self._moved(min(tried, key=cost, default=default), arrows, purity)
+
+        boxes = self._moved(boxes, arrows, purity)
+        while min(map(cost, self._merges(boxes)), default=math.inf) < cost(boxes):
+            boxes = best(self._merges(boxes), boxes)
+        while cost(split := best(self._splits(boxes), boxes)) < cost(boxes) - WORTH_A_BOX:
+            if len(split[split >= 0].unique()) > most:
+                split = best(self._merges(split), boxes)
             if cost(split) > cost(boxes) - WORTH_A_BOX:
                 break
             boxes = split
         return boxes
 
-    def _merged_further(self, boxes: Boxes, arrows: int, purity: Purity) -> Boxes:
-        boxes = self._moved(boxes, arrows, purity)
-        while True:
-            place = {int(box): int(at) for box, at in zip(boxes, self.at, strict=True) if box >= 0}
-            pairs = (pair for pair in combinations(place, 2) if place[pair[0]] == place[pair[1]])
-            tried = [boxes, *(boxes.where(boxes != other, one) for one, other in pairs)]
-            best = min(tried, key=lambda each: self._cost(each, arrows, purity))
-            if best is boxes:
-                return boxes
-            boxes = self._moved(best, arrows, purity)
+    def _merges(self, boxes: Boxes) -> Iterator[Boxes]:
+        """Each two boxes of one position as one."""
+        place = {int(box): int(at) for box, at in zip(boxes, self.at, strict=True) if box >= 0}
+        for one, other in combinations(place, 2):
+            if place[one] == place[other]:
+                yield boxes.where(boxes != other, one)
 
     def _splits(self, boxes: Boxes) -> Iterator[Boxes]:
         """Each box cut in two under each of its layers of heads. Such halves form no cycle."""
