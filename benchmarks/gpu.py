@@ -11,7 +11,6 @@ from dataclasses import replace
 from functools import cache, partial
 from typing import Any
 
-import pandas as pd
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -66,53 +65,56 @@ def generated(shape: str) -> Model:
     return Model(shape, arch, gpt2().placement, shape, vocabulary, network, rotaries)
 
 
-def gpt2_sweep(_: str | None) -> str:
-    from transformer_lens.model_bridge import TransformerBridge
-
-    task, bridge = circuits.make_task(gpt2()), TransformerBridge.boot_transformers("gpt2")
-    with torch.no_grad():
-        peer = seconds(partial(bridge, torch.tensor(task.clean, device=gpt2().device)))
-    elapsed = seconds(partial(circuits.sweep, gpt2(), task, exact=0, cache=False), 3)
-    return f"{elapsed:.3f} s; one forward pass of TransformerLens takes {peer:.4f} s"
+def scores(model: Model) -> str:
+    return f"largest {circuits.score(model, cache=False).values.nan_to_num().max():.4f}"
 
 
-def gpt2_searches(_: str | None) -> str:
-    jobs = partial(circuits.discover, gpt2(), "ioi"), partial(circuits.report, gpt2(), "ioi-abc")
-    times = (seconds(partial(job, cache=False), 1, 0) for job in jobs)
-    return "discover {:.1f} s, report {:.1f} s".format(*times)
+def sweep(model: Model) -> str:
+    found = circuits.sweep(model, exact=0, cache=False)
+    return f"largest effect {found.effect.nan_to_num().abs().max():.3f}"
 
 
-def _both(verb: Callable[..., Any], model: Model) -> tuple[str, list[Any]]:
-    """A verb's times and results, in float32 and then fast."""
-    times, results = [], []
-    for precision in ("float32", "fast"):
-        work = partial(verb, circuits.load(model, precision=precision), cache=False)
-        results.append(work())
-        times.append(f"{precision} {seconds(work, 1, 0):.2f} s")
-    return ", ".join(times), results
+def verified_graph(model: Model) -> str:
+    graph = circuits.build_graph(circuits.score(model, cache=False))
+    edges = circuits.verify_graph(model, graph, cache=False).edges(data="verifications")
+    return f"{sum(own[-1]['verdict'] == 'confirmed' for *_, own in edges)} confirmed"
 
 
-def large_scores(shape: str | None) -> str:
-    times, (exact, fast) = _both(circuits.score, generated(shape or "7b"))
-    return f"{times}, within {(exact.values - fast.values).nan_to_num().abs().max():.1e}"
+def report(model: Model) -> str:
+    found = circuits.report(model, "ioi-abc", stability=0, cache=False)
+    return f"KL recovered {found.graph.graph['kl_recovered']:.3f}"
 
 
-def large_sweep(shape: str | None) -> str:
-    times, found = _both(partial(circuits.sweep, exact=0), generated(shape or "7b"))
-    exact, fast = (pd.Series(each.effect.flatten().numpy()).rank() for each in found)
-    return f"{times}, rank correlation {exact.corr(fast):.5f}"
-
-
-def large_search(shape: str | None) -> str:
-    model = circuits.load(generated(shape or "llama-3-8b"), precision="fast")
+def search(model: Model) -> str:
     task = circuits.make_task(model, "ioi", n_prompts=64)
-    return f"{seconds(partial(circuits.discover, model, task, cache=False), 1, 0):.0f} s"
+    circuits.discover(model, task, unit="node", baselines=False, cache=False)
+    return ""
 
 
-ROWS = {
-    row.__name__.replace("_", "-"): row
-    for row in (gpt2_sweep, gpt2_searches, large_scores, large_sweep, large_search)
+ROWS: dict[str, tuple[str | None, Callable[[Model], str]]] = {  # without a shape, real GPT-2
+    "gpt2-scores": (None, scores),
+    "gpt2-graph": (None, verified_graph),
+    "gpt2-report": (None, report),
+    "large-scores": ("llama-3-8b", scores),
+    "large-sweep": ("llama-3-8b", sweep),
+    "large-search": ("llama-3-8b", search),
 }
+
+
+def row(name: str, shape: str | None) -> str:
+    """Each cell has a time, and a number to compare between the columns."""
+    usual, job = ROWS[name]
+    model = gpt2() if usual is None else generated(shape or usual)
+
+    def cell(model: Model) -> str:
+        found: list[str] = []
+        elapsed = seconds(lambda: found.append(job(model)), 1, int(job is scores))
+        return f"{elapsed:.3g} s; {found[-1]}".removesuffix("; ")
+
+    beside = usual is None and model.device.type != "cpu"
+    cells = [cell(circuits.load("gpt2", device="cpu")) if beside else ""]
+    cells += [cell(circuits.load(model, precision=each)) for each in ("float32", "fast")]
+    return f"| `{name}` | {' | '.join(cells)} |"
 
 
 class _Operations(TorchDispatchMode):
@@ -173,8 +175,10 @@ if __name__ == "__main__":
     parser.add_argument("--shape", choices=SHAPES, help="in place of the large ones")
     parser.add_argument("--count", action="store_true")
     args = parser.parse_args()
-    print(describe_device(choose_device()))
     if args.count:
         count()
-    for name in () if args.count else args.rows or ROWS:
-        print(f"{name}: {ROWS[name](args.shape)}", flush=True)
+    else:
+        print(f"| {describe_device(choose_device())} | on the CPU | float32 | `fast` |")
+        print("|---|---|---|---|")
+        for name in args.rows or ROWS:
+            print(row(name, args.shape), flush=True)

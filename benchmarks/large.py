@@ -101,6 +101,9 @@ JOBS: dict[str, Callable[[Path], None]] = {
     "nodes": lambda folder: time_streamed(
         "discover", folder, "--unit", "node", "--nodes", "100", "--steps", "2", "--no-cache"
     ),
+    "neurons": lambda folder: time_streamed(
+        "discover", folder, "--unit", "neuron", "--nodes", "100", "--steps", "0", "--no-cache"
+    ),
     "scores": time_scores,
 }
 

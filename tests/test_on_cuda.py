@@ -60,6 +60,21 @@ def test_cuda_continues_a_text_as_the_cpu_does(small, small_folder):
     assert found == expected
 
 
+@pytest.mark.parametrize("precision", ["float32", "fast"])
+@pytest.mark.parametrize("unit", ["node", "neuron", "figure"])
+def test_what_cuda_finds_has_the_same_numbers_on_the_cpu(unit, precision, small, small_folder):
+    model = circuits.load(small_folder("llama"), precision=precision)
+    task, quick = circuits.make_task(model, n_prompts=12), {"steps": 6, "cache": False}
+    if unit == "figure":
+        found = circuits.report(model, task, stability=1, **quick)
+        held_out = found.held_out(task)
+    else:
+        found = circuits.discover(model, task, unit=unit, nodes=20, **quick)
+        held_out = found.held_out
+    on_cpu = circuits.evaluate_circuit(small("llama"), found.graph, held_out)
+    assert found.graph.graph["kl"] == pytest.approx(on_cpu.kl, rel=1e-3, abs=1e-4)
+
+
 def test_scores_from_files_and_a_bfloat16_sweep(family, small_folder):
     def tables(device):
         model = circuits.load(small_folder(family), device=device, dtype="bfloat16")

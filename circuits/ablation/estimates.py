@@ -95,7 +95,7 @@ def _sums(position: str | None, only: Chosen | None, run: BatchRun) -> tuple[Sum
     def done_above(layer: int) -> float:
         return 1 - layer * (layer + 1) / (depth * (depth - 1))
 
-    network = model.rough_network if fast else model.network
+    network = model.network.in_fast_precision(heads=False) if fast else model.network
     for found in backward(network, run.clean.resids, gradient, stop=1):
         layer = found.state.layer
         writers = slice(layer * n) if only is None else only[:, layer].nonzero()[:, 0]

@@ -90,7 +90,8 @@ class Ablated(Result):
     def chart(self) -> Chart:
         from circuits.charts.ablation import before_and_after
 
-        return before_and_after(self.per_prompt, self.settings["metric"])
+        after = "edited" if self.edits else "ablated"
+        return before_and_after(self.per_prompt, self.settings["metric"], after)
 
     def _shown(self) -> pd.DataFrame:
         return self.summary()

@@ -73,8 +73,8 @@ def scatter(
     return alt.layer(dots, *lines).properties(width=860, height=460)
 
 
-def before_and_after(table: pd.DataFrame, metric: str) -> style.Chart:
-    """A point for each `prompt`. One below the diagonal was hurt by the ablation."""
+def before_and_after(table: pd.DataFrame, metric: str, after: str = "ablated") -> style.Chart:
+    """A point for each `prompt`. One below the diagonal was hurt by the change."""
     shown = table[["prompt", "metric_clean", "metric_ablated"]]
     shown = shown.iloc[:: 1 + len(table) // _MOST_POINTS]
     shown = shown.assign(prompt=shown["prompt"].astype(str).str[:200].map(style.drawable))
@@ -82,7 +82,7 @@ def before_and_after(table: pd.DataFrame, metric: str) -> style.Chart:
     ends = [float(values.min(axis=None)), float(values.max(axis=None))]
     scale, name = alt.Scale(domain=ends, padding=12), style.drawable(metric)
     x = alt.X("metric_clean:Q", title=f"{name}, clean", scale=scale)
-    y = alt.Y("metric_ablated:Q", title=f"{name}, ablated", scale=scale)
+    y = alt.Y("metric_ablated:Q", title=f"{name}, {after}", scale=scale)
     diagonal = pd.DataFrame({"metric_clean": ends, "metric_ablated": ends})
     line = alt.Chart(diagonal).mark_line(color=style.GREY, strokeDash=[4, 3]).encode(x=x, y=y)
     numbers = [alt.Tooltip(f"{column}:Q", format=".3f") for column in values]

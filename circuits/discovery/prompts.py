@@ -13,7 +13,7 @@ from circuits.discovery.options import Options
 from circuits.tasks.task import Task
 
 _SEARCH, _TEST, _CHOICE = range(3)
-FEW_PROMPTS = 4
+FEW_PROMPTS = 8
 
 
 class Split:

@@ -14,7 +14,8 @@ from jaxtyping import Bool, Float, Int
 from torch import Tensor
 
 from circuits.core.parts import KINDS
-from circuits.engine.weights import Attention, soft_cap, widen
+from circuits.engine.products import product
+from circuits.engine.weights import Attention, soft_cap
 
 Resid = Float[Tensor, "... token d_model"]
 PerHead = Float[Tensor, "... _head _token d_head"]
@@ -88,22 +89,27 @@ def project_each(
         return every[..., torch.arange(len(heads), device=heads.device), heads, :, :]
     weight = linear.weight.unflatten(0, (-1, width))
     groups = heads // (attention.n_heads // len(weight))
-    x = _by_group(_with_positions(attention, kind, normed, positions), weight, groups, attention)
+    read = _with_positions(attention, kind, normed, positions)
+    x = _by_group(read, weight, groups, attention, linear.fast)
     if linear.bias is not None:
         x = x + linear.bias.view(-1, 1, width)[groups]
     return _rotate(attention, kind, norm(x), positions)
 
 
 def _by_group(
-    x: Resid, weight: Float[Tensor, "group d_head d_model"], groups: Heads, attention: Attention
+    x: Resid,
+    weight: Float[Tensor, "group d_head d_model"],
+    groups: Heads,
+    attention: Attention,
+    fast: bool,
 ) -> PerHead:
     """Autograd would keep a copy of the chosen weights, so a CPU takes them where they lie."""
     if x.is_cpu and x.requires_grad and len(groups) < attention.n_heads:
         inputs = x.unbind(-3) if x.ndim > 2 else [x] * len(groups)
         pairs = zip(inputs, groups.tolist(), strict=True)
-        return torch.stack([own @ widen(weight[group]).T for own, group in pairs], -3)
+        return torch.stack([product(own, weight[group].T, fast) for own, group in pairs], -3)
     shared = len(weight) < attention.n_heads
-    return x @ widen(weight[groups] if shared else some_heads(weight, groups)).mT
+    return product(x, (weight[groups] if shared else some_heads(weight, groups)).mT, fast)
 
 
 def _with_positions(attention: Attention, kind: str, normed: Resid, positions: Positions) -> Resid:

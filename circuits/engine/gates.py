@@ -29,6 +29,7 @@ from circuits.engine.attention import (
 )
 from circuits.engine.fully_ablated import FullyAblatedRun
 from circuits.engine.loop import Fetched, Network, Pass, run
+from circuits.engine.products import product
 from circuits.engine.weights import Attention, FeedForward
 
 EdgeValues = Float[Tensor, "... reader writer"]
@@ -295,7 +296,10 @@ class CircuitPass(Pass):
             held = torch.arange(len(z), device=z.device)
         change, weights = z - some_heads(recorded.written, held), attention.output_weights()
         return [
-            change[torch.searchsorted(held, rows.read), self._tokens[rows.position]]
-            @ some_heads(weights, rows.read)
+            product(
+                change[torch.searchsorted(held, rows.read), self._tokens[rows.position]],
+                some_heads(weights, rows.read),
+                attention.o.fast,
+            )
             for rows in step.rows
         ]

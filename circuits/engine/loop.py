@@ -53,12 +53,13 @@ class Network:
     def block(self, layer: int) -> Block:
         return self.blocks[layer]
 
-    def in_fast_precision(self) -> "Network":
-        """For gradients and searches: its MLPs' products are of bfloat16 inputs."""
+    def in_fast_precision(self, heads: bool) -> "Network":
+        """For gradients: its MLPs' products are of bfloat16 inputs, and perhaps its heads'."""
 
         def fetch(layer: int) -> Block:
             block = self.blocks[layer]
-            return replace(block, mlp=block.mlp and block.mlp.in_fast_precision())
+            attention = block.attention.in_fast_precision() if heads else block.attention
+            return Block(attention, block.mlp and block.mlp.in_fast_precision())
 
         layers = Fetched(fetch, self.n_layers)
         return replace(self, blocks=layers if isinstance(self.blocks, Fetched) else tuple(layers))

@@ -31,6 +31,7 @@ from circuits.engine.attention import (
 from circuits.engine.fully_ablated import FullyAblatedRun
 from circuits.engine.gates import EdgeValues, runs_again
 from circuits.engine.loop import Network, Pass, run
+from circuits.engine.products import product
 from circuits.engine.weights import MLP, Attention, FeedForward
 
 Tokens = Int[Tensor, "_chosen"]
@@ -176,7 +177,8 @@ class NodePass(Pass):
             z = some_heads(write(attention, recorded.qkv, z).written, step.nodes)
         change = (z - some_heads(recorded.written, step.nodes)).index_select(1, tokens)
         change = change.transpose(0, 1) * gates.index_select(1, step.nodes)[..., None]
-        return change.flatten(1) @ some_heads(attention.output_weights(), step.nodes).flatten(0, 1)
+        weights = some_heads(attention.output_weights(), step.nodes).flatten(0, 1)
+        return product(change.flatten(1), weights, attention.o.fast)
 
     def _project(
         self, attention: Attention, kind: str, heads: Heads, x: Resid, tokens: Tokens

@@ -57,6 +57,14 @@ def inner_products(
     return torch.bmm(left, right.mT, **sums).sum(0, dtype=kind)  # type: ignore[call-overload]
 
 
+def product(
+    x: Float[Tensor, "... row in"], weights: Float[Tensor, "... in out"], fast: bool = False
+) -> Float[Tensor, "... row out"]:
+    """`x @ weights` in the type of `x`, for some heads' weights, which are small."""
+    kind = input_type(x, max(weights.shape[-2:]), fast)
+    return (x.to(kind) @ weights.to(kind)).to(x.dtype)
+
+
 def linear(
     x: Float[Tensor, "... in"],
     weight: Float[Tensor, "out in"],

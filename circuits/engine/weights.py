@@ -144,6 +144,10 @@ class Attention:
         """`W_O` by head, with the gain of any norm after the sum of heads."""
         return self.post_norm.amplify(widen(self.o.weight).T).unflatten(0, (self.n_heads, -1))
 
+    def in_fast_precision(self) -> "Attention":
+        fast = {name: replace(getattr(self, name), fast=True) for name in "qkvo"}
+        return replace(self, **fast)
+
 
 @dataclass(frozen=True)
 class MLP:

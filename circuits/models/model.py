@@ -87,8 +87,9 @@ class Model:
 
     @cached_property
     def rough_network(self) -> Network:
-        """For gradients and searches, whose results are then measured on `network`."""
-        return self.network.in_fast_precision() if self.precision == "fast" else self.network
+        """For a search's gradients. What it finds is then measured on `network`."""
+        fast = self.precision == "fast"
+        return self.network.in_fast_precision(heads=True) if fast else self.network
 
     def _repr_html_(self) -> str:
         arch = self.arch

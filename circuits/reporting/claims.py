@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from circuits.core.system import command_line
+from circuits.discovery.options import SEARCHES_ON_A_GPU
 from circuits.graph.build import Graph, Record
 from circuits.reporting import sentences
 from circuits.reporting.sentences import estimate, number, parts_of
@@ -56,6 +57,18 @@ class Repeats:
         flags = [word for change in changes for word in ("--edit", change)]
         return self._both("report", [], ["--from", self.file, *flags], python)
 
+    def search(self) -> Record:
+        """The whole report again, with searches for its stability."""
+        about, names = self.about, ("edges", "boxes", "arrows", "target", "steps", "max_prompts")
+        searches = (about["evidence"].get("stable") or {}).get("searches", SEARCHES_ON_A_GPU)
+        given = {name: about["selection"][name] for name in names if name in about["selection"]}
+        given |= {"ablation": about["ablation"], "stability": searches}
+        flags = [x for name in given for x in (f"--{name.replace('_', '-')}", str(given[name]))]
+        options = [f"{name}={value!r}" for name, value in (given | {"seed": about["seed"]}).items()]
+        options += ["reference=reference"] * ("reference" in about)
+        python = f"circuits.report(model, task, {', '.join(options)}).claims()"
+        return self._both("report", [], flags, python)
+
     def also(self, task: str | None) -> Record:
         python = f"found.also({repr(task) if task else 'other'}, model=model).frame('also')"
         found = self._both("report", [], ["--from", self.file, "--also", task or ""], python)
@@ -95,7 +108,7 @@ def _claims(graph: Graph, file: str) -> Iterator[tuple[str, str, Record]]:
     if about["evidence"].get("specific"):
         yield "Specific", sentences.specific(graph), repeats.edit()
     yield "Minimal", sentences.minimal(graph), repeats.edit()
-    yield "Stable", sentences.stable(graph), _NO_WAY
+    yield "Stable", sentences.stable(graph), repeats.search()
     backed_up = about["evidence"].get("backed_up")
     groups = [x for x in about["groups"] if backed_up and x["id"] == backed_up["group"]]
     how = repeats.removal(parts_of(groups[0])) if groups else _NO_WAY

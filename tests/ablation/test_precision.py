@@ -44,6 +44,21 @@ def test_a_fast_sweep_gives_the_verdicts_of_float32_even_on_the_cut_off(both):
     assert fast.verification(cells[0])["precision"] == "fast"
 
 
+@pytest.mark.parametrize("unit", ["edge", "node", "neuron"])
+def test_a_fast_search_has_close_gradients_and_float32_figures(both, unit):
+    task = circuits.make_task(both[0], n_prompts=4)
+    size = {"edges" if unit == "edge" else "nodes": 10}
+    options = {"unit": unit, "steps": 0, "baselines": False, "cache": False, **size}
+    tables = []
+    for model in both:
+        found = circuits.discover(model, task, on_shortlist=tables.append, **options)
+    exact, fast = (table["score"].abs().nlargest(10).to_numpy() for table in tables)
+
+    assert 0 < abs(fast - exact).max() < 0.05 * exact.max()
+    again = circuits.evaluate_circuit(both[0], found.graph, found.held_out)
+    assert again.kl == pytest.approx(found.kl, rel=1e-4)
+
+
 def test_ablations_are_run_in_float32_whatever_the_precision(both):
     exact, fast = (circuits.verify(model, "MLP0:L2H1:Q") for model in both)
     assert fast.effect == exact.effect

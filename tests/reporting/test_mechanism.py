@@ -9,13 +9,16 @@ import pytest
 import torch
 
 import circuits
+from circuits.ablation.experiment import Experiment
 from circuits.core.devices import analysis_mode
-from circuits.core.parts import Node
+from circuits.core.parts import Node, Part
 from circuits.discovery.arrows import figure_circuit
+from circuits.discovery.boxes import Members
 from circuits.discovery.evidence import draw_swaps, swapped
 from circuits.engine.loop import Pass
 from circuits.graph.circuit_graphs import circuit_parts
 from circuits.graph.figure import Figure
+from circuits.reporting import neurons
 from circuits.reporting.mechanism import held_out, measure_figure
 from circuits.reporting.neurons import LEAST_PROMPTS
 from tests.ablation.test_batches import random_task
@@ -60,12 +63,41 @@ def test_every_number_is_that_of_running_what_is_drawn(untrained):
     assert edited["kl_recovered"] == pytest.approx(kl_recovered(fewer.pairs(True)), abs=1e-4)
 
 
+def kls_with_only_leading(model, sample, mlps, leading, sizes):
+    """As the report finds them, with one edit for all of an MLP's other neurons."""
+    ranks = [
+        torch.tensor([[*leading, f"L{x[3]}N{n}"].index(f"L{x[3]}N{n}") for n in range(48)])
+        for x in mlps
+    ]
+    order = neurons._Order([*map(Part.parse, mlps)], ranks, torch.ones(48 * len(mlps)))
+    order.next_sizes = lambda: sizes
+    with analysis_mode():
+        neurons._try_next(Experiment(model, sample), [order])
+    return order.kl
+
+
+def test_a_box_is_split_at_the_limit_if_two_others_can_merge():
+    """An early and a late head of unlike traits share a box. Two MLPs differ a little."""
+    parts = [*map(Part.parse, ["L0H0@a", "L1H0@a", "MLP0@b", "MLP1@b"])]
+    traits = torch.tensor([[0.0, 1, 0], [0, 0, 1], [1, 0, 0], [1, 0.1, 0]])
+    flows = torch.zeros(4, 5, 4)
+    flows[-1, -1] = 0.25
+    members = Members(parts, torch.tensor([0, 0, 1, 1]), torch.full((4,), 0.25), traits, flows)
+    boxes = members.rearranged(torch.tensor([0, 0, 1, 2]), 3, 25, (5.0, 0.3)).tolist()
+    assert len(set(boxes)) == 3 and boxes[2] == boxes[3]
+
+
 def test_a_box_of_mlps_says_what_its_neurons_hold_and_write(untrained):
     model, task, report = untrained
     group = next(x for x in report.graph.graph["groups"] if x.get("neurons", {}).get("enough"))
     found, sample = group["neurons"], held_out(report.graph, task).sample(LEAST_PROMPTS)
     mlps = [f"{name}@{group['at']}" for name in group["members"] if name.startswith("MLP")]
     assert found["kl"] == pytest.approx(circuits.ablate(model, mlps, sample).kl, abs=1e-4)
+    leading = [x["name"] for x in found["leading"]]
+    for size, kl in kls_with_only_leading(model, sample, mlps, leading, [1, 8]).items():
+        others = {f"L{x[3]}N{n}" for x in mlps for n in range(48)} - set(leading[:size])
+        named = circuits.ablate(model, [f"{name}@{group['at']}" for name in others], sample)
+        assert kl == pytest.approx(named.kl, abs=1e-4)
     assert found["n"] == 48 * len(mlps) and found["kept"] >= 0.9
     assert {x["name"].split("N")[0][1:] for x in found["leading"]} <= {x[3] for x in mlps}
     summary = circuits.lens(model, mlps, sample).summary().groupby("word")["logit"].sum()

@@ -260,6 +260,8 @@ def test_each_claims_command_and_python_give_its_numbers(
         words = arguments_of(Experiment(model, task), task, None, 3, True)["task"]
         assert sorted(words) == sorted(about["arguments"]["task"])  # as made in Python
     else:
+        again = run(claims["Stable"]["command"].replace("stability 5", "stability 1"), "again.json")
+        assert again["graph"]["kl"] == near(about["kl"]) and again["graph"]["evidence"]["stable"]
         arrow = about["arrows"][0]
         command = Repeats(about).edit(f"drop {arrow['source']}:{arrow['target']}")["command"]
         change = run(command, "edited.json")["graph"]["kl_recovered"] - about["kl_recovered"]
