@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/$(if $(filter Windows_NT,$(OS)),Scripts,bin)
 
-.PHONY: run setup test lint example
+.PHONY: run setup test lint example site
 
 run: setup
 	$(BIN)/streamlit run app.py
@@ -21,6 +21,11 @@ lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# The manual, with search and every public function: open build/site/README.html.
+site: setup
+	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[site]"
+	$(BIN)/sphinx-build --quiet --fail-on-warning --conf-dir docs/site . build/site
 
 # The saved report that the dashboard's first page opens.
 example: setup

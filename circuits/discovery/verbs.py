@@ -79,7 +79,7 @@ def discover(
         ablation: What an edge outside the circuit carries: `resample` (the default where the task
             has pairs), `mean` or `zero`.
         reference: The prompts whose mean it carries, in place of the task's own.
-        steps: Of gate learning: by default 100, 400 by position, 60 for nodes or 150 for neurons.
+        steps: Of gate learning: by default 100, 400 by position, 60 for nodes or 200 for neurons.
             0 gives a quick answer from the shortlist alone.
         max_prompts: Of a larger task, a random sample of this many is used.
         baselines: Whether to run EAP-IG's, the composition scores' and random circuits too.

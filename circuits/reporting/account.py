@@ -7,6 +7,7 @@ from collections import defaultdict
 
 from circuits.charts.mechanism_layout import token_runs
 from circuits.core.parts import INTO, is_head
+from circuits.discovery.task_roles import UNCLEAR
 from circuits.graph.build import Graph, Record
 from circuits.graph.figure import OUTPUT
 from circuits.graph.outline import Outline, carried_by, is_input, nodes_of, weight_of
@@ -39,9 +40,9 @@ def account(graph: Graph) -> list[str]:
     inputs = [group for group in groups if is_input(group) and "measured_role" not in group]
     main = {arrow["source"] for arrow in outline.main_path}
 
-    def importance(group: Record) -> tuple[bool, float]:
+    def importance(group: Record) -> tuple[bool, bool, float]:
         leaving = sum(map(weight_of, outline.out_of(group["id"])))
-        return group["id"] in main, leaving
+        return group["id"] in main, not group["name"].startswith(UNCLEAR), leaving
 
     others = [group for group in groups if group not in inputs]
     told = sorted(others, key=importance, reverse=True)[: MOST_SENTENCES - 1 - bool(inputs)]

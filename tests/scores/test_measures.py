@@ -25,7 +25,7 @@ def model():
 
 
 def claims(measure):
-    manual = (Path(__file__).parents[2] / "docs/method.md").read_text()
+    manual = (Path(__file__).parents[2] / "docs/rules.md").read_text()
     cells = re.search(
         rf"^\| `{measure}` \|.*" + r"\| (yes|no) " * 4 + r"\|$", manual, re.M
     ).groups()
