@@ -2,7 +2,7 @@
 
 Each run has a process of its own, and saves its report and figure in the current folder. Two more
 cases are `release`, which is the IOI report of an earlier commit, and `depth`, which times a search
-on generated weights. Seeds 0 to 4 were used to tune the search, so the default is 5 to 7.
+on generated weights. The default seeds are ones that the search was not tuned on.
 """
 
 import os
@@ -26,6 +26,7 @@ CASES = {
     "capitals": "gpt2",
     "agreement": "pythia-160m",
 }
+SEEDS = {"ioi-abc": ["8", "9", "10"]}
 TESTED = 0.799  # of a report's progress: after that, it finds what the figure's parts carry
 POSITIONS = {"previous token": "S1+1", "duplicate token": "S2", "induction": "S2"}  # else END
 OPPOSITES = """hot cold big small up down fast slow happy sad good bad old new high low rich poor
@@ -119,9 +120,9 @@ def main(names: list[str]) -> None:
             with tempfile.TemporaryDirectory() as old:
                 archive = subprocess.check_output(["git", "archive", RELEASE])
                 subprocess.run(["tar", "-x", "-C", old], input=archive, check=True)
-                in_a_process("ioi-abc", seed or "5", Path(old))
+                in_a_process("ioi-abc", seed or "8", Path(old))
         else:
-            for each in [seed] if seed else "567":
+            for each in [seed] if seed else SEEDS.get(case, ["5", "6", "7"]):
                 in_a_process(case, each, Path(__file__).parents[1])
 
 

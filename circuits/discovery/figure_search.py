@@ -29,6 +29,7 @@ ARROWS_MAY_COST = 0.1  # the same for the limit on arrows, once they have been l
 NODES_PRICE = 0.1  # of the quality, for a whole budget of nodes
 ARROW_PRICE, SLIGHT_PRICE = 0.002, 0.001  # for one arrow; and for one of its kinds, or a member
 FAITHFUL = 0.1  # a circuit has not reached its target while its faithfulness is further from 1
+BIAS_PRICE = 0.15  # of the quality, for a faithfulness that is off by 1 in the chosen figure
 SLIGHT_KIND = 0.2  # of an arrow's attribution: a large figure is tried without smaller kinds
 SMALL = 24  # members: a figure of no more can afford a run for each of its pieces
 
@@ -156,7 +157,7 @@ class FigureSearch:
             found = run_sizes(
                 circuit_of, judge, [x for x in figures if x] or figures, self._reached
             )
-        return figures[self._chosen(found)], found
+        return figures[self._chosen(found, BIAS_PRICE)], found
 
     def _effects(self) -> Attribution:
         """For a head, its direct effect on the metric if that is larger than its attribution.
@@ -209,12 +210,17 @@ class FigureSearch:
     def _reached(self, found: Mapping[int, Found]) -> bool:
         return _reaches(found[max(found)].metrics, self.options.target)
 
-    def _chosen(self, found: Mapping[int, Found]) -> int:
+    def _chosen(self, found: Mapping[int, Found], bias_price: float = 0.0) -> int:
         """The least size to reach the target, or else the largest that is worth its nodes."""
         price = NODES_PRICE / node_budget(self.node_graph)
-        best = max(found, key=lambda size: found[size].metrics.quality - price * size)
+
+        def worth(size: int) -> float:
+            metrics = found[size].metrics
+            bias = 0.0 if math.isnan(metrics.faithfulness) else abs(metrics.faithfulness - 1)
+            return metrics.quality - price * size - bias_price * bias
+
         reaching = (x for x in found if _reaches(found[x].metrics, self.options.target))
-        return min(reaching, default=best)
+        return min(reaching, default=max(found, key=worth))
 
 
 def _reaches(metrics: CircuitMetrics, target: float) -> bool:
