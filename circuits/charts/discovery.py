@@ -18,6 +18,7 @@ METHOD_COLOURS = {
 _FIGURES = {"kl_recovered": "KL recovered", "faithfulness": "Faithfulness"}
 _EVERYWHERE = "every position"
 _MOST_IN_A_CELL, _WIDTH = 12, 1100
+_SIZES = {"edge": "Edges", "node": "Heads and MLPs", "neuron": "Heads and neurons"}
 
 
 def curve_chart(curve: pd.DataFrame, chosen: int | None = None, unit: str = "edge") -> style.Chart:
@@ -26,9 +27,7 @@ def curve_chart(curve: pd.DataFrame, chosen: int | None = None, unit: str = "edg
     colours = alt.Scale(domain=methods, range=[METHOD_COLOURS[method] for method in methods])
     ticks = [base * 10**power for power in range(7) for base in (1, 3)]
     axis = alt.Axis(values=ticks, format=",d")
-    x = alt.X(
-        "size:Q", title=f"{unit.title()}s", scale=alt.Scale(type="log", nice=False), axis=axis
-    )
+    x = alt.X("size:Q", title=_SIZES[unit], scale=alt.Scale(type="log", nice=False), axis=axis)
     base = alt.Chart(curve).encode(x=x)
     tooltip = ["method:N", "edges:Q", *(alt.Tooltip(f"{f}:Q", format=".3f") for f in _FIGURES)]
     rule = base.transform_filter(alt.datum.size == (chosen or 0)).mark_rule(color=style.PURPLE)

@@ -75,7 +75,9 @@ class Picture:
         self._main = {*map(arrow_id, self.outline.main_path)}
         carried = Counter(x for arrow in self.outline.arrows for x in arrow.get("carries", [])[:1])
         variables = sorted(graph.graph.get("variables") or carried)
-        self._colours = dict(zip(filter(carried.get, variables), _VARIABLE_COLOURS, strict=False))
+        if len(variables) > len(_VARIABLE_COLOURS):  # else all reports of a task colour them alike
+            variables = [name for name in variables if name in carried]
+        self._colours = dict(zip(variables, _VARIABLE_COLOURS, strict=False))
 
     def chart(self) -> style.Chart:
         return side_by_side([self])

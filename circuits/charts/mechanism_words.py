@@ -34,6 +34,7 @@ def text(
 ) -> Record:
     row = {"x": x, "y": y, "text": words, "size": size, "color": colour}
     return row | {"look": f"{align} {weight} {slant}"}
+_WIDEST_FONT = 1.15  # times the one that is measured, for a browser that lacks it
 
 
 def title_of(graph: Graph) -> str:
@@ -95,7 +96,7 @@ def heading(
     return [
         text(0, 0, line, size, colour, "left", weight)
         for words, size, colour, weight, most in blocks
-        for line in wrapped(words, room, size, most, weight == "bold")
+        for line in wrapped(words, room / _WIDEST_FONT, size, most, weight == "bold")
     ]
 
 

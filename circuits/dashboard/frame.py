@@ -67,6 +67,7 @@ _STYLE = """<style>
 .stVegaLiteChart svg.marks {max-width: 100%; height: auto !important}
 .st-key-graph_and_inspector {overflow: visible; align-items: flex-start}
 .st-key-graph_and_inspector > div:first-child {min-width: 0}
+.st-key-graph_and_inspector [data-testid=stElementToolbar] {top: -0.5rem !important}
 @media (min-width: 1181px) {  /* the drawing stays in view beside a long inspector */
   .st-key-graph_and_inspector > div:first-child {position: sticky; top: 0.5rem}
 }

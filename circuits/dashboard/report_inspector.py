@@ -181,7 +181,7 @@ def _show_box(bench: Workbench, group: Record, scene: Scene | None) -> None:
     _show_heading(bench, f"{box}, at {group['at']}", offer_edits)
     with st.container(gap="xsmall"):
         st.text_input("Name", **named("name"))
-        st.text_input("Role", **named("role"))
+        st.text_area("Role", height="content", **named("role"))
     for claim in box_claims(bench.report.graph, group):
         st.text(claim["text"], width="stretch")
     _show_work(bench, scene, parts, f"{group['name']} ({box})", group)

@@ -26,6 +26,7 @@ NAMING = 0.15  # of a box's attribution, for its heads to give it its name
 
 RAISES, LOWERS = "raises it", "lowers it"
 FAVOURS, OPPOSES = "favours the answer", "opposes the answer"
+SLIGHT_INPUT = 0.05  # of its MLPs' attribution: with less, a box is not named for its embedding
 UNCLEAR = "unclear"
 
 Heads = Mapping[Node, float]
@@ -101,9 +102,11 @@ class Roles:
                 unnamed = () if role.place else ("attends", "attention")
                 return {key: value for key, value in record.items() if key not in unnamed}
         place = "the other tokens" if box.at == OTHER else box.at
-        if EMBED not in weights:
-            words = f"{'mainly ' * bool(heads)}the MLPs at {place}"
-            return record | {"name": f"MLPs at {place.removeprefix('the ')}", "role": words}
+        mlps = sum(weight for node, weight in weights.items() if node.is_mlp)
+        if weights.get(EMBED, 0) < SLIGHT_INPUT * mlps:
+            words = f"{'mainly ' * (not all(x.is_mlp for x in members))}the MLPs at {place}"
+            named = {"name": f"MLPs at {place.removeprefix('the ')}", "role": words}
+            return record | named | ({"input": False} if EMBED in weights else {})
         workers = sorted({"MLPs" if node.is_mlp else "heads" for node in members if node != EMBED})
         words = f"the embedding at {place}" + f", with {' and '.join(workers)} there" * bool(
             workers

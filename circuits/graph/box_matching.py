@@ -1,8 +1,8 @@
 """The boxes of two reports, matched by what they do. Their heads' names play no part.
 
-Two boxes can match if they are at the same position, and are both inputs, or attend to the same
-place, or carry most the same variable. They cannot if one favours the answer and the other opposes
-it. Of the possible matchings, that of the most alike boxes is chosen.
+Two boxes can match if they are at the same position, and both hold the embedding, or attend to the
+same place, or carry most the same variable. They cannot if one favours the answer and the other
+opposes it. Of the possible matchings, that of the most alike boxes is chosen.
 """
 
 from dataclasses import dataclass
@@ -11,6 +11,7 @@ from itertools import product
 import networkx as nx
 import pandas as pd
 
+from circuits.core.parts import EMBED
 from circuits.graph.build import Graph, Record
 from circuits.graph.figure import OUTPUT
 from circuits.graph.outline import Outline, depth_of, effect_on_answer, is_input
@@ -92,12 +93,13 @@ def _alike_in(one: Record, other: Record) -> tuple[str, ...]:
     effects = effect_on_answer(one) * effect_on_answer(other)
     if one["at"].casefold() != other["at"].casefold() or effects < 0:
         return ()
-    if is_input(one) != is_input(other):
+    embedded = all(str(EMBED) in box["members"] for box in (one, other))
+    if is_input(one) != is_input(other) and not embedded:
         return ()
     attends = [str(box.get("attends", "")).casefold() for box in (one, other)]
     carries = [box.get("carries", [])[:1] for box in (one, other)]
     grounds = {
-        "input": is_input(one),
+        "input": embedded,
         "attention": attends[0] == attends[1] != "",
         "variable": carries[0] == carries[1] != [] and (attends[0] == attends[1] or "" in attends),
         "sort": not is_input(one) and attends == ["", ""] and [] in carries,

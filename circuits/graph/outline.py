@@ -119,8 +119,8 @@ def carried_by(record: Record) -> list[str]:
 
 
 def is_input(group: Record) -> bool:
-    """A box of the embedding and whatever works on it there, unless it is named for its heads."""
-    return str(EMBED) in group["members"] and "attends" not in group
+    """A box of the embedding and whatever works on it there, unless it is named for those."""
+    return str(EMBED) in group["members"] and "attends" not in group and group.get("input", True)
 
 
 def effect_on_answer(group: Record) -> int:

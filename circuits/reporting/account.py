@@ -40,9 +40,10 @@ def account(graph: Graph) -> list[str]:
     inputs = [group for group in groups if is_input(group) and "measured_role" not in group]
     main = {arrow["source"] for arrow in outline.main_path}
 
-    def importance(group: Record) -> tuple[bool, bool, float]:
+    def importance(group: Record) -> tuple[bool, bool, float, float]:
+        effect = abs(group.get("removed", {}).get("metric", {}).get("mean") or 0.0)
         leaving = sum(map(weight_of, outline.out_of(group["id"])))
-        return group["id"] in main, not group["name"].startswith(UNCLEAR), leaving
+        return group["id"] in main, not group["name"].startswith(UNCLEAR), effect, leaving
 
     others = [group for group in groups if group not in inputs]
     told = sorted(others, key=importance, reverse=True)[: MOST_SENTENCES - 1 - bool(inputs)]

@@ -169,7 +169,7 @@ class Report(Result):
             progress: Called with a label and the share that is done.
         """
         if not tasks:
-            raise InputError("Name a task to run the figure on, as in also('ioi').")
+            raise InputError("Name a task to run the figure on, as in also('other.csv').")
         own, graph = self.experiment, copy.deepcopy(self.graph)
         loaded = rerunning.own_model(graph, own.model if own and model is None else model)
         rerunning.add_other_tasks(graph, loaded, tasks, own)

@@ -11,6 +11,7 @@ from circuits.ablation.experiment import Experiment
 from circuits.core.errors import InputError
 from circuits.core.parts import Part
 from circuits.core.progress import portion, track
+from circuits.core.statistics import NO_DIFFERENCE
 from circuits.discovery.evaluator import judge_once
 from circuits.discovery.metrics import CircuitMetrics, copies_in
 from circuits.discovery.options import search_prompts
@@ -136,7 +137,15 @@ def _rows(experiment: Experiment, pairs: list[Part]) -> list[Record]:
     task, full_graph = experiment.task, full_graph_of(experiment, by_position=True)
     circuit = full_graph.circuit(map(experiment.check, pairs))
     metrics = judge_once(KeptCircuit(experiment, full_graph, circuit))
-    return [_heading(task) | row for row in (_row(metrics), *_by_template(task, metrics))]
+    rows = [_heading(task) | row for row in (_row(metrics), *_by_template(task, metrics))]
+    drop = metrics.per_prompt["metric_full"] - metrics.per_prompt["metric_empty"]
+    if abs(drop.mean()) <= max(2 * drop.std() / len(drop) ** 0.5, NO_DIFFERENCE):
+        rows[0]["problem"] = (
+            "Ablating everything does not clearly change the metric on these prompts. "
+            "Faithfulness divides by that change, and KL recovered by a KL of "
+            f"{metrics.means['kl_empty']:.2g}."
+        )
+    return rows
 
 
 def _by_template(task: Task, metrics: CircuitMetrics) -> list[Record]:

@@ -215,6 +215,15 @@ def test_the_figure_is_run_on_other_tasks_and_on_each_template(report, planted):
     assert "no position" in table["problem"].iloc[-1]
 
 
+def test_another_task_whose_effects_cancel_says_so(report):
+    task = lookup_task(30)
+    half = task.answers[:15] + task.wrong[15:], task.wrong[:15] + task.answers[15:]
+    found = report.also(replace(task, name="idle", answers=half[0], wrong=half[1]))
+    problems = found.frame("also").query("template == ''").set_index("task")["problem"]
+    assert "does not clearly change" in problems["idle"] and not problems.iloc[0]
+    assert f"On idle: {problems['idle']}" in found.html()
+
+
 def test_too_few_prompts_are_refused(planted):
     with pytest.raises(InputError, match="at least three different prompts"):
         circuits.report(planted, lookup_task(2))
