@@ -80,7 +80,15 @@ def show_directions(scene: Scene, change: Change) -> None:
     show_means(ranks, "ranks")
     display.show_chart(chart, "directions", points)
     name, mime = "directions.safetensors", "application/octet-stream"
-    offer_download("Download the directions", lambda: file, name, mime)
+
+    def keep() -> None:
+        words = f"{variable} directions at {' '.join(parts[:2])}{' …' * (len(parts) > 2)}"
+        key = contents.keep_vector(address.study(), f"{slug(words)}.safetensors", file, words)
+        address.put(along=key)
+
+    with st.container(horizontal=True):
+        offer_download("Download the directions", lambda: file, name, mime)
+        st.button("Swap only along them", on_click=keep, help="They join the study's vectors.")
 
 
 def show_change(scene: Scene, change: Change) -> None:

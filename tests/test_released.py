@@ -114,7 +114,7 @@ def released_study(request, tmp_path, monkeypatch):
 
 def test_a_released_study_opens_whole(released_study):
     def boxes(page):
-        return {box.value for box in page.app.text_input}
+        return {box.value for box in (*page.app.text_input, *page.app.text_area)}
 
     assert "own text 1" in released_study("typed").said("info", "warning", "success")
     task = released_study("file")

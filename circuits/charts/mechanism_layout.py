@@ -120,7 +120,7 @@ def _columns(shapes: list[Shape], positions: list[str]) -> dict[str, Area]:
     """Bands from the prompt up to each position's boxes. They stay apart where boxes overhang."""
     own = [np.array([x.area for x in shapes if x.group["at"] == at]) for at in positions]
     middles = [(areas[:, 0].min() + areas[:, 2].max()) / 2 for areas in own]
-    bands = {}
+    bands: dict[str, Area] = {}
     for at, areas, middle in zip(positions, own, middles, strict=True):
         reach = (abs(middle - other) / 2 - 4 for other in middles if other != middle)
         half = min([areas[:, 2].max() - middle + 6, *reach])

@@ -19,6 +19,7 @@ from circuits.tasks.bad_rows import counted
 
 INK, FAINT, _WARNING = "#1A1A1A", "#5F6670", "#B23C00"
 _TOKEN_SIZE = 14
+_WIDEST_FONT = 1.15  # times the one that is measured, for a browser that lacks it
 _DRAFT = "A first draft, while the search goes on."
 
 
@@ -34,7 +35,6 @@ def text(
 ) -> Record:
     row = {"x": x, "y": y, "text": words, "size": size, "color": colour}
     return row | {"look": f"{align} {weight} {slant}"}
-_WIDEST_FONT = 1.15  # times the one that is measured, for a browser that lacks it
 
 
 def title_of(graph: Graph) -> str:

@@ -35,6 +35,7 @@ CHANGES = {
 }
 CONTINUED, TOKENS = 4, 8
 _MOST_VALUES = 200
+_WHOLE = "all"
 
 
 class Scene(NamedTuple):
@@ -90,6 +91,7 @@ def pick_change(
     """Draws the options of any change but `steer`. `carries` are the likeliest variables."""
     lines: list[str] = []
     stored = None
+    edit: dict[str, Any]
     if how == "remove":
         return removal(scene, parts)
     if how == "scale":
@@ -104,6 +106,10 @@ def pick_change(
         label = "Take it from prompts with another"
         name = address.choose(st.selectbox, label, "variable", names, first, width=240)
         words, edit, written = f"taken from prompts with another {name}", {"to": name}, {"to": name}
+        if along := _pick_directions():
+            item, file, edit["along"] = along
+            words, written["along"] = f"{words}, only along {item.name}", f"./{file}"
+            lines, stored = ["# Run this beside the directions' file."], item.key
     else:
         item, file, vector = _pick_vector()
         strength = _pick_number("Times", "strength", 1.0)
@@ -118,6 +124,19 @@ def pick_change(
 def _pick_number(label: str, name: str, default: float) -> float:
     look: dict[str, Any] = {"step": 0.5, "format": "%g", "width": 170}
     return address.choose_number(st.number_input, label, name, default, -1e6, 1e6, **look)
+
+
+def _pick_directions() -> tuple[contents.Item, str, Any] | None:
+    """Any of the study's vectors, or sets of them, if it has some."""
+    study = address.study()
+    if not (items := {item.key: item for item in contents.listed(study, "vector")}):
+        return None
+    names = {_WHOLE: "Every direction"} | {key: item.name for key, item in items.items()}
+    key = address.choose(st.selectbox, "Along", "along", [*names], format_func=names.get, width=240)
+    if key == _WHOLE:
+        return None
+    file, data = contents.vector_file(study, key)
+    return items[key], file, read_vectors(file, data)
 
 
 def _pick_vector() -> tuple[contents.Item, str, Any]:

@@ -60,9 +60,9 @@ class FullyAblatedRun(Pass):
         for key, x in own.items():
             place, self._room = self._room[: x.numel()], self._room[x.numel() :]
             own[key] = place.view(x.shape).copy_(x)
-        k, v, z, written, added, mlp_out, *kept = (own.get(id(x)) for x in arrays)
-        q = kept[0] if kept else q.new_zeros(()).expand_as(q)
-        return HeadStates(QKV(q, k, v), z, written, added), mlp_out
+        k, v, z, written, added = (own[id(x)] for x in arrays[:5] if x is not None)
+        q = own[id(q)] if self._queries else q.new_zeros(()).expand_as(q)
+        return HeadStates(QKV(q, k, v), z, written, added), own.get(id(state.mlp_out))
 
     @cached_property
     def changed(self) -> frozenset[int]:

@@ -2,6 +2,7 @@
 
 import copy
 
+import torch
 from torch import Tensor
 
 from circuits.ablation.experiment import Experiment
@@ -75,7 +76,8 @@ def _label_arrows(
 
     donors, rows = about["variables"], range(len(arrows))
     names = [name for name in donors if any(wanted(index, name) for index in rows)]
-    kl = interchange_each(sample, [x for _, x in arrows], names, wanted)["kl"] if names else {}
+    edges = [own for _, own in arrows]
+    kl = interchange_each(sample, edges, names, wanted)["kl"] if names else torch.empty(0)
     for index, (arrow, _) in enumerate(arrows):
         own = {name: kl[index][n] for n, name in enumerate(names) if wanted(index, name)}
         _label(arrow, own, sample.task, donors)

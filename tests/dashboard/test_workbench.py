@@ -139,6 +139,19 @@ def test_a_vector_is_added_and_a_position_that_few_rows_have_is_continued(small_
     assert page.said("error") == ""
 
 
+def test_a_part_is_swapped_only_along_its_directions(small_folder, small):
+    page = Page(
+        "ablate", model=small_folder("gpt2"), change="swap", variable="tokens", parts="L1H0"
+    )
+    page.press("Run").press("Find its directions").press("Swap only along them").press("Run")
+
+    along = circuits.interchange(small("gpt2"), "L1H0", "induction").directions("tokens")
+    expected = circuits.intervene(small("gpt2"), circuits.Edit("L1H0", to="tokens", along=along))
+    assert "only along tokens directions at L1H0" in page.said("text")
+    assert f"a change of {number(expected.effect, signed=True)}" in page.said("text")
+    assert "along='./tokens" in page.said("code") and page.said("error") == ""
+
+
 def test_the_saved_example_opens_with_no_model_and_says_that_it_is_saved(monkeypatch):
     monkeypatch.setattr("circuits.dashboard.models.load", None)
     page = Page("app.py").press("See a finished example")

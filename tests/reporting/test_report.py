@@ -70,7 +70,7 @@ def drafts():
 @pytest.fixture(scope="module")
 def report(planted, drafts):
     options = {"steps": 12, "stability": 2, "cache": False, "on_draft": drafts.append}
-    return circuits.report(planted, lookup_task(24), **options)
+    return circuits.report(planted, lookup_task(32), **options)
 
 
 def test_the_positions_and_roles_are_the_planted_ones(report):
@@ -105,7 +105,7 @@ def test_the_positions_and_roles_are_the_planted_ones(report):
 
 def test_the_evidence_is_that_of_a_whole_and_minimal_circuit(report, drafts):
     about = report.graph.graph
-    assert (about["n_search"], about["n_choice"], about["n_held_out"]) == (12, 6, 6)
+    assert (about["n_search"], about["n_choice"], about["n_held_out"]) == (16, 8, 8)
     assert (about["kl_recovered"], about["agreement"], about["accuracy"]) == pytest.approx(
         (1, 1, 1), abs=1e-3
     )
@@ -188,7 +188,7 @@ def test_an_edit_has_the_numbers_of_running_it_and_keeps_the_users_words(report,
     assert alone.kl_recovered < 0.5 and "only part of the mechanism" in cut.notes[0]
     assert cut.title == "A title" and cut.frame("also").empty and len(cut.frame("arrows")) == 3
     again = circuits.Report(cut.graph).edit(
-        f"add {previous}:Mine:K", model=planted, task=lookup_task(24)
+        f"add {previous}:Mine:K", model=planted, task=lookup_task(32)
     )
     assert again.graph.graph["kl_recovered"] == pytest.approx(1, abs=1e-3) and not again.notes
     assert sorted(again.frame("arrows")["carries"]) == sorted(report.frame("arrows")["carries"])
