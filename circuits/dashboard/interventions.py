@@ -132,7 +132,7 @@ def _pick_directions() -> tuple[contents.Item, str, Any] | None:
     if not (items := {item.key: item for item in contents.listed(study, "vector")}):
         return None
     names = {_WHOLE: "Every direction"} | {key: item.name for key, item in items.items()}
-    key = address.choose(st.selectbox, "Along", "along", [*names], format_func=names.get, width=240)
+    key = address.choose(st.selectbox, "Along", "along", [*names], format_func=names.get, width=400)
     if key == _WHOLE:
         return None
     file, data = contents.vector_file(study, key)
