@@ -1,19 +1,15 @@
 """Any parts removed, swapped, steered or scaled together, or only a circuit kept."""
 
-import re
 from dataclasses import replace
 
-import safetensors.torch
 import streamlit as st
 
-import circuits
-from circuits.core.parts import parse_parts
-from circuits.dashboard import address, display, experiments, frame, interventions, jobs, pickers
+from circuits.dashboard import address, display, experiments, frame, interventions, pickers
 from circuits.dashboard.display import Code
 from circuits.dashboard.interventions import CHANGES, Change, Scene
 from circuits.dashboard.task_choice import show_task
 from circuits.dashboard.task_views import show_means
-from circuits.dashboard.transfers import offer_download, slug
+from circuits.dashboard.transfers import slug
 from circuits.study import contents, reports, searches
 from circuits.tasks.positions import position_names
 from circuits.tasks.registry import TASKS
@@ -33,11 +29,7 @@ def pick_parts(scene: Scene, how: str) -> list[str]:
     default = mark if mark in boxes or "@" in mark else pickers.selected()
     bound = address.bind("parts", address.get("parts") or default or "L0H0")
     typed = st.text_input("Remove" if how == "remove" else "Parts", help=HINT, **bound)
-    if boxes:
-        names = "|".join(map(re.escape, sorted(boxes, key=len, reverse=True)))
-        typed = re.sub(rf"(?<![^\s,])({names})(?![^\s,])", lambda x: " ".join(boxes[x[1]]), typed)
-    words = re.sub(r"\s*@\s*", "@", typed).replace(",", " ").split()
-    return [str(part) for part in parse_parts([] if words == ["none"] else words)]
+    return reports.typed_parts(typed, boxes)
 
 
 def pick_removal(scene: Scene, parts: list[str]) -> Change:
@@ -66,31 +58,6 @@ def pick_removal(scene: Scene, parts: list[str]) -> Change:
     )
 
 
-def show_directions(scene: Scene, change: Change) -> None:
-    parts, variable = change.parts, change.options["edits"][0].source
-
-    def run(_: jobs.Job) -> tuple:
-        found = circuits.interchange(scene.experiment.model, parts, scene.task, variables=variable)
-        file = safetensors.torch.save({"vectors": found.directions(variable).contiguous()})
-        return found.ranks(variable), found.chart(variable), found.coordinates(variable), file
-
-    found = jobs.compute(scene.key("directions", parts, variable), run, "Find its directions")
-    ranks, chart, points, file = found or jobs.halt()
-    st.caption("How much of the effect the leading directions keep, beside as many random ones.")
-    show_means(ranks, "ranks")
-    display.show_chart(chart, "directions", points)
-    name, mime = "directions.safetensors", "application/octet-stream"
-
-    def keep() -> None:
-        words = f"{variable} directions at {' '.join(parts[:2])}{' …' * (len(parts) > 2)}"
-        key = contents.keep_vector(address.study(), f"{slug(words)}.safetensors", file, words)
-        address.put(along=key)
-
-    with st.container(horizontal=True):
-        offer_download("Download the directions", lambda: file, name, mime)
-        st.button("Swap only along them", on_click=keep, help="They join the study's vectors.")
-
-
 def show_change(scene: Scene, change: Change) -> None:
     model = scene.experiment.model
     result = interventions.measured(scene, change, "Run" if "edits" in change.options else "Ablate")
@@ -105,7 +72,7 @@ def show_change(scene: Scene, change: Change) -> None:
     if address.get("change") == "swap":
         st.subheader("In which directions", anchor=False)
         with frame.section():
-            show_directions(scene, change)
+            interventions.show_directions(scene, change)
     st.subheader("The text that follows", anchor=False)
     sampling, generating = interventions.pick_sampling(len(scene.task)), list[str]()
     with frame.section():

@@ -4,7 +4,7 @@ A click picks an `id`: a box's, as in `G3`; a member's, `L9H9@END`; or an arrow'
 """
 
 import math
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from itertools import accumulate, pairwise
 from typing import Any
@@ -73,7 +73,7 @@ class Picture:
         self.letters = letters
         self._canvas = [0, self.width], [0, self.height]
         self._main = {*map(arrow_id, self.outline.main_path)}
-        carried = Counter(x for arrow in self.outline.arrows for x in arrow.get("carries", [])[:1])
+        carried = {x for arrow in self.outline.arrows for x in arrow.get("carries", [])[:1]}
         variables = sorted(graph.graph.get("variables") or carried)
         if len(variables) > len(_VARIABLE_COLOURS):  # else all reports of a task colour them alike
             variables = [name for name in variables if name in carried]

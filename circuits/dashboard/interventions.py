@@ -3,25 +3,23 @@
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from typing import Any, NamedTuple
 
 import pandas as pd
-import safetensors.torch
 import streamlit as st
-from torch.nn.functional import cosine_similarity
 
 import circuits
-from circuits.ablation.edits import read_vectors
 from circuits.ablation.generation import MAX_GENERATED
 from circuits.ablation.removal import Ablated, prompt_texts
 from circuits.core.parts import Part
-from circuits.dashboard import address, display, frame, jobs, transfers
+from circuits.dashboard import address, display, frame, jobs, transfers, vector_choice
 from circuits.dashboard.display import Code
 from circuits.dashboard.experiments import QUICK_SECONDS, Experiment, pass_seconds
+from circuits.dashboard.task_views import show_means
 from circuits.dashboard.text import sentence
 from circuits.reporting.sentences import listed, number
-from circuits.study import contents
 from circuits.study.task_source import MAX_SEED
 from circuits.tasks.positions import token_names
 from circuits.tasks.task import Task
@@ -35,7 +33,6 @@ CHANGES = {
 }
 CONTINUED, TOKENS = 4, 8
 _MOST_VALUES = 200
-_WHOLE = "all"
 
 
 class Scene(NamedTuple):
@@ -106,12 +103,12 @@ def pick_change(
         label = "Take it from prompts with another"
         name = address.choose(st.selectbox, label, "variable", names, first, width=240)
         words, edit, written = f"taken from prompts with another {name}", {"to": name}, {"to": name}
-        if along := _pick_directions():
+        if along := vector_choice.pick_directions():
             item, file, edit["along"] = along
             words, written["along"] = f"{words}, only along {item.name}", f"./{file}"
             lines, stored = ["# Run this beside the directions' file."], item.key
     else:
-        item, file, vector = _pick_vector()
+        item, file, vector = vector_choice.pick_vector()
         strength = _pick_number("Times", "strength", 1.0)
         words = f"{'each ' * (len(parts) > 1)}given {strength:g} times the vector {item.name}"
         edit, written = {"add": vector, "scale": strength}, {"add": f"./{file}", "scale": strength}
@@ -124,49 +121,6 @@ def pick_change(
 def _pick_number(label: str, name: str, default: float) -> float:
     look: dict[str, Any] = {"step": 0.5, "format": "%g", "width": 170}
     return address.choose_number(st.number_input, label, name, default, -1e6, 1e6, **look)
-
-
-def _pick_directions() -> tuple[contents.Item, str, Any] | None:
-    """Any of the study's vectors, or sets of them, if it has some."""
-    study = address.study()
-    if not (items := {item.key: item for item in contents.listed(study, "vector")}):
-        return None
-    names = {_WHOLE: "Every direction"} | {key: item.name for key, item in items.items()}
-    key = address.choose(st.selectbox, "Along", "along", [*names], format_func=names.get, width=400)
-    if key == _WHOLE:
-        return None
-    file, data = contents.vector_file(study, key)
-    return items[key], file, read_vectors(file, data)
-
-
-def _pick_vector() -> tuple[contents.Item, str, Any]:
-    study = address.study()
-
-    def take(name: str, data: bytes) -> None:
-        read_vectors(name, data)
-        address.put(vector=contents.keep_vector(study, name, data))
-
-    items = {item.key: item for item in reversed(contents.listed(study, "vector"))}
-    with st.expander("Upload a vector", expanded=not items):
-        transfers.offer_upload("A .safetensors or .npy file of one", "vector", take)
-    if not items:
-        jobs.halt()
-    with st.container(horizontal=True, vertical_alignment="bottom"):
-        look: dict[str, Any] = {"format_func": lambda key: items[key].name, "width": 240}
-        key = address.choose(st.selectbox, "Vector", "vector", [*items], **look)
-        file, data = contents.vector_file(study, key)
-        mime = "application/octet-stream"
-        transfers.offer_download("Download it", lambda: data, "vector", mime, file_name=file)
-    vector = read_vectors(file, data)
-    if len(items) > 1 and st.toggle("Compare it with the study's other vectors"):
-        others = {x.name: read_vectors(*contents.vector_file(study, x.key)) for x in items.values()}
-        rows = [
-            (name, float(x.norm()), float(cosine_similarity(x.flatten(), vector.flatten(), 0)))
-            for name, x in others.items()
-            if x.shape == vector.shape
-        ]
-        display.show_table(pd.DataFrame(rows, columns=["vector", "norm", "cosine"]), "vectors")
-    return items[key], file, vector
 
 
 def measured(scene: Scene, change: Change, button: str | None) -> Ablated:
@@ -249,7 +203,7 @@ def show_steering(
     scene: Scene, parts: Sequence[str], carries: Sequence[str] = (), brief: bool = False
 ) -> tuple[str, str]:
     """Makes and tests a vector, on all of the experiment's prompts. Returns a finding and code."""
-    model, task, study = scene.experiment.model, scene.experiment.task, address.study()
+    model, task = scene.experiment.model, scene.experiment.task
     counts = {
         name: Counter(values).most_common(_MOST_VALUES) for name, values in task.labels.items()
     }
@@ -298,15 +252,37 @@ def show_steering(
         display.show_table(texts, "texts")
 
     def keep() -> None:
-        data = safetensors.torch.save({"vectors": vectors.sum(0)})
-        name = f"{label} from {start} to {end}, at {' '.join(parts[:2])}{' …' * (len(parts) > 2)}"
-        contents.keep_vector(study, f"{transfers.slug(name)}.safetensors", data, name)
+        vector_choice.keep(vectors.sum(0), f"{label} from {start} to {end},", parts)
         st.toast("The study has the vector. Add a vector uses it.")
 
     hint = "The sum over these parts, to add to any one part or to download."
     st.button("Keep the vector", on_click=keep, help=hint)
     swapped = display.call("interchange", "model", repr(list(parts)), "task")
     return words, f"{swapped}.steer({label!r}, {start!r}, {end!r})"
+
+
+def show_directions(scene: Scene, change: Change) -> None:
+    """Those in which the parts of a swap carry its variable."""
+    parts, variable = change.parts, change.options["edits"][0].source
+
+    def run(_: jobs.Job) -> tuple:
+        found = circuits.interchange(scene.experiment.model, parts, scene.task, variables=variable)
+        rows = found.directions(variable)
+        return found.ranks(variable), found.chart(variable), found.coordinates(variable), rows
+
+    found = jobs.compute(scene.key("directions", parts, variable), run, "Find its directions")
+    ranks, chart, points, rows = found or jobs.halt()
+    st.caption("How much of the effect the leading directions keep, beside as many random ones.")
+    show_means(ranks, "ranks")
+    display.show_chart(chart, "directions", points)
+
+    def keep() -> None:
+        address.put(along=vector_choice.keep(rows, f"{variable} directions", parts))
+
+    with st.container(horizontal=True):
+        file = partial(vector_choice.file_of, rows), "directions.safetensors"
+        transfers.offer_download("Download the directions", *file, "application/octet-stream")
+        st.button("Swap only along them", on_click=keep, help="They join the study's vectors.")
 
 
 def show_tests(

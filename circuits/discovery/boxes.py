@@ -7,8 +7,7 @@ A box whose early and late heads do different things is then split. At the limit
 to make room for it.
 """
 
-import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from itertools import combinations, product
@@ -100,19 +99,20 @@ class Members:
         many arrows leave undrawn, plus `purity` times the variance of the traits within boxes."""
         cost = partial(self._cost, arrows=arrows, purity=purity)
 
-        def best(tried: Iterable[Boxes], default: Boxes) -> Boxes:
-            return self._moved(min(tried, key=cost, default=default), arrows, purity)
+        def moved(boxes: Boxes) -> Boxes:
+            return self._moved(boxes, arrows, purity)
 
-        boxes = self._moved(boxes, arrows, purity)
-        while min(map(cost, self._merges(boxes)), default=math.inf) < cost(boxes):
-            boxes = best(self._merges(boxes), boxes)
-        while cost(split := best(self._splits(boxes), boxes)) < cost(boxes) - WORTH_A_BOX:
-            if len(split[split >= 0].unique()) > most:
-                split = best(self._merges(split), boxes)
-            if cost(split) > cost(boxes) - WORTH_A_BOX:
-                break
+        boxes = moved(boxes)
+        while (merged := min([boxes, *self._merges(boxes)], key=cost)) is not boxes:
+            boxes = moved(merged)
+        while True:
+            worth_it = cost(boxes) - WORTH_A_BOX
+            split = moved(min(self._splits(boxes), key=cost, default=boxes))
+            if cost(split) < worth_it and len(split[split >= 0].unique()) > most:
+                split = moved(min(self._merges(split), key=cost, default=boxes))
+            if cost(split) >= worth_it:
+                return boxes
             boxes = split
-        return boxes
 
     def _merges(self, boxes: Boxes) -> Iterator[Boxes]:
         """Each two boxes of one position as one."""

@@ -34,7 +34,7 @@ T = TypeVar("T")
 STEP_TOKENS = 100  # the window tokens in one step of the search, on a CPU
 STEP_TOKENS_BY_POSITION = 165  # of which a step computes only a few
 _STEP_BYTES = 3 * 10**9  # a large model's steps take fewer tokens than those, to stay under this
-_ROWS_AT_ONCE = 128  # of several runs' logits
+_ROWS_AT_ONCE = 128  # of several runs' logits, for one larger product
 _BYTES_A_GATE = 40  # its two attributions, a step's value and gradient, and its place in the orders
 
 
@@ -94,9 +94,7 @@ class Evaluator:
         def runs(batch: CircuitBatch) -> Columns:
             finals = kept.finals_without(batch, (make() for make in track(removals, label)))
             reads = map(batch.read, finals)
-            together = max(
-                1, _ROWS_AT_ONCE // len(batch.batch.reading.cells)
-            )  # for one larger product
+            together = max(1, _ROWS_AT_ONCE // len(batch.batch.reading.cells))
             stacks = iter(lambda: [*islice(reads, together)], [])
             found = [_measure_read(batch, torch.stack(each)) for each in stacks]
             return {name: torch.cat([each[name] for each in found]) for name in MEASURED}

@@ -261,26 +261,28 @@ def interchange_each(
 
     def work(batch: Batch, plan: Plan) -> Columns:
         runs = [*experiment.prepare_from(plan, batch, writers, starts).values()]
-        first, measure = runs[0], _measurer(runs[0])
+        first = runs[0]
         if 4 * len(batch.read[0]) * experiment.model.arch.d_vocab < plan.scratch // 4:
             first.readout.keep_clean()
         clean = first.readout.metric(first.readout.clean)
-        found = torch.stack([clean, torch.zeros_like(clean)]).repeat(
-            len(sets), len(variables), 1, 1
-        )
+        unchanged = torch.stack([clean, torch.zeros_like(clean)])
+        found = unchanged.repeat(len(sets), len(variables), 1, 1)
+        differing = [batch.paired(experiment.pairs(name)).window(None) for name in variables]
         for run, indices in zip(track(runs), by_places.values(), strict=True):
+            sites = {index: run.sites(sets[index]) for index in indices}
             for column, name in enumerate(track(variables)):
-                pair = batch.paired(experiment.pairs(name))
-                differs = run.layout.select(pair.window(None))
-                sites = {index: run.sites(sets[index]) for index in indices if wanted(index, name)}
-                if rows := [
-                    n for n, x in sites.items() if any(differs[y].any() for y in x.values())
-                ]:
-                    found[rows, column] = run.ablate_each(
-                        [*map(sites.__getitem__, rows)], _measurer(run), name
-                    )
+                differs = run.layout.select(differing[column])
+                moved = {
+                    index: own
+                    for index, own in sites.items()
+                    if wanted(index, name) and any(differs[mask].any() for mask in own.values())
+                }
+                if moved:
+                    each = run.ablate_each([*moved.values()], _measurer(run), name)
+                    found[[*moved], column] = each
         metric, kl = found.unbind(2)
-        kl_donor = measure(torch.stack([first.values(name).of(last) for name in variables]))[:, 1]
+        donors = torch.stack([first.values(name).of(last) for name in variables])
+        kl_donor = _measurer(first)(donors)[:, 1]
         return {"metric_patched": metric, "kl": kl, "kl_donor": kl_donor, "metric_clean": clean}
 
     def tokens(plan: Plan) -> int:  # every donor's outputs are held at once

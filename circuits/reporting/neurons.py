@@ -60,8 +60,8 @@ def add_neurons(
     except InputError:  # a mixture of experts has no neurons to name
         return
     with portion(0, 0.4):
-        scores = attribute(Evaluator(ranked, full_graph), _POINTS, sampled=True)
-    orders = [_Order.of(full_graph, scores.sizes(), mlps) for mlps, _ in boxes]
+        sizes = attribute(Evaluator(ranked, full_graph), _POINTS, sampled=True).sizes()
+    orders = [_Order.of(full_graph, sizes, mlps) for mlps, _ in boxes]
     with portion(0.4, 0.9):
         rounds = max(1, *(len(order.sizes) for order in orders)).bit_length()
         for _ in track(range(rounds), "Opening the MLPs"):

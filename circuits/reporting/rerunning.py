@@ -11,7 +11,7 @@ from circuits.ablation.experiment import Experiment
 from circuits.core.errors import InputError
 from circuits.core.parts import Part
 from circuits.core.progress import portion, track
-from circuits.core.statistics import NO_DIFFERENCE
+from circuits.core.statistics import NO_DIFFERENCE, mean_and_error
 from circuits.discovery.evaluator import judge_once
 from circuits.discovery.metrics import CircuitMetrics, copies_in
 from circuits.discovery.options import search_prompts
@@ -138,8 +138,9 @@ def _rows(experiment: Experiment, pairs: list[Part]) -> list[Record]:
     circuit = full_graph.circuit(map(experiment.check, pairs))
     metrics = judge_once(KeptCircuit(experiment, full_graph, circuit))
     rows = [_heading(task) | row for row in (_row(metrics), *_by_template(task, metrics))]
-    drop = metrics.per_prompt["metric_full"] - metrics.per_prompt["metric_empty"]
-    if abs(drop.mean()) <= max(2 * drop.std() / len(drop) ** 0.5, NO_DIFFERENCE):
+    each = metrics.per_prompt
+    drop, error = mean_and_error(each["metric_full"] - each["metric_empty"])
+    if abs(drop) <= max(2 * (error or 0), NO_DIFFERENCE):
         rows[0]["problem"] = (
             "Ablating everything does not clearly change the metric on these prompts. "
             "Faithfulness divides by that change, and KL recovered by a KL of "

@@ -2,12 +2,13 @@
 
 import gzip
 import hashlib
+import re
 import zlib
 from collections import Counter
 from collections.abc import Callable, Mapping
 
 from circuits.core.errors import InputError
-from circuits.core.parts import Part
+from circuits.core.parts import Part, parse_parts
 from circuits.graph.files import graph_bytes
 from circuits.graph.verbs import graph_from_bytes
 from circuits.reporting.reports import Report
@@ -69,6 +70,15 @@ def boxes(study: Study, fingerprint: str, first: str | None = None) -> dict[str,
         name: report.parts(key)
         for name, key in (named | {x["id"]: x["id"] for x in groups}).items()
     }
+
+
+def typed_parts(typed: str, boxes: Mapping[str, list[str]]) -> list[str]:
+    """The parts in a line of text, where the name of one of the `boxes` stands for its members."""
+    if boxes:
+        names = "|".join(map(re.escape, sorted(boxes, key=len, reverse=True)))
+        typed = re.sub(rf"(?<![^\s,])({names})(?![^\s,])", lambda x: " ".join(boxes[x[1]]), typed)
+    words = re.sub(r"\s*@\s*", "@", typed).replace(",", " ").split()
+    return [str(part) for part in parse_parts([] if words == ["none"] else words)]
 
 
 def _is_part(name: str) -> bool:
