@@ -130,7 +130,9 @@ def _show_neurons(leading: Sequence[str], scene: Scene, nodes: list[Part]) -> No
     name = address.choose(st.selectbox, "Neuron", "neuron", names, width=140)
     part = str(Part.parse(name)._replace(at=at))
     card = _run(scene, circuits.lens, [part]).card()
-    _show_small(card.chart(), "neuron", card.frame())
+    look: dict[str, Any] = {"format_func": lambda name: name or "position", "width": 140}
+    label = address.choose(st.selectbox, "By", "neuron_label", [None, *scene.task.labels], **look)
+    _show_small(card.chart(label), "neuron", card.by_label(label) if label else card.frame())
     raised = " ".join(card.writes["token"].map(token_label)[:5])
     st.text(f"It raises {raised}, and is most active at:", width="stretch")
     st.dataframe(card.top_texts(4)[["token", "activation", "context"]].round(2), hide_index=True)

@@ -4,6 +4,7 @@ import io
 import json
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import circuits
@@ -137,6 +138,18 @@ def test_a_vector_is_added_and_a_position_that_few_rows_have_is_continued(small_
     assert f"a change of {number(expected.effect, signed=True)}" in page.said("text")
     assert list(page.app.dataframe[-1].value["prompt"]) == ["row 17 is"]
     assert page.said("error") == ""
+
+
+def test_a_neurons_card_gives_its_activation_by_a_label(bench, small):
+    box = next(group for group in saved(bench())["groups"] if "neurons" in group)
+    page, model = bench(group=box["id"], look="Neurons", neuron_label="pet"), small("gpt2")
+    found = reports.read(page.study, page.choices["report"])
+    part = f"{box['neurons']['leading'][0]['name']}@{box['at']}"
+    card = circuits.lens(model, part, found.held_out(circuits.make_task(model, PETS))).card()
+
+    table = pd.read_csv(io.BytesIO(page.download("neuron.csv")))
+    assert list(table["value"]) == list(card.by_label("pet")["value"])
+    np.testing.assert_allclose(table["activation"], card.by_label("pet")["activation"], atol=1e-5)
 
 
 def test_a_part_is_swapped_only_along_its_directions(small_folder, small):
